@@ -1,0 +1,44 @@
+"""An on-disk cache of bytes that tolerates concurrent writers, damage and a read-only disk."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+def cache_dir() -> Path:
+    """`$JAXRL_GPU_CACHE`, or `jaxrl-gpu` in the user's cache directory."""
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("JAXRL_GPU_CACHE") or f"{base}/jaxrl-gpu"))
+
+
+def _digest(name: str, data: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + data).digest()
+
+
+def read(name: str) -> bytes | None:
+    """The entry, or None if it is missing or damaged."""
+    try:
+        stored = (cache_dir() / "kernels" / name).read_bytes()
+    except OSError:
+        return None
+    digest, data = stored[:_DIGEST_SIZE], stored[_DIGEST_SIZE:]
+    return data if digest == _digest(name, data) else None
+
+
+def write(name: str, data: bytes) -> None:
+    """Stores the entry if it can. Readers see the old entry or the new one, never a part."""
+    path = cache_dir() / "kernels" / name
+    partial = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(_digest(name, data) + data)
+        partial.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()
