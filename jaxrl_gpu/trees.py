@@ -1,0 +1,34 @@
+"""Small helpers for pytrees of arrays."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+T = TypeVar("T")
+
+
+def where(on: jax.Array, yes: T, no: T) -> T:
+    """Chooses between two trees. `on` covers the leading axes of every leaf."""
+
+    def choose(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.where(jnp.reshape(on, jnp.shape(on) + (1,) * (jnp.ndim(a) - jnp.ndim(on))), a, b)
+
+    return jax.tree.map(choose, yes, no)
+
+
+def merge_leading(tree: T) -> T:
+    """[time, env, ...] to [time * env, ...]."""
+    return jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), tree)
+
+
+def take(tree: T, index: Any) -> T:
+    """Indexes every leaf. The index must be in range."""
+    return jax.tree.map(lambda a: a.at[index].get(mode="promise_in_bounds"), tree)
+
+
+def all_finite(tree: Any) -> jax.Array:
+    floats = [a for a in jax.tree.leaves(tree) if jnp.issubdtype(a.dtype, jnp.floating)]
+    return jnp.all(jnp.array([jnp.isfinite(a).all() for a in floats], bool))
