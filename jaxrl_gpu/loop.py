@@ -1,0 +1,157 @@
+"""The one loop that joins an agent to a batch of environments, as pure functions."""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_gpu.agents.base import Agent, Metrics, Rollout, Spec
+from jaxrl_gpu.envs.episodes import Transition
+from jaxrl_gpu.envs.vectorize import Vectorize, typed_key
+from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.policy import Policy
+from jaxrl_gpu.trees import where
+
+
+class LoopState(NamedTuple):
+    """Everything that training changes."""
+
+    spec: Spec
+    agent: Any
+    memory: Any
+    envs: Any
+    obs: Any
+    carry: Any
+    key: jax.Array
+    """Never changes: each update folds its own number into it."""
+    updates: jax.Array
+
+    def policy(self, agent: Agent) -> Policy:
+        return Policy(agent, self.agent, self.spec)
+
+
+class Totals(NamedTuple):
+    """Sums over one or more updates, which add up across updates.
+
+    Attributes:
+        episodes: How many episodes ended.
+        episode: The sums of their "return", their "length" and the environment's metrics.
+        diverged: How many steps were dropped because the physics diverged.
+        learner: The sums of the agent's metrics.
+    """
+
+    updates: jax.Array
+    episodes: jax.Array
+    episode: dict[str, jax.Array]
+    diverged: jax.Array
+    learner: Metrics
+
+
+def check_agent(agent: Agent, spec: Spec) -> None:
+    """Raises `UsageError` if the agent cannot train on `spec`."""
+    if not isinstance(agent, Agent):
+        hint = f"Write {agent.__name__}()." if isinstance(agent, type) else "Use PPO(), for one."
+        raise UsageError(f"The agent must be an instance of jaxrl_gpu.agents.Agent. {hint}")
+    whole("rollout_length", getattr(agent, "rollout_length", None))
+    for field, hint in field_types(type(agent)).items():
+        value = getattr(agent, field)
+        if typing.get_origin(hint) is typing.Literal and value not in typing.get_args(hint):
+            meant = choose(field, value, typing.get_args(hint))
+            raise UsageError(f"{field} is spelled '{meant}', not '{value}'.")
+    agent.check(spec)
+
+
+def field_types(cls: type) -> dict[str, Any]:
+    try:
+        hints = typing.get_type_hints(cls)
+    except NameError:  # an annotation that only a type checker can resolve
+        hints = {}
+    return {field.name: hints.get(field.name, field.type) for field in dataclasses.fields(cls)}
+
+
+def init(
+    agent: Agent, envs: Vectorize, key: jax.Array, num_updates: int, axis_name: str | None = None
+) -> LoopState:
+    """The state before training. `num_updates` is the planned length of the run, for schedules."""
+    spec = Spec(envs.obs_shape, envs.action_space, envs.num_envs, num_updates, axis_name)
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(agent)):
+        check_agent(agent, spec)
+    agent_key, env_key, key = jax.random.split(typed_key(key), 3)
+    state = LoopState(
+        spec,
+        *agent.init(agent_key, spec),
+        *envs.reset(_on_this_device(env_key, spec)),
+        agent.initial_carry(envs.num_envs),
+        key,
+        jnp.zeros((), jnp.int32),
+    )
+    return _settled(state)
+
+
+def train_step(agent: Agent, envs: Vectorize, state: LoopState) -> tuple[LoopState, Totals]:
+    """One rollout and one update."""
+    key = _on_this_device(jax.random.fold_in(state.key, state.updates), state.spec)
+    keys = jax.random.split(key, 2 * agent.rollout_length + 1)
+
+    def step(before: tuple[Any, ...], keys: jax.Array) -> tuple[tuple[Any, ...], Any]:
+        env_state, obs, carry = before
+        carry, action, extras = agent.act(state.agent, keys[0], carry, obs, True)
+        env_state, transition = envs.step(keys[1], env_state, envs.action_space.from_agent(action))
+        carry = where(transition.done, agent.initial_carry(envs.num_envs), carry)
+        row = rollout_row(obs, action, extras, transition)
+        return (env_state, transition.obs, carry), (row, episode_totals(transition))
+
+    before = state.envs, state.obs, state.carry
+    (env_state, obs, carry), (rollout, totals) = jax.lax.scan(step, before, keys[1:].reshape(-1, 2))
+    rollout = rollout._replace(carry=state.carry)
+    learned, memory, metrics = agent.learn(state.agent, state.memory, keys[0], rollout)
+    totals = state.spec.sum(jax.tree.map(lambda a: a.sum(0, dtype=a.dtype), totals))
+    metrics = state.spec.mean({k: jnp.asarray(v, jnp.float32) for k, v in metrics.items()})
+    state = LoopState(
+        state.spec, learned, memory, env_state, obs, carry, state.key, state.updates + 1
+    )
+    return _settled(state), totals._replace(updates=jnp.ones((), jnp.int32), learner=metrics)
+
+
+def train_steps(
+    agent: Agent, envs: Vectorize, state: LoopState, num_updates: int
+) -> tuple[LoopState, Totals]:
+    """A scan of `train_step`. The totals have one entry per update."""
+    return jax.lax.scan(lambda state, _: train_step(agent, envs, state), state, length=num_updates)
+
+
+def rollout_row(obs: Any, action: jax.Array, extras: Any, transition: Transition) -> Rollout:
+    t = transition
+    return Rollout(obs, action, t.reward, t.next_obs, t.terminated, t.truncated, t.valid, extras)
+
+
+def episode_values(transition: Transition) -> dict[str, jax.Array]:
+    episode = transition.episode
+    metrics = {f"metrics/{name}": value for name, value in episode.metrics.items()}
+    return {"return": episode.reward, "length": episode.length.astype(jnp.float32), **metrics}
+
+
+def episode_totals(transition: Transition) -> Totals:
+    ended = transition.done & transition.valid
+    sums = {k: jnp.where(ended, v, 0).sum() for k, v in episode_values(transition).items()}
+    episodes, diverged = ended.sum(dtype=jnp.uint32), jnp.sum(~transition.valid, dtype=jnp.uint32)
+    return Totals(jnp.zeros((), jnp.int32), episodes, sums, diverged, {})
+
+
+def _on_this_device(key: jax.Array, spec: Spec) -> jax.Array:
+    if spec.axis_name is None:
+        return key
+    return jax.random.fold_in(key, jax.lax.axis_index(spec.axis_name))
+
+
+def _settled(state: LoopState) -> LoopState:
+    """Drops weak types, which would change on the way and make `jit` trace again."""
+
+    def settle(leaf: Any) -> Any:
+        return jnp.asarray(leaf, jnp.result_type(leaf)) if jax.typeof(leaf).weak_type else leaf
+
+    return jax.tree.map(settle, state)

@@ -1,0 +1,81 @@
+"""A trained agent as a function from observations to actions."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_gpu.agents.base import Agent, Spec
+from jaxrl_gpu.errors import UsageError
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    """Deterministic actions in the environment's own units, for any leading batch shape.
+
+    It is a pytree, so it can be an argument of a jitted function.
+    """
+
+    agent: Agent
+    state: Any
+    spec: Spec
+
+    def __repr__(self) -> str:
+        return f"Policy({type(self.agent).__name__}, actions in {self.spec.action_space})"
+
+    def __call__(self, obs: Any) -> jax.Array:
+        if self.agent.initial_carry(1) is not None:
+            raise UsageError(
+                "This policy has memory. Use policy.step(carry, obs), from policy.initial_carry()."
+            )
+        return self.step(None, obs)[1]
+
+    def initial_carry(self, batch_shape: int | tuple[int, ...] = ()) -> Any:
+        """The recurrent state at the start of an episode. None if the policy has no memory."""
+        shape = (batch_shape,) if isinstance(batch_shape, int) else batch_shape
+        carry = self.agent.initial_carry(math.prod(shape))
+        return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), carry)
+
+    def step(self, carry: Any, obs: Any) -> tuple[Any, jax.Array]:
+        """Returns `(carry, action)`. A carry with no batch axes is shared by the whole batch."""
+        try:
+            obs = jax.tree.map(_as_array, self.spec.obs, obs)
+        except ValueError as error:
+            raise UsageError(f"The observation must be like {self.spec.obs}: {error}") from error
+        return _step(self, carry, obs)
+
+
+def _as_array(like: Any, value: Any) -> Any:
+    return (
+        value.astype(like.dtype) if isinstance(value, jax.Array) else np.asarray(value, like.dtype)
+    )
+
+
+@jax.jit
+def _step(policy: Policy, carry: Any, obs: Any) -> tuple[Any, jax.Array]:
+    spec = policy.spec
+    first, like = jax.tree.leaves(obs)[0], jax.tree.leaves(spec.obs)[0]
+    batch = first.shape[: max(first.ndim - like.ndim, 0)]
+    size = math.prod(batch)
+
+    def rows(value: jax.Array, like: Any) -> jax.Array:
+        if value.shape != batch + like.shape:
+            raise UsageError(
+                f"The policy takes observations of shape (..., *{like.shape}), not {value.shape}."
+            )
+        return value.reshape(size, *like.shape)
+
+    def carry_rows(value: jax.Array, like: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(value, batch + like.shape).reshape(size, *like.shape)
+
+    carry = jax.tree.map(carry_rows, carry, policy.initial_carry())
+    obs = jax.tree.map(rows, obs, spec.obs)
+    carry, action, _ = policy.agent.act(policy.state, jax.random.key(0), carry, obs, False)
+    action = spec.action_space.from_agent(action)
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), (carry, action))
