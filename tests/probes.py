@@ -1,0 +1,123 @@
+"""Tiny environments whose right answers are known, and helpers that drive them."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_gpu import Box, Discrete, Env, Outcome, Vectorize, make
+
+
+@dataclass(frozen=True)
+class Counter(Env):
+    """Starts at observation 0, adds 1 and pays 1 each step, and is truncated after so many steps."""
+
+    episode_length: int | None = None
+    terminate_at: float = np.inf
+    action_space = Discrete(2)
+
+    def reset(self, key):
+        return jnp.zeros(1), jnp.zeros(1)
+
+    def step(self, key, state, action):
+        state = state + 1
+        return state, Outcome(state, 1.0, state[0] >= self.terminate_at, metrics={"twos": 2.0})
+
+
+@dataclass(frozen=True)
+class Constant(Env):
+    """Observation 0 and reward 1 for ever: its value is 1 / (1 - γ), whatever the time limit."""
+
+    episode_length: int | None = 5
+    action_space = Discrete(2)
+
+    def reset(self, key):
+        return None, jnp.zeros(1)
+
+    def step(self, key, state, action):
+        return None, Outcome(jnp.zeros(1), 1.0)
+
+
+class Noise(Env):
+    """Observes [what its reset drew, what its last step drew]. Action 1 terminates it."""
+
+    action_space = Discrete(2)
+
+    def reset(self, key):
+        start = jax.random.uniform(key)
+        return start, jnp.stack([start, 0.0])
+
+    def step(self, key, start, action):
+        return start, Outcome(jnp.stack([start, jax.random.uniform(key)]), 0.0, action == 1)
+
+
+class Echo(Env):
+    """Observes the action that it was given, and pays their sum."""
+
+    action_space = Box([-3.0, 0.0], [3.0, 10.0])
+    episode_length = 4
+
+    def reset(self, key):
+        return None, jnp.zeros(2)
+
+    def step(self, key, state, action):
+        return None, Outcome(action, action.sum())
+
+
+class Match(Env):
+    """One step: it shows one of three cards, and pays 1 for naming it."""
+
+    action_space = Discrete(3)
+
+    def reset(self, key):
+        card = jax.random.randint(key, (), 0, 3)
+        return card, jax.nn.one_hot(card, 3)
+
+    def step(self, key, card, action):
+        return card, Outcome(jnp.zeros(3), action == card, True)
+
+
+class Aim(Env):
+    """One step: it shows x in [-1, 1], and the best action, which pays 0, is 5 + 2x."""
+
+    action_space = Box(0.0, 10.0, (1,))
+
+    def reset(self, key):
+        x = jax.random.uniform(key, (1,), minval=-1)
+        return x, x
+
+    def step(self, key, x, action):
+        return x, Outcome(x, -((action - 5 - 2 * x)[0] ** 2), True)
+
+
+@functools.cache
+def _task(env, fuse, settings):
+    # The first-use comparison with XLA has tests of its own, and would double the others' time.
+    return dataclasses.replace(make(env, fuse=fuse, **dict(settings)), checked=True)
+
+
+def batch(env, num_envs, fuse=True, **settings):
+    """`Vectorize(make(env, ...), num_envs)`, compiled once for equal arguments."""
+    return Vectorize(_task(env, fuse, tuple(settings.items())), num_envs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _play(envs, key, actions):
+    keys = jax.random.split(key, len(actions) + 1)
+    state, obs = envs.reset(keys[0])
+    _, steps = jax.lax.scan(lambda s, x: envs.step(x[0], s, x[1]), state, (keys[1:], actions))
+    return obs, steps
+
+
+def play(envs, actions, seed=0):
+    """The first observations, and the `[time, env]` transitions that `actions` lead to, in NumPy.
+
+    An int stands for that many steps of action 0.
+    """
+    space = envs.action_space
+    if isinstance(actions, int):
+        actions = np.zeros((actions, envs.num_envs, *space.shape))
+    return jax.device_get(_play(envs, jax.random.key(seed), np.asarray(actions, space.dtype)))
