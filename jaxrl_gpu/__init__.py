@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from jaxrl_gpu.kernels import FuseWarning, fuse
     from jaxrl_gpu.loop import init, train_step, train_steps
     from jaxrl_gpu.policy import Policy
-    from jaxrl_gpu.run.api import load_policy, train
+    from jaxrl_gpu.run.api import train
     from jaxrl_gpu.run.config import Config
+    from jaxrl_gpu.run.saved import load_policy
     from jaxrl_gpu.spaces import Box, Discrete
 
 __version__ = "0.1.0"
@@ -49,6 +50,7 @@ _HOMES = (
     "loop",
     "evaluation",
     "run.config",
+    "run.saved",
     "run.api",
 )
 

@@ -53,6 +53,12 @@ class Totals(NamedTuple):
 
 def check_agent(agent: Agent, spec: Spec) -> None:
     """Raises `UsageError` if the agent cannot train on `spec`."""
+    check_settings(agent)
+    agent.check(spec)
+
+
+def check_settings(agent: Agent) -> None:
+    """The checks that need no environment."""
     if not isinstance(agent, Agent):
         hint = f"Write {agent.__name__}()." if isinstance(agent, type) else "Use PPO(), for one."
         raise UsageError(f"The agent must be an instance of jaxrl_gpu.agents.Agent. {hint}")
@@ -62,7 +68,6 @@ def check_agent(agent: Agent, spec: Spec) -> None:
         if typing.get_origin(hint) is typing.Literal and value not in typing.get_args(hint):
             meant = choose(field, value, typing.get_args(hint))
             raise UsageError(f"{field} is spelled '{meant}', not '{value}'.")
-    agent.check(spec)
 
 
 def field_types(cls: type) -> dict[str, Any]:

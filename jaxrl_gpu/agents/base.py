@@ -93,9 +93,12 @@ class Agent(abc.ABC):
         )
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
             if isinstance(value, list):  # static fields must be hashable
-                object.__setattr__(self, name, tuple(value))
+                object.__setattr__(self, field.name, tuple(value))
+            elif field.type in (int, "int") and isinstance(value, float) and value.is_integer():
+                object.__setattr__(self, field.name, int(value))  # such as 1e6
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
@@ -106,6 +109,10 @@ class Agent(abc.ABC):
     def initial_carry(self, batch: int) -> Any:
         """The recurrent state of `batch` environments at the start of an episode, or None."""
         return None
+
+    def transfer(self, fresh: Any, trained: Any) -> Any:
+        """The state that a run starts with when it is given another run's, to fine-tune."""
+        return trained
 
     @abc.abstractmethod
     def init(self, key: jax.Array, spec: Spec) -> tuple[Any, Any]:

@@ -1,0 +1,18 @@
+"""Brax's Ant with PPO, in batches large enough to fill a GPU. Not tuned on one."""
+
+from jaxrl_gpu import Config
+from jaxrl_gpu.agents import PPO
+
+config = Config(
+    env="brax/ant",
+    env_options={"backend": "spring"},
+    agent=PPO(
+        learning_rate=1e-3,
+        hidden_sizes=(256, 256),
+        num_epochs=3,
+        reward_scale=0.02,
+        normalize_values=False,
+    ),
+    num_envs=8192,
+    total_steps=100_000_000,
+)

@@ -1,0 +1,41 @@
+"""The `jaxrl-gpu` command. Each subcommand is a module with a `main(args)`."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from jaxrl_gpu import __version__
+from jaxrl_gpu.cli import process
+from jaxrl_gpu.errors import TrainingError, UsageError, choose
+
+COMMANDS = {
+    "train": "Train from a config, or resume a run.",
+    "eval": "Measure the return of a run's policy.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status: 2 for bad input, 1 for a run that failed."""
+    name, *args = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "help"):
+        lines = [f"  {command:8}{text}" for command, text in COMMANDS.items()]
+        print("usage: jaxrl-gpu COMMAND [--help] ...\n", *lines, sep="\n")
+        return 0
+    if name == "--version":
+        print(__version__)
+        return 0
+    try:
+        with process.as_command():
+            module = importlib.import_module(f"{__name__}.{choose('command', name, COMMANDS)}")
+            module.main(args)
+    except (UsageError, TrainingError) as error:
+        if os.environ.get("JAXRL_GPU_TRACEBACK"):
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt as stop:
+        return 143 if isinstance(stop, process.Terminated) else 130
+    return 0

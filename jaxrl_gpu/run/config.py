@@ -1,0 +1,90 @@
+"""The settings of a run."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jaxrl_gpu.agents import PPO, Agent
+from jaxrl_gpu.errors import UsageError, choose, whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A run's settings, as plain data that builds nothing. Steps count the agent's actions."""
+
+    env: Any
+    """A name such as brax/ant. In a config file, also a class or an object."""
+    env_options: dict[str, Any] = field(default_factory=dict)
+    """For the environment's constructor, such as Brax's backend."""
+    episode_length: int | None = None
+    """The time limit, in the environment's own steps. None: its usual one."""
+    action_repeat: int | None = None
+    """How many of those steps each action is held for. None: 1."""
+    fuse: bool = True
+    """On a CPU, step the environments in one SIMD kernel and not through XLA."""
+    agent: Agent = field(default_factory=PPO)
+    total_steps: int = 10_000_000
+    """The budget, rounded up to whole updates. 20000000, 20e6 and 20M all work."""
+    num_envs: int = 1024
+    """Environments stepped side by side."""
+    seed: int = 0
+    """Decides every random number of the run."""
+    run_dir: str | os.PathLike[str] | None = None
+    """Where metrics and checkpoints go. None: a new folder under runs/ (in Python: nowhere)."""
+    log_every: int | None = None
+    """Steps between rows of metrics. None: a hundredth of the run."""
+    eval_every: int | None = None
+    """Steps between evaluations. None: a tenth of the run. 0: never."""
+    eval_episodes: int = 128
+    """Deterministic episodes per evaluation."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints. None: about once a minute. 0: only when the run stops."""
+    keep_checkpoints: int = 3
+    """How many of the newest checkpoints stay, beside the best by evaluation."""
+    save_replay: bool = True
+    """Checkpoints hold the replay buffer. Without it they are small, and a resume refills it."""
+    init_from: str | os.PathLike[str] | None = None
+    """Start from the weights of this run directory, or of one checkpoint in it."""
+
+    def replace(self, **changes: Any) -> Config:
+        names = [field.name for field in dataclasses.fields(self)]
+        changes = {choose("setting", name, names): value for name, value in changes.items()}
+        return dataclasses.replace(self, **changes)
+
+
+_LOWEST = {
+    "total_steps": 1,
+    "num_envs": 1,
+    "seed": 0,
+    "eval_episodes": 1,
+    "keep_checkpoints": 1,
+    "episode_length": 1,
+    "action_repeat": 1,
+    "log_every": 1,
+    "eval_every": 0,
+    "checkpoint_every": 0,
+}
+
+
+def checked(config: Config) -> Config:
+    """`config` with its sizes as ints and its paths absolute. Raises `UsageError` for bad ones."""
+    changes: dict[str, Any] = {}
+    for name, lowest in _LOWEST.items():
+        if getattr(config, name) is not None or getattr(Config, name) is not None:
+            changes[name] = whole(name, getattr(config, name), lowest)
+    if changes["seed"] >= 2**32:
+        raise UsageError(f"seed must be below 2**32, not {config.seed}.")
+    if not isinstance(config.env_options, dict):
+        raise UsageError(f"env_options must be a dict, not {config.env_options!r}.")
+    for name in ("run_dir", "init_from"):
+        if getattr(config, name) is not None:
+            changes[name] = str(absolute(getattr(config, name)))
+    return config.replace(**changes)
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))

@@ -1,0 +1,128 @@
+"""What `config.json` records, and which settings a resumed run may change."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jaxrl_gpu
+from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.agents.base import is_float_field
+from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.registry import make
+from jaxrl_gpu.envs.trace import PHYSICS_PRECISION
+from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.run import project, records
+from jaxrl_gpu.run.config import Config
+
+Record = dict[str, Any]
+
+_LIBRARIES = "jax jaxlib flax optax orbax-checkpoint llvmlite numpy brax mujoco mujoco-mjx"
+_FIXED = ("env", "env_options", "episode_length", "action_repeat", "num_envs", "seed")
+"""With the agent's settings other than floats, these cannot change in a resumed run."""
+
+
+def make_task(config: Config) -> Task:
+    settings = {"episode_length": config.episode_length, "action_repeat": config.action_repeat}
+    settings["fuse"] = None if config.fuse else False
+    given = {name: value for name, value in settings.items() if value is not None}
+    return make(config.env, **config.env_options | given)
+
+
+def describe_task(config: Config, task: Task) -> Config:
+    """`config` with the environment spelled as the data that builds it again."""
+    return config.replace(
+        env=task.source,
+        env_options=dict(task.options),
+        episode_length=task.episode_length,
+        action_repeat=task.action_repeat,
+        fuse=task.fuse,
+    )
+
+
+def record(config: Config, spec: Spec, config_file: Path | None) -> Record:
+    versions = {"jaxrl-gpu": jaxrl_gpu.__version__, "python": platform.python_version()}
+    for name in _LIBRARIES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    names = [field.name for field in dataclasses.fields(config) if field.name != "run_dir"]
+    return {
+        "config": {name: records.encode(getattr(config, name)) for name in names},
+        "config_file": records.encode(config_file),
+        "project": str(
+            project.project_of(config_file) if config_file else Path(sys.path[0]).absolute()
+        ),
+        "spec": {
+            "obs": records.encode_shapes(spec.obs),
+            "action_space": records.encode_space(spec.action_space),
+            "num_updates": spec.num_updates,
+        },
+        "device": jax.local_devices()[0].device_kind,
+        "physics_precision": PHYSICS_PRECISION,
+        "versions": versions,
+    }
+
+
+def spec_of(saved: Record) -> Spec:
+    spec = saved["spec"]
+    obs, space = records.decode_shapes(spec["obs"]), records.decode_space(spec["action_space"])
+    return Spec(obs, space, saved["config"]["num_envs"], spec["num_updates"])
+
+
+def decode(saved: Record, name: str, trust: bool) -> Any:
+    """One setting of a saved run. With `trust`, the run's own classes are imported."""
+    value = saved["config"][name]
+    with contextlib.suppress(UsageError):
+        return records.decode(value, trust=False)
+    if trust:
+        for folder in (Path.cwd(), Path(saved["project"])):
+            project.enter(folder)
+        source, loaded = saved["config_file"], sys.modules.get(project.CONFIG_MODULE)
+        if f"{project.CONFIG_MODULE}:" in str(value) and getattr(loaded, "__file__", 0) != source:
+            project.load_config(Path(source))
+    return records.decode(value, trust)
+
+
+def config_of(saved: Record, trust: bool, **given: Any) -> Config:
+    """The saved settings, but for those `given`."""
+    if "env" in given:
+        given = {"env_options": {}, "episode_length": None, "action_repeat": None} | given
+    rest = {name: decode(saved, name, trust) for name in saved["config"] if name not in given}
+    return Config(env=None).replace(**rest, **given)
+
+
+def check_resumable(saved: Record, now: Record, agent: Agent) -> None:
+    """Refuses, by name, a changed setting that the saved state depends on."""
+    floats = {field.name for field in dataclasses.fields(agent) if is_float_field(field)}  # type: ignore[arg-type]
+
+    def fixed(record: Record) -> Record:
+        config = record["config"]
+        own = {f"agent.{k}": v for k, v in config["agent"].items() if k not in floats}
+        return {
+            "agent": own.pop("agent.$class"),
+            **{k: config[k] for k in _FIXED if k in config},
+            **own,
+        }
+
+    # A setting that a later release added is absent from the saved ones.
+    current = fixed(now)
+    for name, before in fixed(saved).items():
+        if _unplaced(before) != _unplaced(current.get(name)):
+            raise UsageError(
+                f"{name} was {before!r} and is now {current.get(name)!r}, which a resumed run "
+                "cannot change. Set it back, or start a new run with init_from."
+            )
+
+
+def _unplaced(value: Any) -> Any:
+    """A record with classes by name alone: a script's are in `__main__` only when it is run."""
+    if isinstance(value, dict):
+        return {key: _unplaced(item) for key, item in value.items()}
+    return value.rpartition(":")[2] if isinstance(value, str) else value

@@ -1,0 +1,103 @@
+"""Between the training state and a checkpoint's flat items."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.loop import LoopState, Totals
+from jaxrl_gpu.run.checkpoints import Checkpoint
+
+
+class Misfit(UsageError):
+    """Saved arrays do not have the names, shapes or dtypes that are wanted."""
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/") or "value"
+
+
+def _flat(tree: Any) -> dict[str, Any]:
+    """The arrays by name. Orbax refuses empty ones, which hold nothing anyway."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
+
+
+def _parts(state: LoopState, totals: Totals) -> dict[str, Any]:
+    return {
+        "agent": state.agent,
+        "memory": state.memory,
+        "episodes": {"envs": state.envs, "obs": state.obs, "carry": state.carry},
+        "counters": {"key": state.key, "updates": state.updates},
+        "totals": totals,
+    }
+
+
+def items(state: LoopState, totals: Totals, save_replay: bool) -> dict[str, dict[str, Any]]:
+    parts = _parts(state, totals)
+    if not save_replay:
+        del parts["memory"]
+    return {
+        item: {name: jax.random.key_data(a) if _is_key(a) else a for name, a in _flat(part).items()}
+        for item, part in parts.items()
+    }
+
+
+def read(checkpoint: Checkpoint, item: str, like: Any) -> Any:
+    """An item as a tree with the structure, shapes and placement of `like`."""
+    saved, leaves = checkpoint.shapes.get(item, {}), _flat(like)
+    stored = {
+        n: jax.eval_shape(jax.random.key_data, a) if _is_key(a) else a for n, a in leaves.items()
+    }
+    wanted = {name: [list(a.shape), str(a.dtype)] for name, a in stored.items()}
+    for name in wanted | saved:
+        if wanted.get(name) != saved.get(name):
+            then, now = (
+                "{1}{0}".format(*s[name]) if name in s else "absent" for s in (saved, wanted)
+            )
+            raise Misfit(f"{item}/{name} is {then} in the checkpoint and {now} now")
+    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    arrays = checkpoint.read(item, {name: a.sharding or here for name, a in leaves.items()})
+
+    def fill(path: Any, leaf: Any) -> jax.Array:
+        if not leaf.size:
+            return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
+        array = arrays[_name(path)]
+        return jax.random.wrap_key_data(array, impl=leaf.dtype._impl) if _is_key(leaf) else array
+
+    return jax.tree.map_with_path(fill, like)
+
+
+_STARTS_AFRESH = {
+    "episodes": "The saved state of the environments no longer fits ({}), so the episodes restart.",
+    "totals": "The next row of metrics covers only the steps from here on ({}).",
+}
+
+
+def restore(checkpoint: Checkpoint, state: LoopState, totals: Totals) -> tuple[LoopState, Totals]:
+    """Overwrites a fresh state with all that the checkpoint holds, and uses the fresh one up."""
+    parts = _parts(state, totals)
+    if "memory" not in checkpoint.shapes and _flat(state.memory):
+        warnings.warn("The checkpoint holds no replay buffer, so it fills again.", stacklevel=2)
+    for item in checkpoint.shapes:
+        like = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), parts[item]
+        )
+        if item == "memory":  # there may be no room for two
+            for leaf in jax.tree.leaves(parts[item]):
+                leaf.delete()
+        try:
+            parts[item] = read(checkpoint, item, like)
+        except Misfit as error:
+            if item not in _STARTS_AFRESH:
+                raise UsageError(f"The run cannot be resumed: {error}.") from None
+            warnings.warn(_STARTS_AFRESH[item].format(error), stacklevel=2)
+    restored = dict(parts["episodes"], **parts["counters"])
+    return state._replace(agent=parts["agent"], memory=parts["memory"], **restored), parts["totals"]
