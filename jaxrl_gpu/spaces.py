@@ -17,11 +17,16 @@ class Box:
 
     dtype = np.dtype(np.float32)
 
-    def __init__(self, low: Any, high: Any, shape: tuple[int, ...] | None = None) -> None:
-        if shape is None:
-            shape = np.broadcast_shapes(np.shape(low), np.shape(high))
-        self.shape = tuple(shape)
-        self.low, self.high = (np.broadcast_to(np.array(a, np.float32), shape) for a in (low, high))
+    def __init__(self, low: Any, high: Any, shape: int | tuple[int, ...] | None = None) -> None:
+        try:
+            bounds = np.broadcast_arrays(np.array(low, np.float32), np.array(high, np.float32))
+            shape = bounds[0].shape if shape is None else shape
+            self.low, self.high = (np.broadcast_to(bound, shape) for bound in bounds)
+        except ValueError as error:
+            raise UsageError(
+                f"A Box needs bounds of one shape, but has low={low}, high={high}, shape={shape}."
+            ) from error
+        self.shape: tuple[int, ...] = self.low.shape
         if not np.all(self.low <= self.high):
             raise UsageError(f"A Box needs low <= high, but has low={low} and high={high}.")
 

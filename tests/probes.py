@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_gpu import Box, Discrete, Env, Outcome, Vectorize, make
+from jaxrl_gpu import Box, Discrete, Env, Outcome, Policy, Vectorize, make
+from jaxrl_gpu.agents import Agent, Spec
 
 
 @dataclass(frozen=True)
@@ -121,3 +122,37 @@ def play(envs, actions, seed=0):
     if isinstance(actions, int):
         actions = np.zeros((actions, envs.num_envs, *space.shape))
     return jax.device_get(_play(envs, jax.random.key(seed), np.asarray(actions, space.dtype)))
+
+
+class Fixed(Agent):
+    """Always takes the same action. Its state is the last rollout, for a test to look at."""
+
+    action: float = 0.0
+    rollout_length: int = 4
+
+    def init(self, key, spec):
+        return {"spec": spec}, None
+
+    def act(self, state, key, carry, obs, explore):
+        space, rows = state["spec"].action_space, len(jax.tree.leaves(obs)[0])
+        action = jnp.full((rows, *space.shape), self.action).astype(space.dtype)
+        return carry, action, jax.random.uniform(key, (rows,))
+
+    def learn(self, state, memory, key, rollout):
+        return state | {"rollout": rollout}, None, {"reward": rollout.reward.mean()}
+
+
+class Remembering(Fixed):
+    """Carries the number of steps that it has taken in this episode, and takes action 1 at `action`."""
+
+    def initial_carry(self, batch):
+        return jnp.zeros(batch, jnp.int32)
+
+    def act(self, state, key, carry, obs, explore):
+        return carry + 1, (carry + 1 == self.action).astype(jnp.int32), carry
+
+
+def untrained(agent, envs):
+    """The agent's first policy for `envs`."""
+    spec = Spec(envs.obs_shape, envs.action_space, envs.num_envs, num_updates=1)
+    return Policy(agent, jax.jit(type(agent).init)(agent, jax.random.key(0), spec)[0], spec)

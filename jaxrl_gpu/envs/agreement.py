@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.registry import make
-from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.kernels import cache
 
 TOLERANCE = 1e-3
@@ -49,6 +49,7 @@ def check_fused(
     Raises:
         UsageError: The environment has no kernel. The message says why.
     """
+    num_envs, steps = whole("num_envs", num_envs), whole("steps", steps)
     episodes = Episodes(make(env))
     if refusal := _compile(episodes):
         raise UsageError(f"{episodes.task.name} cannot be fused because {refusal}.")

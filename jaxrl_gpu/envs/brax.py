@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_gpu.envs.base import Env, Outcome
-from jaxrl_gpu.envs.loading import build, quiet
+from jaxrl_gpu.envs.loading import build, quiet, spell
 from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.spaces import Box
 
@@ -58,9 +58,15 @@ def names() -> list[str]:
     return sorted(brax_envs._envs)
 
 
-def load(name: str, options: dict[str, Any]) -> Env:
+def _spelled(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    options = spell(brax_envs._envs[name], options, f"brax/{name}")
     if "backend" in options:
-        options = {**options, "backend": choose("Brax back end", options["backend"], BACKENDS)}
+        options["backend"] = choose("Brax back end", options["backend"], BACKENDS)
+    return options
+
+
+def load(name: str, options: dict[str, Any]) -> Env:
+    options = _spelled(name, options)
     try:
         with quiet():
             env = build(brax_envs._envs[name], options, f"brax/{name}")
@@ -72,6 +78,7 @@ def load(name: str, options: dict[str, Any]) -> Env:
 
 
 def is_checked(name: str, options: dict[str, Any]) -> bool:
+    options = _spelled(name, options)
     ours = brax_envs._envs[name].__module__.startswith("brax.")
     return (
         ours

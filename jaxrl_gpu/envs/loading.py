@@ -32,23 +32,44 @@ def require(module: str, extra: str) -> Any:
         ) from error
 
 
+def spell(
+    constructor: Callable[..., Any], options: Mapping[str, Any], label: str
+) -> dict[str, Any]:
+    """`options` as `constructor` spells them. One that takes any keyword gets the rest as given."""
+    parameters = inspect.signature(constructor).parameters.values()
+    spelled = {}
+    for name, value in options.items():
+        try:
+            spelled[_option(constructor, name, label)] = value
+        except UsageError:
+            if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+                raise
+            spelled[name] = value
+    return spelled
+
+
 def build(constructor: Callable[..., Any], options: Mapping[str, Any], label: str) -> Any:
     """`constructor(**options)`, with a suggestion for an option that it does not take."""
-    parameters = inspect.signature(constructor).parameters
-    known = [
-        name for name, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-    ]
-    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-
-    def spelled(name: str) -> str:
-        return choose(
-            f"option of {label}", name, [*known, "episode_length", "action_repeat", "fuse"]
-        )
-
+    options = spell(constructor, options, label)
     try:
-        return constructor(**{k if takes_any else spelled(k): v for k, v in options.items()})
+        inspect.signature(constructor).bind(**options)
+    except TypeError as error:
+        raise UsageError(f"{label} cannot be built from the options given: {error}.") from None
+    try:
+        return constructor(**options)
     except TypeError as error:
         for name in options:
             if f"unexpected keyword argument '{name}'" in str(error):
-                spelled(name)
+                _option(constructor, name, label)
         raise
+
+
+def _option(constructor: Callable[..., Any], name: str, label: str) -> str:
+    parameters = inspect.signature(constructor).parameters.values()
+    known = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    if name in known:
+        return name
+    meant = choose(f"option of {label}", name, [*known, "episode_length", "action_repeat", "fuse"])
+    if meant not in known:  # one of make's own settings
+        raise UsageError(f"Unknown option of {label} '{name}'. Did you mean '{meant}'?")
+    return meant

@@ -44,6 +44,8 @@ def make(
     if action_repeat is not None:
         settings["action_repeat"] = whole("action_repeat", action_repeat)
     if fuse is not None:
+        if fuse not in (True, False):
+            raise UsageError(f"fuse must be True or False, not {fuse!r}.")
         settings["fuse"] = bool(fuse)
 
     if isinstance(env, str):

@@ -1,0 +1,103 @@
+"""Kernels against XLA: on the bundled environments, and at another's first use."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl_gpu import FuseWarning, Outcome, UsageError, Vectorize, check_fused, make
+from jaxrl_gpu.envs import agreement
+from tests.probes import Counter, Noise, play
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_the_classic_kernels_agree_with_xla(name):
+    assert check_fused(f"classic/{name}").largest < 1e-5
+
+
+@pytest.mark.parametrize(
+    "backend", ["spring", *(pytest.param(b, marks=pytest.mark.slow) for b in ("positional", "mjx"))]
+)
+def test_ants_kernel_agrees_with_xla(backend):
+    assert check_fused(make("brax/ant", backend=backend)).ok
+
+
+def scramble(x):
+    """Blows up the last bit in which two implementations of the sine differ."""
+    return jax.lax.fori_loop(0, 200, lambda _, x: jnp.sin(30 * x + 1), x)
+
+
+class ChaoticStep(Noise):
+    def step(self, key, start, action):
+        return start, Outcome(jnp.zeros(2), scramble(jax.random.uniform(key)))
+
+
+class ChaoticReset(Noise):
+    def reset(self, key):
+        return 0.0, scramble(jax.random.uniform(key, (2,)))
+
+
+class CallsBack(Counter):
+    def step(self, key, state, action):
+        state = jax.pure_callback(lambda x: x + 1, state, state, vmap_method="expand_dims")
+        return state, Outcome(state, 1.0)
+
+
+@pytest.fixture
+def comparisons(monkeypatch, tmp_path):
+    """The names of the environments that are compared, with a cache that starts empty."""
+    names, compare = [], agreement._compare
+
+    def counted(episodes, *args):
+        names.append(episodes.task.name)
+        return compare(episodes, *args)
+
+    monkeypatch.setenv("JAXRL_GPU_CACHE", str(tmp_path))
+    monkeypatch.setattr(agreement, "_compare", counted)
+    return names
+
+
+def test_an_environment_is_checked_once_and_again_when_it_changes(comparisons):
+    envs = Vectorize(Counter(3), 2)
+    assert play(envs, 3)[1].truncated[2].all()  # the first use is inside jit
+    assert envs.fused and Vectorize(Counter(3), 5).fused
+    assert comparisons == ["Counter"]
+    assert Vectorize(Counter(4), 2).fused
+    assert comparisons == ["Counter", "Counter"]
+
+
+def test_bundled_and_unfused_environments_are_not_checked(comparisons):
+    assert Vectorize("classic/CartPole-v1", 2).fused
+    assert not Vectorize(make(Counter(3), fuse=False), 2).fused
+    assert comparisons == []
+
+
+def test_a_kernel_that_disagrees_is_dropped_with_a_warning_every_time(comparisons):
+    for _ in range(2):
+        envs = Vectorize(ChaoticStep, 8)
+        with pytest.warns(FuseWarning, match="ChaoticStep runs through XLA.*differs") as caught:
+            assert "differs from XLA" in envs.path
+        assert len(caught) == 1
+    assert comparisons == ["ChaoticStep"]
+    unfused = Vectorize(make(ChaoticStep, fuse=False), 8)
+    np.testing.assert_array_equal(play(envs, 2)[1].reward, play(unfused, 2)[1].reward)
+
+
+def test_resets_are_compared_too():
+    assert not check_fused(ChaoticReset, steps=2)
+
+
+def test_an_environment_with_no_kernel_runs_through_xla_with_a_warning():
+    envs = Vectorize(CallsBack(3), 2)
+    with pytest.warns(FuseWarning, match="CallsBack runs through XLA.*pure_callback"):
+        steps = play(envs, 4)[1]
+    assert steps.obs[:, 0, 0].tolist() == [1, 2, 0, 1]
+    assert not envs.fused
+    with pytest.raises(UsageError, match="cannot be fused.*pure_callback"):
+        check_fused(CallsBack(3))
+
+
+@pytest.mark.parametrize("name", ["num_envs", "steps"])
+def test_a_comparison_of_nothing_is_refused(name):
+    with pytest.raises(UsageError, match=f"{name} must be a positive"):
+        check_fused(Counter(3), **{name: 0})
