@@ -17,11 +17,12 @@ from jaxrl_gpu.errors import UsageError, whole, within
 from jaxrl_gpu.networks import MLP, Activation, check_network_settings, select
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import merge_leading, take
+from jaxrl_gpu.trees import merge_leading, take, where
 
 Array = jax.Array
 
-_ADAM = optax.scale_by_adam()
+# eps_root keeps derivatives through an update finite for weights whose gradient is zero.
+_ADAM = optax.scale_by_adam(eps_root=1e-16)
 
 
 class PPOState(NamedTuple):
@@ -112,7 +113,7 @@ class PPO(Agent):
     def init(self, key: Array, spec: Spec) -> tuple[PPOState, None]:
         actor_key, critic_key = jax.random.split(key)
         obs = spec.blank_obs()
-        params = {
+        params: dict[str, Any] = {
             "actor": self._actor(spec).init(actor_key, select(obs, self.actor_keys)),
             "critic": self._critic().init(critic_key, select(obs, self.critic_keys)),
         }
@@ -195,7 +196,8 @@ class PPO(Agent):
             state.value_normalizer.normalize(target, clip=jnp.inf),
             valid,
         )
-        return state, merge_leading(batch)
+        # Masking the loss is not enough: a NaN in a masked row would still reach the gradient.
+        return state, merge_leading(where(valid, batch, jax.tree.map(jnp.zeros_like, batch)))
 
     def _loss(self, params: dict[str, Any], spec: Spec, batch: Batch) -> tuple[Array, Metrics]:
         """-min(ρ·A, clip(ρ, 1 ± ε)·A) + the critic's error - the entropy bonus, where ρ = π / π_old."""
