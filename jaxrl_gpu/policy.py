@@ -38,7 +38,7 @@ class Policy:
 
     def initial_carry(self, batch_shape: int | tuple[int, ...] = ()) -> Any:
         """The recurrent state at the start of an episode. None if the policy has no memory."""
-        shape = (batch_shape,) if isinstance(batch_shape, int) else batch_shape
+        shape = np.broadcast_shapes(batch_shape)
         carry = self.agent.initial_carry(math.prod(shape))
         return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), carry)
 
@@ -46,7 +46,7 @@ class Policy:
         """Returns `(carry, action)`. A carry with no batch axes is shared by the whole batch."""
         try:
             obs = jax.tree.map(_as_array, self.spec.obs, obs)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise UsageError(f"The observation must be like {self.spec.obs}: {error}") from error
         return _step(self, carry, obs)
 
