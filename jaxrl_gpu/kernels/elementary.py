@@ -19,7 +19,7 @@ _LARGEST_REDUCIBLE_ANGLE = 1e5
 
 def _fit(f: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(f), degree, domain=[low, high])
-    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return series.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
 
 def _in_square(f: Callable[[float], float], high: float, degree: int) -> list[float]:

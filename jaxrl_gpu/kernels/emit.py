@@ -136,7 +136,9 @@ class _Emitter:
             return f"icmp ne {bytes_} {self._add(f'load {bytes_}, ptr {place}, align 4')}, zeroinitializer"
         source = self.graph.type(args[0])
         operands = ", ".join([self._typed(args[0]), *map(self._name, args[1:])])
-        if type_[0] == "f" and op in ("add", "sub", "mul", "div", "neg", "rem"):
+        if type_[0] == "f" and op == "rem":
+            return self._libm("fmod", type_, args)
+        if type_[0] == "f" and op in ("add", "sub", "mul", "div", "neg"):
             return f"f{op} contract {operands}"
         if op == "select":
             return f"select {', '.join(map(self._typed, args))}"
@@ -159,7 +161,7 @@ class _Emitter:
         if op == "not":
             return f"xor {operands}, splat ({_element(type_)} -1)"
         if op in ("div", "rem"):
-            return f"{'s' if type_[0] == 'i' else 'u'}{op} {operands}"
+            return self._divide(f"{'s' if type_[0] == 'i' else 'u'}{op}", type_, *args)
         if op == "popcount":
             return self._intrinsic("ctpop", type_, [operands])
         if op == "clz":
@@ -171,6 +173,18 @@ class _Emitter:
             half = self._add(f"lshr {operands}, splat (i64 {32 if op == 'first' else 0})")
             return f"trunc {self._vector(args[0])} {half} to {vector}"
         return f"{_INTEGER_INSTRUCTIONS.get(op, op)} {operands}"
+
+    def _divide(self, instruction: str, type_: str, a: int, b: int) -> str:
+        if b in self.graph.values and type_[1] != "8":  # LLVM turns it into a vector product
+            return f"{instruction} {self._typed(a)}, {self._name(b)}"
+        # CPUs divide integers one lane at a time. Many inline copies of that take minutes to compile.
+        vector, name = self.vectors[type_], f"{instruction}.{type_}"
+        self.helpers[name] = f"""
+define internal {vector} @{name}({vector} %a, {vector} %b) #0 {{
+%result = {instruction} {vector} %a, %b
+ret {vector} %result
+}}"""
+        return f"call {vector} @{name}({self._typed(a)}, {self._typed(b)})"
 
     def _intrinsic(self, name: str, type_: str, args: list[str]) -> str:
         suffix = f"v{self.width}{'f' if type_[0] == 'f' else 'i'}{8 * int(type_[1])}"

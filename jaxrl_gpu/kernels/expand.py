@@ -44,7 +44,7 @@ def type_of(dtype: Any) -> str:
     raise Unsupported(f"it uses the dtype {dtype}")
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants, whether or not this version of JAX wraps the two together."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
@@ -108,8 +108,7 @@ class Expander:
 
         def read(var: Any) -> Ids:
             if isinstance(var, core.Literal):
-                _check(var.aval)
-                return self.lift(var.val, type_of(var.aval.dtype))
+                return self.lift(var.val, _check(var.aval))
             return arrays[var]
 
         for eqn in _needed(jaxpr):
@@ -132,7 +131,12 @@ class Expander:
     def _equation(self, eqn: Any, args: list[Ids]) -> Any:
         name = eqn.primitive.name
         if name in RULES:
-            return RULES[name](self, eqn, *args)
+            try:
+                return RULES[name](self, eqn, *args)
+            except (Unsupported, RecursionError, Warning):
+                raise
+            except Exception as error:  # JAX changes its primitives' parameters without notice
+                raise Unsupported(f"the rule for '{name}' failed with {error!r}") from error
         if all(map(self.known, args)) and not any(is_key(v.aval.dtype) for v in eqn.invars):
             return self._evaluate(eqn, args)
         raise Unsupported(f"it uses the primitive '{name}'")
@@ -152,10 +156,12 @@ class Expander:
         return self.lift(results)
 
 
-def _check(aval: Any) -> None:
-    type_of(getattr(aval, "dtype", type(aval).__name__))
+def _check(aval: Any) -> str:
+    """The graph's type for a value that a kernel can hold."""
+    type_ = type_of(getattr(aval, "dtype", type(aval).__name__))
     if aval.size > MAX_ARRAY_SIZE:
         raise Unsupported(f"it uses an array of {aval.size:,} elements (limit {MAX_ARRAY_SIZE:,})")
+    return type_
 
 
 def _needed(jaxpr: core.Jaxpr) -> list[Any]:

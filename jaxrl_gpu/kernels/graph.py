@@ -18,6 +18,8 @@ TYPES = frozenset({"b1", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "
 
 MAX_NODES = 2_000_000
 """Expansion gives up here, dead nodes included, so that a huge function fails in seconds."""
+MAX_STEPS = 10_000_000
+"""The same for operations that fold to a constant or to a duplicate, and so add no node."""
 
 Node = tuple[Any, ...]
 
@@ -109,6 +111,13 @@ class Graph:
         self.regions: list[Loop | Branch] = []
         self.depth = 0
         self._ids: dict[Node, int] = {}
+        self._branches: dict[tuple[int, ...], list[int]] = {}
+        self._steps = 0
+
+    def expect(self, steps: int) -> None:
+        """Gives up at once if this many more operations would be too many."""
+        if self._steps + steps > MAX_STEPS:
+            raise Unsupported(f"it takes more than {MAX_STEPS:,} steps to expand")
 
     def node(self, *node: Any) -> int:
         """Adds a node as it is, or finds its twin."""
@@ -133,6 +142,9 @@ class Graph:
     def op(self, op: str, type_: str, *args: int) -> int:
         """The node for `op(*args)`, of type `type_`."""
         values = self.values
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            self.expect(0)
         if op in _FOLD and all(a in values for a in args):
             return self.const(_FOLD[op](*[values[a] for a in args]), type_)
         simplify = _SIMPLIFY.get(op)
@@ -150,8 +162,10 @@ class Graph:
         lazy = list(dict.fromkeys(a for a in outs if a not in self.values))
         if go in self.values or not lazy:
             return list(outs)
-        self.regions.append(Branch(go, lazy))
-        results = dict(zip(lazy, self._results(len(self.regions) - 1), strict=True))
+        if (key := (go, *lazy)) not in self._branches:
+            self.regions.append(Branch(go, lazy))
+            self._branches[key] = self._results(len(self.regions) - 1)
+        results = dict(zip(lazy, self._branches[key], strict=True))
         return [results.get(a, a) for a in outs]
 
     def open_loop(self, inits: Sequence[int], masked: bool) -> tuple[int, list[int]]:

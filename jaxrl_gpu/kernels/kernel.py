@@ -45,7 +45,7 @@ class Kernel:
 
     def __init__(self, jaxpr: Any) -> None:
         if jaxpr.effects:
-            raise Unsupported("it has a side effect, such as a callback or a debug print")
+            raise Unsupported("it has a side effect, such as a callback, a print or a collective")
         self._ins, self._outs, width = jaxpr.in_avals, jaxpr.out_avals, native.host().width
         inputs, input_offsets = _lay_out(self._ins, width)
         outputs, output_offsets = _lay_out(self._outs, width)

@@ -41,7 +41,7 @@ class Program:
         batched: Callable[..., Any] | None = None,
     ) -> None:
         closed, self.out_shape = jax.make_jaxpr(function, return_shape=True)(*args)
-        self._in_tree = jax.tree.structure(tuple(args))
+        self._in_tree: Any = jax.tree.structure(tuple(args))
         self.name, self.captured = name, [c for c in closed.consts if _is_tracer(c)]
         self.jaxpr = _with_captured_as_arguments(closed) if self.captured else closed
         self._batched = None if self.captured else batched
@@ -71,6 +71,8 @@ class Program:
                     self._kernel = Kernel(self.jaxpr)
                 except Unsupported as error:
                     self.refuse(str(error), warn)
+                except RecursionError:
+                    self.refuse("its branches are nested too deeply", warn)
             return self._kernel
 
     def refuse(self, cause: str, warn: bool = True) -> None:

@@ -6,6 +6,7 @@ after a loop if only the last round's value is read. What a loop does not change
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -125,9 +126,30 @@ class _Scheduler:
     def _all_needs(self, a: int) -> Sequence[int]:
         return self._inner_roots(a) if self._is_branch(a) else self.needs[a]
 
+    def _outside_branches(self, roots: Sequence[int], ready: set[int]) -> set[int]:
+        """The nodes that `roots` need, less those that a single branch can keep to itself.
+
+        What two branches read is computed once, before both. A copy in each would double the code
+        at every link of a chain of conditionals.
+        """
+        owners: dict[int, int | None] = dict.fromkeys(a for a in roots if a not in ready)
+        heap = sorted(-a for a in owners)
+        while heap:  # users come after their arguments, so a node's owner is final by its turn
+            a = -heapq.heappop(heap)
+            claims = [(b, owners[a]) for b in self.needs[a]]
+            if self._is_branch(a):
+                claims += [(b, a if owners[a] is None else owners[a]) for b in self._inner_roots(a)]
+            for b, owner in claims:
+                if b not in owners and b not in ready:
+                    owners[b] = owner
+                    heapq.heappush(heap, -b)
+                elif owners.get(b, owner) != owner:
+                    owners[b] = None
+        return {a for a, owner in owners.items() if owner is None}
+
     def block(self, roots: Sequence[int], ready: set[int]) -> Block:
         """Computes `roots`, given the nodes in `ready`, to which it adds its own."""
-        here = _reach(roots, lambda a: () if a in ready else self.needs[a]) - ready
+        here = self._outside_branches(roots, ready)
 
         def after(a: int) -> Sequence[int]:
             if not self._is_branch(a):

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxrl_gpu.kernels.expand import Expander, Ids, open_jaxpr, rule
-from jaxrl_gpu.kernels.graph import I32
+from jaxrl_gpu.kernels.graph import I32, Unsupported
 from jaxrl_gpu.kernels.rules.indexing import read_window
 
 _UNROLL_SIZE = 4000
@@ -40,7 +40,7 @@ def _unflatten(ids: Sequence[int], like: Sequence[Ids]) -> list[Ids]:
     return [Expander.pack(ids[end - array.size : end], array.shape) for array, end in pairs]
 
 
-@rule("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint")
+@rule("jit", "closed_call", "eval_jaxpr", "remat2")
 @rule("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
 def _call(x: Expander, eqn: Any, *args: Ids) -> list[Ids]:
     name = next(name for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params)
@@ -51,6 +51,20 @@ def _call(x: Expander, eqn: Any, *args: Ids) -> list[Ids]:
 def _composite(x: Expander, eqn: Any, *args: Ids) -> Any:
     """Primitives that JAX itself defines by simpler ones."""
     return x.call_function(functools.partial(eqn.primitive.to_lojax, **eqn.params), eqn, args)
+
+
+@rule("fused")
+def _fused(x: Expander, eqn: Any, *args: Ids) -> list[Ids]:
+    """A fused function inside another becomes part of the outer kernel."""
+    program = eqn.params["program"]
+    if program.refusal is not None:
+        raise Unsupported(f"it calls {program.name}, which has no kernel ({program.refusal})")
+    results = [x.zeros(var.aval) for var in eqn.outvars]
+    for k in range(eqn.params["size"]):
+        rows = x.call(program.jaxpr, [a[k % len(a), ...] for a in args])
+        for result, row in zip(results, rows, strict=True):
+            result[k] = row
+    return results
 
 
 @rule("platform_index")

@@ -55,7 +55,8 @@ def _power(a: Scalar, b: Scalar) -> Scalar:
     if b.known and b.value in (-1, 0, 1, 2, 3, 4):
         return _integer_power(a, int(b.value))
     if a.known and b.known:
-        return a.like(np.power(a.value, b.value))
+        # NumPy takes x ** 0.5 for a square root, which differs from pow at -inf.
+        return abs(a) if (a.value, b.value) == (-math.inf, 0.5) else a.like(a.value**b.value)
     return elementary.libm("pow", a, b)
 
 
@@ -111,6 +112,7 @@ FORMULAS: dict[str, Callable[..., Scalar]] = {
     "logistic": lambda a: 1 / (1 + _ELEMENTARY["exp"](-a)),
     "one_minus_square": lambda a: (1 + a) * (1 - a),
     "fmuladd": lambda a, b, c: a * b + c,
+    "fma": lambda a, b, c: a.apply("fma", b, c),
     "polynomial": lambda a, *terms: functools.reduce(lambda sum_, c: sum_ * a + c, terms[::-1]),
     "erf_inv": _erf_inv,
     "nextafter": lambda a, b: elementary.libm("nextafter", a, b),

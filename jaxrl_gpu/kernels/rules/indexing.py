@@ -57,7 +57,7 @@ def _write_window(
     x: Expander, a: Ids, starts: Sequence[Start], update: Ids, combine: Callable[[Ids, Ids], Ids]
 ) -> None:
     """Combines `update` into `a` in place. A window that does not fit is dropped."""
-    choices = []
+    choices: list[list[tuple[slice, Scalar | bool]]] = []
     for start, size, whole in zip(starts, update.shape, a.shape, strict=True):
         places = range(whole - size + 1)
         if isinstance(start, int):

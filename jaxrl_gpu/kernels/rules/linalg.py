@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,10 @@ def _dot_general(x: Expander, eqn: Any, a: Ids, b: Ids) -> Ids:
 
     contracted, batch = eqn.params["dimension_numbers"]
     lefts, rights = map(rows, (a, b), eqn.invars, contracted, batch)
-    pairs = zip(lefts, rights, strict=True)
+    pairs = list(zip(lefts, rights, strict=True))
+    for left, right in pairs:
+        uses = Counter(k for row in right for k in row)
+        graph.expect(2 * sum(uses[k] for row in left for k in row))
     return x.pack([inner(p, q) for left, right in pairs for p in left for q in right], aval.shape)
 
 
@@ -62,15 +66,17 @@ def _cholesky(x: Expander, eqn: Any, a: Ids) -> Ids:
     type_ = type_of(eqn.outvars[0].aval.dtype)
 
     def factor(matrix: Ids) -> list[Ids]:
-        # A pivot that is not positive puts NaN in its column and in all that depend on it.
-        low = np.full(matrix.shape, x.graph.const(0, type_), np.int32)
+        zero, positive = x.graph.const(0, type_), x.scalar(x.graph.const(True, BOOL))
+        low = np.full(matrix.shape, zero, np.int32)
         for j in range(len(matrix)):
             column = _minus_products(x, type_, matrix[j:, j], low[j:, :j].T, low[j, :j, None])
             pivot = x.scalar(column[0])
-            root = where(pivot > 0, pivot, math.nan).apply("sqrt")
+            root, positive = pivot.apply("sqrt"), positive & (pivot > 0)
             low[j:, j] = x.map("mul", type_, column, np.asarray((1 / root).id))
             low[j, j] = root.id
-        return [low]
+        # As in JAX, a matrix that is not positive definite gives NaN. Structural zeros stay.
+        checked = x.select(np.asarray(positive.id), low, x.lift(math.nan, type_))
+        return [np.where(low == zero, low, checked)]
 
     return _per_matrix(eqn, factor, a)[0]
 
@@ -94,9 +100,8 @@ def _triangular_solve(x: Expander, eqn: Any, a: Ids, b: Ids) -> Ids:
 
     if b.ndim < a.ndim:  # a vector on the right-hand side
         axis = -1 if p["left_side"] else -2
-        return _per_matrix(eqn, lambda m, v: [solve(m, v)[0].ravel()], a, np.expand_dims(b, axis))[
-            0
-        ]
+        columns = np.expand_dims(b, axis)
+        return _per_matrix(eqn, lambda m, v: [solve(m, v)[0].ravel()], a, columns)[0]
     return _per_matrix(eqn, solve, a, b)[0]
 
 

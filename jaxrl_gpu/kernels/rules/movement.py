@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl_gpu.kernels.expand import Expander, Ids, rule, type_of
 
 
-@rule("copy", "copy_p", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint")
+@rule("copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint")
 def _identity(x: Expander, eqn: Any, *args: Ids) -> Any:
     return list(args) if eqn.primitive.multiple_results else args[0]
 
