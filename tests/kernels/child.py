@@ -1,0 +1,67 @@
+"""What `test_processes.py` runs in a new process. It prints one JSON object."""
+
+import hashlib
+import json
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_gpu.kernels import FuseWarning, fuse
+from tests.kernels.compare import normal
+
+
+def step(x, w):
+    return jax.lax.while_loop(lambda y: abs(y).max() > 0.1, lambda y: 0.5 * jnp.sin(y) * w, x) + x
+
+
+def digest():
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    result = np.asarray(jax.jit(jax.vmap(fuse(step), (0, None)))(normal(20_001, 5), 0.9))
+    hits = events.count("/jax/compilation_cache/cache_hits")
+    return {"digest": hashlib.sha256(result.tobytes()).hexdigest(), "hits": hits}
+
+
+def sharded():
+    """For each way to spread a batch over devices: is there a kernel, and how wrong is it?"""
+    x, w, specs = normal(28, 5), np.float32(0.9), (jax.P("x"), jax.P())
+    expected = jax.jit(jax.vmap(step, (0, None)))(x, w)
+    kinds = jax.sharding.AxisType
+    auto, explicit = (jax.make_mesh((4,), ("x",), (kind,)) for kind in (kinds.Auto, kinds.Explicit))
+
+    def batch():
+        return jax.vmap(fuse(step), (0, None))
+
+    def mapped(function, mesh, **options):
+        return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[0], **options)
+
+    def closure(x, w):
+        return jax.vmap(fuse(lambda x: step(x, w)))(x)
+
+    def resharding(x, w):
+        return step(jax.sharding.reshard(x, jax.P()), w)
+
+    ways = {
+        "shard_map": (mapped(batch(), auto), auto),
+        "shard_map, unchecked": (mapped(batch(), auto, check_vma=False), auto),
+        "shard_map, closure": (mapped(closure, explicit), explicit),
+        "automatic": (batch(), auto),
+        "explicit": (batch(), explicit),
+        "explicit, resharding": (jax.vmap(fuse(resharding), (0, None)), explicit),
+    }
+    report = {}
+    for name, (function, mesh) in ways.items():
+        with jax.set_mesh(mesh):
+            rows = jax.device_put(x, specs[0])
+            lowered = jax.jit(function).lower(rows, w)
+            error = np.abs(np.asarray(lowered.compile()(rows, w)) - np.asarray(expected)).max()
+        report[name] = {"kernel": "jaxrl_gpu_" in lowered.as_text(), "error": float(error)}
+    return report
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", FuseWarning)
+    print(json.dumps({"digest": digest, "sharded": sharded}[sys.argv[1]]()))

@@ -1,0 +1,63 @@
+"""What only a new process shows: both caches, the number of threads, and several devices."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def run_child(task, **env):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.child", task],
+        env={**os.environ, "JAX_PLATFORMS": "cpu", **env},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """One program in three processes: with empty caches, full ones, and a damaged kernel."""
+    root = tmp_path_factory.mktemp("caches")
+
+    def run(threads):
+        report = run_child(
+            "digest",
+            PJRT_NPROC=str(threads),
+            PYTHONHASHSEED=str(threads),
+            JAXRL_GPU_CACHE=str(root),
+            JAX_ENABLE_COMPILATION_CACHE="1",
+            JAX_COMPILATION_CACHE_DIR=str(root / "jax"),
+            JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+        )
+        (entry,) = (root / "kernels").iterdir()
+        return report | {"entry": entry, "code": entry.read_bytes(), "inode": entry.stat().st_ino}
+
+    cold, warm = run(1), run(4)
+    warm["entry"].write_bytes(warm["code"][:-500] + bytes(500))
+    return cold, warm, run(7)
+
+
+def test_results_do_not_depend_on_the_number_of_threads(runs):
+    assert len({run["digest"] for run in runs}) == 1
+
+
+def test_jaxs_persistent_cache_stays_valid(runs):
+    assert [run["hits"] for run in runs] == [0, 1, 1]
+
+
+def test_a_stored_kernel_is_reused_and_a_damaged_one_is_replaced(runs):
+    cold, warm, damaged = runs
+    assert warm["inode"] == cold["inode"]
+    assert damaged["code"] == cold["code"]
+
+
+def test_a_batch_spread_over_devices():
+    for name, report in run_child("sharded", JAX_NUM_CPU_DEVICES="4").items():
+        assert report["kernel"] and report["error"] < 1e-5, name
