@@ -14,6 +14,7 @@ from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.spaces import Box
 
 with quiet():
+    import mujoco
     from brax import envs as brax_envs
     from brax.envs.wrappers import training
 
@@ -67,6 +68,9 @@ def _spelled(name: str, options: dict[str, Any]) -> dict[str, Any]:
 
 def load(name: str, options: dict[str, Any]) -> Env:
     options = _spelled(name, options)
+    # MuJoCo's remarks on Brax's own models would go to the terminal and to ./MUJOCO_LOG.TXT.
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda message: None)
     try:
         with quiet():
             env = build(brax_envs._envs[name], options, f"brax/{name}")
@@ -74,6 +78,8 @@ def load(name: str, options: dict[str, Any]) -> Env:
         raise
     except (ValueError, NotImplementedError) as error:
         raise UsageError(f"Brax cannot build '{name}' with {options}: {error}") from error
+    finally:
+        mujoco.set_mju_user_warning(handler)
     return adapt(env)[0]
 
 

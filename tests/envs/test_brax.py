@@ -75,3 +75,10 @@ def test_back_ends_are_read_in_any_letter_case_and_only_tested_ones_skip_the_che
     )
     assert (spring.env.env.backend, spring.checked) == ("spring", True)
     assert (generalized.env.env.backend, generalized.checked) == ("generalized", False)
+
+
+def test_loading_prints_nothing_and_leaves_no_file(capfd, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    make("brax/halfcheetah", backend="spring")  # its model has an attribute that MuJoCo warns of
+    assert capfd.readouterr() == ("", "")
+    assert not list(tmp_path.iterdir())
