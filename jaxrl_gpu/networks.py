@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -10,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.kernels.mlp import relu_network
 
 __all__ = ["MLP", "flatten", "select"]
 
@@ -35,7 +38,10 @@ def as_float(leaf: jax.Array) -> jax.Array:
 
 def flatten(obs: Any) -> jax.Array:
     """One float32 row per observation. A dict's entries follow the order of their keys."""
-    rows = [as_float(leaf).reshape(len(leaf), leaf[:1].size) for leaf in jax.tree.leaves(obs)]
+    rows = [
+        as_float(leaf).reshape(len(leaf), math.prod(leaf.shape[1:]))
+        for leaf in jax.tree.leaves(obs)
+    ]
     return jnp.concatenate(rows, axis=1)
 
 
@@ -50,16 +56,34 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: Any) -> jax.Array:
-        def dense(size: int, scale: float, name: str) -> nn.Dense:
-            weights = nn.initializers.variance_scaling(scale**2, "fan_in", "uniform")
-            return nn.Dense(size, kernel_init=weights, name=name)
-
         x = flatten(inputs)
-        for k, size in enumerate(self.hidden_sizes):
-            x = dense(size, 1.0, f"hidden_{k}")(x)
+        widths = [x.shape[1], *self.hidden_sizes]
+        hidden = [
+            _Layer(shape, 1.0, name=f"hidden_{k}")() for k, shape in enumerate(pairwise(widths))
+        ]
+        output = _Layer((widths[-1], self.output_size), self.output_scale, name="output")()
+        if self.activation == "relu" and not self.layer_norm:
+            return relu_network(x, [*hidden, output])
+        for k, (weights, bias) in enumerate(hidden):
+            x = x @ weights + bias
             x = nn.LayerNorm(name=f"norm_{k}")(x) if self.layer_norm else x
             x = ACTIVATIONS[self.activation](x)
-        return dense(self.output_size, self.output_scale, "output")(x)
+        return x @ output[0] + output[1]
+
+
+class _Layer(nn.Module):
+    """The weights and bias of a dense layer."""
+
+    shape: tuple[int, int]
+    scale: float
+
+    @nn.compact
+    def __call__(self) -> tuple[jax.Array, jax.Array]:
+        weights = nn.initializers.variance_scaling(self.scale**2, "fan_in", "uniform")
+        return (
+            self.param("kernel", weights, self.shape, jnp.float32),
+            self.param("bias", nn.initializers.zeros, self.shape[1:], jnp.float32),
+        )
 
 
 def check_network_settings(agent: Any, obs: Any) -> None:

@@ -1,17 +1,11 @@
-; The XLA FFI handler around @tile. handler.py fills in each name that starts with a dollar sign.
-;
-; A tile is $width rows of the batch. XLA's buffers hold one row after another, while @tile wants one
-; vector per scalar, so each tile is transposed into scratch memory and back.
+; An XLA FFI handler that shares tasks among XLA's threads. A kernel supplies @tasks(results), their
+; number, and @task(arguments, results, index). handler.py fills in the names after dollar signs.
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
 
-%Layout = type { i64, i64, i64 }     ; elements per row, bytes per element, offset in the scratch
-%Job = type { i64, i64, i64, i64, ptr }     ; next tile, tiles done, owners, tiles, call frame
-
-@inputs = internal constant [$num_inputs x %Layout] [$input_layouts]
-@outputs = internal constant [$num_outputs x %Layout] [$output_layouts]
+%Job = type { i64, i64, i64, i64, ptr }     ; next task, tasks done, owners, tasks, call frame
 
 define internal ptr @pointer_at(ptr %base, i64 %offset) {
   %place = getelementptr i8, ptr %base, i64 %offset
@@ -19,83 +13,40 @@ define internal ptr @pointer_at(ptr %base, i64 %offset) {
   ret ptr %value
 }
 
-; Copies one tile between the scratch and each buffer of a list. A lane past the last row repeats
-; that row, which pads the last tile and broadcasts a buffer that has one row.
-define internal void @move(ptr %buffers, ptr %layouts, i64 %count, i64 %first, ptr %scratch, i1 %back) #0 {
-entry:
-  %rows = alloca <$width x ptr>
-  br label %test
-test:
-  %k = phi i64 [0, %entry], [%k.next, %next]
-  %more = icmp ult i64 %k, %count
-  br i1 %more, label %buffer, label %end
-buffer:
-  %buffer.place = getelementptr ptr, ptr %buffers, i64 %k
-  %struct = load ptr, ptr %buffer.place
-  %data = call ptr @pointer_at(ptr %struct, i64 $Buffer_data)
-  %dims = call ptr @pointer_at(ptr %struct, i64 $Buffer_dims)
-  %height = load i64, ptr %dims
-  %last = sub i64 %height, 1
-  %layout.place = getelementptr %Layout, ptr %layouts, i64 %k
-  %layout = load %Layout, ptr %layout.place
-  %columns = extractvalue %Layout %layout, 0
-  %size = extractvalue %Layout %layout, 1
-  %offset = extractvalue %Layout %layout, 2
-  %stride = mul i64 %columns, %size
-  %vectors = getelementptr i8, ptr %scratch, i64 %offset
-  br label %row
-row:
-  %lane = phi i64 [0, %buffer], [%lane.next, %row]
-  %wanted = add i64 %first, %lane
-  %index = call i64 @llvm.umin.i64(i64 %wanted, i64 %last)
-  %skip = mul i64 %index, %stride
-  %start = getelementptr i8, ptr %data, i64 %skip
-  %row.place = getelementptr ptr, ptr %rows, i64 %lane
-  store ptr %start, ptr %row.place
-  %lane.next = add i64 %lane, 1
-  %lanes.left = icmp ult i64 %lane.next, $width
-  br i1 %lanes.left, label %row, label %choose
-choose:
-  %words = icmp eq i64 %size, 4
-  %wide = icmp ugt i64 %columns, 3
-  %shuffle = and i1 %words, %wide
-  br i1 %shuffle, label %blocks, label %elements
-blocks:
-  call void @move.blocks(ptr %rows, i64 %columns, ptr %vectors, i1 %back)
-  br label %next
-elements:
-  switch i64 %size, label %next [ $element_cases ]
-$element_calls
-next:
-  %k.next = add i64 %k, 1
-  br label %test
-end:
-  ret void
+define internal ptr @data(ptr %buffers, i64 %index) {
+  %place = getelementptr ptr, ptr %buffers, i64 %index
+  %buffer = load ptr, ptr %place
+  %data = call ptr @pointer_at(ptr %buffer, i64 $Buffer_data)
+  ret ptr %data
 }
 
-; Takes tiles until none is left.
+; The length of a buffer's first axis.
+define internal i64 @height(ptr %buffers, i64 %index) {
+  %place = getelementptr ptr, ptr %buffers, i64 %index
+  %buffer = load ptr, ptr %place
+  %dims = call ptr @pointer_at(ptr %buffer, i64 $Buffer_dims)
+  %height = load i64, ptr %dims
+  ret i64 %height
+}
+
+; Takes tasks until none is left.
 define internal void @work(ptr %job) #0 {
 entry:
-  %in = alloca [$input_bytes x i8], align 64
-  %out = alloca [$output_bytes x i8], align 64
   %done = getelementptr %Job, ptr %job, i64 0, i32 1
-  %tiles.place = getelementptr %Job, ptr %job, i64 0, i32 3
-  %tiles = load i64, ptr %tiles.place
+  %tasks.place = getelementptr %Job, ptr %job, i64 0, i32 3
+  %tasks = load i64, ptr %tasks.place
   br label %take
 take:
-  %tile = atomicrmw add ptr %job, i64 1 monotonic
-  %got = icmp ult i64 %tile, %tiles
+  %index = atomicrmw add ptr %job, i64 1 monotonic
+  %got = icmp ult i64 %index, %tasks
   br i1 %got, label %run, label %end
 run:
-  ; The frame is alive for as long as a tile is unfinished, so it is read only here.
+  ; The frame is alive for as long as a task is unfinished, so it is read only here.
   %frame.place = getelementptr %Job, ptr %job, i64 0, i32 4
   %frame = load ptr, ptr %frame.place
   %args = call ptr @pointer_at(ptr %frame, i64 $CallFrame_args_args)
   %rets = call ptr @pointer_at(ptr %frame, i64 $CallFrame_rets_rets)
-  %first = mul i64 %tile, $width
-  call void @move(ptr %args, ptr @inputs, i64 $num_inputs, i64 %first, ptr %in, i1 false)
-  call void @tile(ptr %in, ptr %out)
-  call void @move(ptr %rets, ptr @outputs, i64 $num_outputs, i64 %first, ptr %out, i1 true)
+  call void @task(ptr %args, ptr %rets, i64 %index)
   %before = atomicrmw add ptr %done, i64 1 release
   br label %take
 end:
@@ -142,7 +93,7 @@ end:
   ret i1 %ok
 }
 
-; The caller works too, and waits only for tiles that a running thread has taken. A busy thread
+; The caller works too, and waits only for tasks that a running thread has taken. A busy thread
 ; pool therefore cannot deadlock it, and a helper that starts late finds nothing to do.
 define ptr @handler(ptr %frame) {
 entry:
@@ -163,14 +114,10 @@ describe:
   ret ptr null
 execute:
   %rets = call ptr @pointer_at(ptr %frame, i64 $CallFrame_rets_rets)
-  %result = load ptr, ptr %rets
-  %dims = call ptr @pointer_at(ptr %result, i64 $Buffer_dims)
-  %height = load i64, ptr %dims
-  %padded = add i64 %height, $last_lane
-  %tiles = udiv i64 %padded, $width
-  %with.tiles = insertvalue %Job { i64 0, i64 0, i64 1, i64 0, ptr null }, i64 %tiles, 3
-  %fresh = insertvalue %Job %with.tiles, ptr %frame, 4
-  %shares = udiv i64 %tiles, $tiles_per_thread
+  %tasks = call i64 @tasks(ptr %rets)
+  %with.tasks = insertvalue %Job { i64 0, i64 0, i64 1, i64 0, ptr null }, i64 %tasks, 3
+  %fresh = insertvalue %Job %with.tasks, ptr %frame, 4
+  %shares = udiv i64 %tasks, $tasks_per_thread
   %worth = icmp ugt i64 %shares, 1
   br i1 %worth, label %allocate, label %alone
 allocate:
@@ -208,7 +155,7 @@ join:
   br label %wait
 wait:
   %done = load atomic i64, ptr %done.place acquire, align 8
-  %finished = icmp eq i64 %done, %tiles
+  %finished = icmp eq i64 %done, %tasks
   br i1 %finished, label %end, label %yield
 yield:
   %yielded = call i32 @sched_yield()

@@ -1,14 +1,12 @@
-"""The FFI handler around a kernel: XLA's call frame, the thread pool and the transposition."""
+"""The FFI handler around a kernel: XLA's call frame and its thread pool."""
 
 from __future__ import annotations
 
 import functools
 import re
 import string
-from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 
@@ -33,20 +31,6 @@ OFFSETS = {
 """Byte offsets into the structs of `xla/ffi/api/c_api.h`, the same in every known version."""
 EXTENSION_TYPE_OFFSET, METADATA_EXTENSION = 8, 1
 
-_OPERATIONS_PER_THREAD = 60_000
-"""Less work than this, about 30 µs, is done sooner than another thread wakes."""
-
-
-class Layout(NamedTuple):
-    """Where one buffer's vectors lie in a tile's scratch memory."""
-
-    columns: int
-    itemsize: int
-    offset: int
-
-    def end(self, width: int) -> int:
-        return -(-(self.offset + self.columns * self.itemsize * width) // 64) * 64
-
 
 def header() -> Path:
     return Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h"
@@ -61,119 +45,23 @@ def ffi_version() -> tuple[int, int]:
     return int(major), int(minor)
 
 
-def emit_handler(
-    inputs: Sequence[Layout], outputs: Sequence[Layout], width: int, operations: int
-) -> str:
-    """The LLVM IR of `@handler`, which runs `@tile` over a batch."""
+def emit_handler(width: int, tasks_per_thread: int) -> str:
+    """The LLVM IR of `@handler`, which wakes a thread for every so many tasks."""
     major, minor = ffi_version()
     if (major, minor) not in KNOWN_VERSIONS:
         raise Unsupported(f"version {major}.{minor} of XLA's FFI is not known to this release")
-    sizes = sorted({layout.itemsize for layout in (*inputs, *outputs)})
-    call = "call void @move.{0}(ptr %rows, i64 %columns, ptr %vectors, i1 %back)"
-    fields: dict[str, object] = {
+    return fill(
+        "handler.ll",
         **{name.replace(".", "_"): offset for name, offset in OFFSETS.items()},
-        "Metadata_Extension_type": EXTENSION_TYPE_OFFSET,
-        "Extension_Metadata": METADATA_EXTENSION,
-        "major": major,
-        "minor": minor,
-        "width": width,
-        "last_lane": width - 1,
-        "bits": 32 * width,
-        "tiles_per_thread": -(-_OPERATIONS_PER_THREAD // operations),
-        "element_cases": " ".join(f"i64 {size}, label %size{size}" for size in sizes),
-        "element_calls": "".join(f"size{s}:\n{call.format(s)}\nbr label %next\n" for s in sizes),
-    }
-    for side, layouts in (("input", inputs), ("output", outputs)):
-        rows = ("%Layout {{ i64 {}, i64 {}, i64 {} }}".format(*layout) for layout in layouts)
-        fields[f"num_{side}s"], fields[f"{side}_layouts"] = len(layouts), ", ".join(rows)
-        # A buffer's last block spills into the next buffer's place, or into this margin.
-        fields[f"{side}_bytes"] = (layouts[-1].end(width) if layouts else 0) + 4 * width**2
-    template = string.Template((resources.files(__package__) / "handler.ll").read_text())
-    movers = [_move_blocks(width), *(_move_elements(size, width) for size in sizes)]
-    return "\n".join([template.substitute(fields), *movers])
-
-
-def _column_loop(name: str, step: int, width: int, forth: list[str], back: list[str]) -> str:
-    """A function that runs `forth` or `back` for every `step` columns of a buffer."""
-    rows = [
-        f"%p{lane} = getelementptr ptr, ptr %rows, i64 {lane}\n%row{lane} = load ptr, ptr %p{lane}"
-        for lane in range(width)
-    ]
-    return "\n".join(
-        [
-            f"define internal void @move.{name}(ptr %rows, i64 %columns, ptr %vectors, i1 %back) #0 {{",
-            "entry:\nbr label %top\ntop:\n%column = phi i64 [0, %entry], [%later, %next]",
-            *rows,
-            "%left = sub i64 %columns, %column",
-            "br i1 %back, label %out, label %in",
-            *["in:", *forth, "br label %next", "out:", *back, "br label %next"],
-            f"next:\n%later = add i64 %column, {step}\n%more = icmp ult i64 %later, %columns",
-            "br i1 %more, label %top, label %end\nend:\nret void\n}",
-        ]
+        Metadata_Extension_type=EXTENSION_TYPE_OFFSET,
+        Extension_Metadata=METADATA_EXTENSION,
+        major=major,
+        minor=minor,
+        bits=32 * width,
+        tasks_per_thread=tasks_per_thread,
     )
 
 
-def _move_elements(size: int, width: int) -> str:
-    element = f"i{8 * size}"
-
-    def copy(tag: str, source: str, target: str) -> list[str]:
-        return [
-            f"%{tag}r{k} = getelementptr {element}, ptr %row{k}, i64 %column\n"
-            f"%{tag}v{k} = getelementptr [{width} x {element}], ptr %vectors, i64 %column, i64 {k}\n"
-            f"%{tag}x{k} = load {element}, ptr %{tag}{source}{k}\n"
-            f"store {element} %{tag}x{k}, ptr %{tag}{target}{k}"
-            for k in range(width)
-        ]
-
-    return _column_loop(str(size), 1, width, copy("in", "r", "v"), copy("out", "v", "r"))
-
-
-def _move_blocks(width: int) -> str:
-    """Moves square blocks of 4-byte elements, which log2(width) rounds of interleaving transpose."""
-    vector, mask, lanes = f"<{width} x i32>", f"<{width} x i1>", range(width)
-    rounds, half = width.bit_length() - 1, width // 2
-
-    def constant(numbers: Sequence[int]) -> str:
-        return f"{vector} <{', '.join(f'i32 {n}' for n in numbers)}>"
-
-    def places(tag: str) -> list[str]:
-        return [
-            f"%{tag}left = trunc i64 %left to i32",
-            f"%{tag}one = insertelement {vector} poison, i32 %{tag}left, i32 0",
-            f"%{tag}all = shufflevector {vector} %{tag}one, {vector} poison, {vector} zeroinitializer",
-            f"%{tag}mask = icmp ult {constant(lanes)}, %{tag}all",
-            f"%{tag}first = getelementptr {vector}, ptr %vectors, i64 %column",
-            *(f"%{tag}r{k} = getelementptr i32, ptr %row{k}, i64 %column" for k in lanes),
-            *(f"%{tag}v{k} = getelementptr {vector}, ptr %{tag}first, i64 {k}" for k in lanes),
-        ]
-
-    def transpose(tag: str) -> list[str]:
-        return [
-            f"%{tag}{r + 1}.{k} = shufflevector {vector} %{tag}{r}.{k // 2}, "
-            f"{vector} %{tag}{r}.{k // 2 + half}, "
-            + constant([j // 2 + j % 2 * width + k % 2 * half for j in lanes])
-            for r in range(rounds)
-            for k in lanes
-        ]
-
-    load = (
-        f"call {vector} @llvm.masked.load.v{width}i32.p0"
-        f"(ptr %inr{{0}}, i32 4, {mask} %inmask, {vector} zeroinitializer)"
-    )
-    store = (
-        f"call void @llvm.masked.store.v{width}i32.p0"
-        f"({vector} %out{rounds}.{{0}}, ptr %outr{{0}}, i32 4, {mask} %outmask)"
-    )
-    forth = [
-        *places("in"),
-        *(f"%in0.{k} = {load.format(k)}" for k in lanes),
-        *transpose("in"),
-        *(f"store {vector} %in{rounds}.{k}, ptr %inv{k}, align 4" for k in lanes),
-    ]
-    back = [
-        *places("out"),
-        *(f"%out0.{k} = load {vector}, ptr %outv{k}, align 4" for k in lanes),
-        *transpose("out"),
-        *map(store.format, lanes),
-    ]
-    return _column_loop("blocks", width, width, forth, back)
+def fill(template: str, **fields: object) -> str:
+    text = (resources.files(__package__) / template).read_text()
+    return string.Template(text).substitute(fields)

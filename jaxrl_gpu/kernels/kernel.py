@@ -13,8 +13,8 @@ from jaxrl_gpu.kernels import native, rules  # noqa: F401  (importing the rules 
 from jaxrl_gpu.kernels.emit import emit_tile
 from jaxrl_gpu.kernels.expand import Expander, Ids, is_key, type_of
 from jaxrl_gpu.kernels.graph import KEY, U32, Unsupported
-from jaxrl_gpu.kernels.handler import Layout, emit_handler
 from jaxrl_gpu.kernels.schedule import count, schedule
+from jaxrl_gpu.kernels.tiles import Layout, emit_batch
 
 MAX_OPERATIONS = 150_000
 """The largest kernel, with each loop's body counted once. Larger ones compile for too long."""
@@ -67,7 +67,7 @@ class Kernel:
         if self.operations > MAX_OPERATIONS:
             raise Unsupported(f"it has {self.operations:,} operations (limit {MAX_OPERATIONS:,})")
         ir = emit_tile(x.graph, block, stores, width)
-        ir += emit_handler(inputs, outputs, width, self.operations + 8 * scalars + 1)
+        ir += emit_batch(inputs, outputs, width, self.operations + 8 * scalars + 1)
         self.name = native.name_of(ir)
         native.register(self.name, ir)
 

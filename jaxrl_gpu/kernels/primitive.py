@@ -47,6 +47,8 @@ class Program:
         self._batched = None if self.captured else batched
         self.refusal: str | None = None
         """Why it runs through XLA on a CPU too, once that is known."""
+        self.transposed: Program | None = None
+        """If it is linear in its last arguments: from the others and a cotangent, to theirs."""
         self._kernel: Kernel | None = None
         self._lock = threading.RLock()
 
@@ -167,11 +169,26 @@ def _jvp(
     return results, [ad.Zero(jax.typeof(s)) if s.dtype == jax.dtypes.float0 else s for s in slopes]
 
 
-def _lowering(method: Callable[..., list[jax.Array]]) -> Any:
-    return mlir.lower_fun(lambda *args, program, size: method(program, size, args))
+def _transpose(cotangents: Sequence[Any], *args: Any, program: Program, size: int) -> list[Any]:
+    assert program.transposed is not None
+    fixed = len(args) - len(program.transposed.jaxpr.out_avals)
+    operands = [*args[:fixed], *map(ad.instantiate_zeros, cotangents)]
+    results = fused_p.bind(*operands, program=program.transposed, size=size)
+
+    def onto(arg: Any, result: jax.Array) -> jax.Array | None:
+        if not ad.is_undefined_primal(arg):
+            return None
+        return result if arg.aval.shape[0] == size else result.sum(0, keepdims=True)
+
+    return [*[None] * fixed, *map(onto, args[fixed:], results)]
+
+
+def _lowering(method: str) -> Any:
+    return mlir.lower_fun(lambda *args, program, size: getattr(program, method)(size, args))
 
 
 batching.primitive_batchers[fused_p] = _merge_axis
 ad.primitive_jvps[fused_p] = _jvp
-mlir.register_lowering(fused_p, _lowering(Program.on_xla))
-mlir.register_lowering(fused_p, _lowering(Program.on_cpu), platform="cpu")
+ad.primitive_transposes[fused_p] = _transpose
+mlir.register_lowering(fused_p, _lowering("on_xla"))
+mlir.register_lowering(fused_p, _lowering("on_cpu"), platform="cpu")
