@@ -1,0 +1,1 @@
+"""Speed and learning targets, each measured beside its peer: python -m benchmarks."""

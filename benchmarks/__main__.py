@@ -1,0 +1,28 @@
+"""python -m benchmarks [NAME [ARGUMENT ...]]: one benchmark, or all, on the default device."""
+
+from __future__ import annotations
+
+import importlib
+import subprocess
+import sys
+
+from jaxrl_gpu.errors import UsageError, choose
+
+NAMES = ("stepping", "ppo", "headline")
+
+
+def main(name: str | None = None, *args: str) -> int:
+    if name is None:  # a process each, so that none inherits another's memory or threads
+        return max(subprocess.call([sys.executable, "-m", "benchmarks", each]) for each in NAMES)
+    importlib.import_module(f"benchmarks.{choose('benchmark', name, NAMES)}").main(*args)
+    from benchmarks.timing import machine
+
+    print(f"({name}: {machine()})")
+    return 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(*sys.argv[1:]))
+    except UsageError as error:
+        sys.exit(str(error))

@@ -1,0 +1,50 @@
+"""Whole runs of `train.py`, each in a process of its own."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).parents[1]
+
+
+class Run(NamedTuple):
+    path: Path
+    rows: list[dict[str, Any]]
+    seconds: float
+    peak_gb: float
+
+    @property
+    def final_return(self) -> float:
+        return self.rows[-1]["eval/return"]
+
+    def seconds_to(self, target: float) -> float:
+        reached = (r["seconds"] for r in self.rows if r.get("eval/return", -math.inf) >= target)
+        return next(reached, math.inf)
+
+
+def train(folder: str | Path, config: str, *flags: object, cache: Path | None = None) -> Run:
+    """Runs a config in a new directory under `folder`. Without a `cache`, the start is cold."""
+    run_dir = Path(tempfile.mkdtemp(dir=folder))
+    command = [sys.executable, "train.py", "--config", config, "--run-dir", run_dir, *flags]
+    environment = os.environ | {"JAXRL_GPU_CACHE": str(cache or tempfile.mkdtemp(dir=folder))}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    started = time.perf_counter()
+    process = subprocess.Popen(
+        list(map(str, command)), cwd=ROOT, env=environment, stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds, process.returncode = time.perf_counter() - started, status
+    if status:
+        raise SystemExit(f"{config} failed.")
+    rows = list(map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines()))
+    return Run(
+        run_dir, rows, seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+    )

@@ -1,0 +1,115 @@
+"""Interleaved timings, so that a noisy machine slows every contender alike."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+import jaxrl_gpu as jrl
+from jaxrl_gpu.agents import Agent
+
+Work = Callable[[], int]
+"""Does some work, waits for it, and returns the steps that it took."""
+
+ROUNDS = 5
+
+
+def machine() -> str:
+    device = jax.devices()[0].device_kind
+    return f"JAX {jax.__version__} on {device}, {os.cpu_count()} cores"
+
+
+def rates(contenders: Mapping[str, Work], seconds: float = 1.0) -> dict[str, list[float]]:
+    """Steps per second in each round. Two calls come first: some peers compile twice."""
+    for work in (*contenders.values(), *contenders.values()):
+        work()
+    found: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, work in contenders.items():
+            steps, started = 0, time.perf_counter()
+            while time.perf_counter() - started < seconds:
+                steps += work()
+            found[name].append(steps / (time.perf_counter() - started))
+    return found
+
+
+def ratio(ours: list[float], peer: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(ours, peer, strict=True))
+
+
+def verdict(label: str, value: float, target: float, unit: str = "", at_most: bool = False) -> None:
+    met = value <= target if at_most else value >= target
+    bound = "at most" if at_most else "at least"
+    figure = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    print(
+        f"{label}: {figure}{unit} ({bound} {target:,g}{unit}: {'met' if met else 'MISSED'})",
+        flush=True,
+    )
+
+
+def compare(label: str, found: dict[str, list[float]], ours: str, peer: str, target: float) -> None:
+    speeds = ", ".join(f"{name} {statistics.median(found[name]):,.0f}" for name in (ours, peer))
+    verdict(f"{label} [{speeds} steps/s]", ratio(found[ours], found[peer]), target, "×")
+
+
+def carried(function: Callable[[Any], Any], state: Any, steps: int) -> Work:
+    """Calls a jitted `state -> state` again and again."""
+    box, jitted = [jax.device_put(state, may_alias=False)], jax.jit(function, donate_argnums=0)
+
+    def work() -> int:
+        box[0] = jax.block_until_ready(jitted(box[0]))
+        return steps
+
+    return work
+
+
+def rollout(step: Callable[[Any, jax.Array], Any], state: Any, size: int, length: int) -> Work:
+    """A scan of `step(state, key)` over a batch of `size`."""
+
+    def run(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+        keys = jax.random.split(carry[1], length + 1)
+        return jax.lax.scan(lambda s, key: (step(s, key), None), carry[0], keys[1:])[0], keys[0]
+
+    return carried(run, (state, jax.random.key(1)), size * length)
+
+
+def stepping(env: Any, num_envs: int, length: int) -> Work:
+    """Our vectoriser under random actions. Its whole transition is carried, so none is skipped."""
+    envs, key = jrl.Vectorize(env, num_envs), jax.random.key(0)
+    actions = envs.action_space.sample(key, (16, num_envs))
+
+    def step(carry: tuple[Any, Any], key: jax.Array) -> tuple[Any, Any]:
+        return envs.step(key, carry[0], actions[jax.random.randint(key, (), 0, 16)])
+
+    shape = jax.eval_shape(step, (state := jax.jit(envs.reset)(key)[0], None), key)[1]
+    blank = jax.tree.map(lambda a: jax.numpy.zeros(a.shape, a.dtype), shape)
+    return rollout(step, (state, blank), num_envs, length)
+
+
+def wrapped_stepping(env: Any, num_envs: int, length: int) -> Work:
+    """The same for an environment in Brax's or Playground's own training wrappers."""
+    key = jax.random.key(0)
+    actions = jax.random.uniform(key, (16, num_envs, env.action_size), minval=-1, maxval=1)
+    state = jax.jit(env.reset)(jax.random.split(jax.random.PRNGKey(0), num_envs))
+
+    def step(state: Any, key: jax.Array) -> Any:
+        return env.step(state, actions[jax.random.randint(key, (), 0, 16)])
+
+    return rollout(step, state, num_envs, length)
+
+
+def training(agent: Agent, env: Any, num_envs: int, updates: int) -> Work:
+    """Our training step, `updates` at a time."""
+    envs = jrl.Vectorize(env, num_envs)
+    state = jax.jit(lambda key: jrl.init(agent, envs, key, 10**6))(jax.random.key(0))
+    totals = jax.eval_shape(lambda state: jrl.train_steps(agent, envs, state, updates)[1], state)
+    blank = jax.tree.map(lambda a: jax.numpy.zeros(a.shape, a.dtype), totals)
+    steps = updates * num_envs * agent.rollout_length
+    return carried(
+        lambda both: jrl.train_steps(agent, envs, both[0], updates), (state, blank), steps
+    )
