@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl_gpu.agents.base import Agent, Spec
 from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.trees import children
 
 
 @jax.tree_util.register_dataclass
@@ -45,16 +46,21 @@ class Policy:
     def step(self, carry: Any, obs: Any) -> tuple[Any, jax.Array]:
         """Returns `(carry, action)`. A carry with no batch axes is shared by the whole batch."""
         try:
-            obs = jax.tree.map(_as_array, self.spec.obs, obs)
+            obs = _conform(self.spec.obs, obs)
         except (ValueError, TypeError) as error:
             raise UsageError(f"The observation must be like {self.spec.obs}: {error}") from error
         return _step(self, carry, obs)
 
 
-def _as_array(like: Any, value: Any) -> Any:
-    return (
-        value.astype(like.dtype) if isinstance(value, jax.Array) else np.asarray(value, like.dtype)
-    )
+def _conform(like: Any, value: Any) -> Any:
+    """`value` in the node types and dtypes of `like`. A loaded policy knows only fields' names."""
+    if isinstance(like, jax.ShapeDtypeStruct):
+        convert = jnp.asarray if isinstance(value, jax.Array) else np.asarray
+        return convert(value, like.dtype)
+    (wanted, node), (given, _) = children(like), children(value)
+    if set(wanted) != set(given):
+        raise ValueError(f"it has the entries {list(given)}, not {list(wanted)}")
+    return node.unflatten([_conform(child, given[name]) for name, child in wanted.items()])
 
 
 @jax.jit

@@ -29,6 +29,12 @@ def take(tree: T, index: Any) -> T:
     return jax.tree.map(lambda a: a.at[index].get(mode="promise_in_bounds"), tree)
 
 
+def children(tree: Any) -> tuple[dict[str, Any], Any]:
+    """The direct children of a node by name, and the structure that holds them."""
+    pairs, node = jax.tree.flatten_with_path(tree, lambda child: child is not tree)
+    return {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}, node
+
+
 def all_finite(tree: Any) -> jax.Array:
     floats = [a for a in jax.tree.leaves(tree) if jnp.issubdtype(a.dtype, jnp.floating)]
     return jnp.all(jnp.array([jnp.isfinite(a).all() for a in floats], bool))

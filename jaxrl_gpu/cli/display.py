@@ -9,6 +9,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from jaxrl_gpu.run.monitor import Monitor
+
 _LINE_SECONDS = 5.0
 """Off a terminal, rows without an evaluation are shown at most this often."""
 
@@ -24,9 +26,7 @@ def score(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-class Display:
-    """A run's `Monitor`. It imports no JAX, so it can show that JAX is loading."""
-
+class Display(Monitor):
     def __init__(self, started: float) -> None:
         self._started, self._shown_at = started, started
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)

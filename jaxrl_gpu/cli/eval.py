@@ -13,7 +13,8 @@ def main(args: list[str]) -> None:
 
 
 def evaluate_run(
-    run_dir: flags.Positional[str],
+    run_dir: str,
+    /,
     episodes: int = 128,
     checkpoint: str = "newest",
     seed: int = 0,

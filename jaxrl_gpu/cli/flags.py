@@ -15,7 +15,6 @@ import tyro
 from jaxrl_gpu.errors import UsageError, choose
 
 T = TypeVar("T")
-Positional = tyro.conf.Positional
 
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 
@@ -107,7 +106,7 @@ def override(default: T, args: Sequence[str], description: str, **types: Any) ->
 
 def _flags(settings: Any, prefix: str = "--") -> dict[str, Any]:
     """Each flag of a dataclass, with its present value."""
-    found = {}
+    found: dict[str, Any] = {}
     for field in dataclasses.fields(settings):
         flag, value = prefix + field.name.replace("_", "-"), getattr(settings, field.name)
         nested = (

@@ -34,8 +34,9 @@ def train(
         **settings: Any field of `Config`, such as `total_steps`, `num_envs`, `seed` and `run_dir`.
     """
     started = time.monotonic()
-    given = vars(agent) if isinstance(agent, Config) else {} if agent is None else {"agent": agent}
-    given = given | ({} if env is None else {"env": env}) | settings
+    given: dict[str, Any] = {} if agent is None else {"agent": agent}
+    given = dict(vars(agent)) if isinstance(agent, Config) else given
+    given |= settings if env is None else {"env": env, **settings}
     if resume and resume is not True:
         given["run_dir"] = resume
     elif resume and given.get("run_dir") is None:

@@ -16,7 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxrl_gpu.errors import TrainingError, UsageError
@@ -84,12 +84,15 @@ class Checkpoint:
             except OSError as error:
                 raise Damaged(f"{name} cannot be read") from error
 
-    def read(self, item: str, shardings: Arrays) -> dict[str, jax.Array]:
-        """An item's arrays, each placed as `shardings` says, whatever devices saved it."""
+    def read(self, item: str, shardings: Arrays) -> dict[str, Any]:
+        """An item's arrays, each placed as `shardings` says (None: in NumPy), whoever saved it."""
         if not shardings:
             return {}
-        args = {name: ocp.ArrayRestoreArgs(sharding=place) for name, place in shardings.items()}
-        handler = ocp.PyTreeCheckpointHandler(restore_concurrent_gb=None)
+        args = {
+            name: ocp.ArrayRestoreArgs(sharding=place) if place else ocp.RestoreArgs(np.ndarray)
+            for name, place in shardings.items()
+        }
+        handler = ocp.PyTreeCheckpointHandler()
         restore = ocp.args.PyTreeRestore(restore_args=args)
         return handler.restore(ocp.utils.epath.Path(self.path / "arrays" / item), args=restore)
 

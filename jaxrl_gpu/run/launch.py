@@ -19,7 +19,8 @@ from jaxrl_gpu.run.checkpoints import Checkpoint, Checkpoints
 from jaxrl_gpu.run.config import Config, checked
 from jaxrl_gpu.run.directory import Row, RunDirectory
 from jaxrl_gpu.run.engine import Engine
-from jaxrl_gpu.run.session import Callback, Monitor, Session
+from jaxrl_gpu.run.monitor import Monitor
+from jaxrl_gpu.run.session import Callback, Session
 
 _MOST_UPDATES_PER_ROW = 10_000
 """The device sums a row's values in float32, which many more terms would blur."""
@@ -73,7 +74,7 @@ def launch(
             record |= {name: before[name] for name in ("config_file", "project")}
 
     with contextlib.ExitStack() as stack:
-        checkpoints = directory and Checkpoints(directory.path, config.keep_checkpoints)
+        checkpoints = Checkpoints(directory.path, config.keep_checkpoints) if directory else None
         if directory and resume:  # what it holds must not change while it is read
             stack.enter_context(directory.locked())
         checkpoint = checkpoints.newest() if checkpoints and resume else None

@@ -89,9 +89,10 @@ def _explain(error: Exception, path: Path) -> str:
 def _nearest_field(error: Exception) -> str:
     """A suggestion for a keyword that `Config` or an agent does not take."""
     match = re.match(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'", str(error))
-    for cls in (Config, *Agent.__subclasses__()):
+    classes: list[Any] = [Config, *Agent.__subclasses__()]
+    for cls in classes:
         if match and cls.__name__ == match[1] and "Did you mean" not in str(error):
-            names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+            names = [field.name for field in dataclasses.fields(cls)]
             return "".join(
                 f". Did you mean '{n}'?" for n in difflib.get_close_matches(match[2], names, 1)
             )

@@ -19,6 +19,7 @@ from jaxrl_gpu.run.checkpoints import Checkpoints
 from jaxrl_gpu.run.config import Config
 from jaxrl_gpu.run.directory import Row
 from jaxrl_gpu.run.engine import Engine
+from jaxrl_gpu.run.monitor import Monitor
 
 Callback = Callable[[Row, Policy], bool | None]
 
@@ -26,22 +27,6 @@ _CHUNK_SECONDS = 0.5
 """The host takes over this often, to show progress and to notice a signal."""
 _SAVE_SECONDS, _SAVE_SHARE = 60.0, 0.02
 """By default a run saves every minute, or so rarely that saving takes this share of the time."""
-
-
-class Monitor:
-    """Is told how a run is going. This one shows nothing."""
-
-    def stage(self, text: str) -> None:
-        """Something that takes a while has begun."""
-
-    def begin(self, config: Config, path: str, step: int, total: int) -> None:
-        """Training begins."""
-
-    def advance(self, step: int) -> None:
-        """A chunk has ended."""
-
-    def log(self, row: Row) -> None:
-        """A row of metrics is complete."""
 
 
 @dataclass

@@ -32,7 +32,7 @@ _FIXED = ("env", "env_options", "episode_length", "action_repeat", "num_envs", "
 def make_task(config: Config) -> Task:
     settings = {"episode_length": config.episode_length, "action_repeat": config.action_repeat}
     settings["fuse"] = None if config.fuse else False
-    given = {name: value for name, value in settings.items() if value is not None}
+    given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     return make(config.env, **config.env_options | given)
 
 

@@ -63,13 +63,12 @@ def read(checkpoint: Checkpoint, item: str, like: Any) -> Any:
                 "{1}{0}".format(*s[name]) if name in s else "absent" for s in (saved, wanted)
             )
             raise Misfit(f"{item}/{name} is {then} in the checkpoint and {now} now")
-    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    arrays = checkpoint.read(item, {name: a.sharding or here for name, a in leaves.items()})
+    arrays = checkpoint.read(item, {name: a.sharding for name, a in leaves.items()})
 
     def fill(path: Any, leaf: Any) -> jax.Array:
         if not leaf.size:
             return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
-        array = arrays[_name(path)]
+        array = jnp.asarray(arrays[_name(path)])
         return jax.random.wrap_key_data(array, impl=leaf.dtype._impl) if _is_key(leaf) else array
 
     return jax.tree.map_with_path(fill, like)

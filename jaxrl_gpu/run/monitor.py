@@ -1,0 +1,25 @@
+"""The hooks through which a run shows its progress."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxrl_gpu.run.config import Config
+    from jaxrl_gpu.run.directory import Row
+
+
+class Monitor:
+    """Is told how a run is going. This one shows nothing."""
+
+    def stage(self, text: str) -> None:
+        """Something that takes a while has begun."""
+
+    def begin(self, config: Config, path: str, step: int, total: int) -> None:
+        """Training begins."""
+
+    def advance(self, step: int) -> None:
+        """A chunk has ended."""
+
+    def log(self, row: Row) -> None:
+        """A row of metrics is complete."""

@@ -1,0 +1,208 @@
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_gpu as jrl
+from jaxrl_gpu.agents import PPO
+from jaxrl_gpu.run.directory import RunDirectory
+from jaxrl_gpu.run.session import Session
+from tests import probes
+from tests.commands import rows, untimed, weights
+
+AGENT = PPO(hidden_sizes=(8,), num_minibatches=2)
+ENV = jrl.make("classic/Pendulum-v1", episode_length=10)
+SIZES = {"total_steps": 1000, "num_envs": 8, "eval_episodes": 4}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return jrl.train(AGENT, ENV, run_dir=tmp_path_factory.mktemp("run é") / "new", **SIZES)
+
+
+def test_the_budget_is_rounded_up_once(run):
+    assert run.steps == 1024
+    assert [row["step"] for row in run.history] == list(range(128, 1025, 128))
+
+
+def test_steps_are_exact_past_32_bits():
+    class Engine:
+        spec = jrl.agents.Spec(None, None, 2**20, 1000)
+
+        def advance(self, state, totals, updates):
+            return state, totals, True
+
+    class State:
+        updates = jnp.int32(300)
+
+    config = jrl.Config(env=None, num_envs=2**20 + 1, log_every=0)
+    session = Session(config, Engine(), State(), None, None, 0, [], jrl.run.session.Monitor(), None)
+    session._advance(1)
+    assert session.step == 301 * 16 * (2**20 + 1) > 2**32
+
+
+def test_the_directory_holds_the_history_and_the_resolved_settings(run):
+    assert rows(run.run_dir) == run.history
+    for row in run.history:
+        assert row["seconds"] > 0 and row["steps_per_second"] > 0
+        assert row["train/length"] == row["eval/length"] == 10
+    record = json.loads((run.run_dir / "config.json").read_text())
+    assert record["format"] == 1
+    assert record["versions"]["jax"] == jax.__version__
+    assert record["physics_precision"] == "highest"
+    assert record["path"] == run.path == "fused kernel on the CPU"
+    assert record["config"]["episode_length"] == 10
+    assert record["config"]["agent"]["hidden_sizes"] == [8]
+
+
+def test_the_directory_holds_no_pickle(run):
+    for path in run.run_dir.rglob("*"):
+        assert not (path.is_file() and re.match(rb"\x80[\x02-\x05]", path.read_bytes()[:2])), path
+    assert re.match(rb"\x80[\x02-\x05]", pickle.dumps(0))
+
+
+def test_a_policy_loads_without_an_environment(run):
+    obs = np.random.default_rng(0).normal(size=(2, 5, 3))
+    script = (
+        "import json, sys, jaxrl_gpu as jrl\n"
+        f"print(json.dumps(jrl.load_policy(sys.argv[1])({obs.tolist()}).tolist()))\n"
+        "assert 'jaxrl_gpu.envs.classic' not in sys.modules and 'brax' not in sys.modules"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, run.run_dir])
+    np.testing.assert_array_equal(np.float32(json.loads(output)), run.policy(obs))
+
+
+def test_how_often_a_run_logs_evaluates_or_saves_changes_no_weight(run, tmp_path):
+    rarely = jrl.train(AGENT, ENV, eval_every=0, log_every=10**6, **SIZES)
+    often = jrl.train(AGENT, ENV, eval_every=300, checkpoint_every=1, run_dir=tmp_path, **SIZES)
+    assert weights(rarely.policy) == weights(often.policy) == weights(run.policy)
+    assert [row["step"] for row in often.history if "eval/return" in row] == [384, 640, 1024]
+    assert untimed(often.history)[-1] == untimed(run.history)[-1]
+    (whole,) = rarely.history
+    assert whole["train/episodes"] == sum(row["train/episodes"] for row in run.history) == 96
+    assert "eval/return" not in whole
+
+
+def test_seeds_differ(run):
+    assert weights(jrl.train(AGENT, ENV, seed=1, **SIZES).policy) != weights(run.policy)
+
+
+def test_the_step_is_traced_once_across_chunks_seeds_floats_and_restores(tmp_path):
+    traces = {"learn": 0, "step": 0}
+
+    class Counting(PPO):
+        def learn(self, *args):
+            traces["learn"] += 1
+            return super().learn(*args)
+
+    class Counted(probes.Counter):
+        def step(self, *args):
+            traces["step"] += 1
+            return super().step(*args)
+
+    agent, env = Counting(hidden_sizes=()), jrl.make(Counted(3))
+    jrl.train(agent, env, run_dir=tmp_path, callback=lambda row, _: row["step"] > 300, **SIZES)
+    assert jrl.train(agent, env, resume=tmp_path).steps == 1024
+    jrl.train(agent.replace(gamma=0.5), env, seed=1, **SIZES)
+    assert traces == {"learn": 1, "step": 1}
+
+
+def test_a_callback_sees_each_row_and_keeps_a_working_policy(run):
+    seen = []
+    result = jrl.train(AGENT, ENV, callback=lambda *both: seen.append(both), **SIZES)
+    assert [row for row, _ in seen] == result.history
+    assert weights(seen[0][1]) != weights(seen[-1][1]) == weights(run.policy)
+
+
+def test_weights_that_go_non_finite_stop_the_run_and_the_last_good_checkpoint_stays(tmp_path):
+    class Exploding(probes.Fixed):
+        def init(self, key, spec):
+            return {"spec": spec, "weight": jnp.float32(1)}, None
+
+        def learn(self, state, memory, key, rollout):
+            return state | {"weight": state["weight"] * 1e10}, None, {}
+
+    with pytest.raises(jrl.TrainingError, match="NaN or infinite between steps 96 and 128"):
+        jrl.train(Exploding(), ENV, run_dir=tmp_path, checkpoint_every=1, eval_every=0, **SIZES)
+    policy = jrl.load_policy(tmp_path, agent=Exploding())
+    assert policy.state["weight"] == pytest.approx(1e30)
+
+
+class Reading(NamedTuple):
+    position: jax.Array
+    extras: dict
+
+
+class Structured(jrl.Env):
+    action_space = jrl.Box([0.0, -np.inf], [1.0, np.inf])
+    episode_length = 3
+
+    def reset(self, key):
+        return None, Reading(
+            jax.random.normal(key, (2,)), {"b": [jnp.int32(1)], "a": jnp.ones(2, bool)}
+        )
+
+    def step(self, key, state, action):
+        return None, jrl.Outcome(self.reset(key)[1], action[0])
+
+
+def test_a_policy_over_a_users_pytree_loads_from_data_alone(tmp_path):
+    result = jrl.train(AGENT, Structured(), run_dir=tmp_path, eval_every=0, **SIZES)
+    obs = Structured().reset(jax.random.key(0))[1]
+    np.testing.assert_array_equal(jrl.load_policy(tmp_path)(obs), result.policy(obs))
+
+
+def test_a_recorded_class_is_imported_only_when_trusted(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "own_agent.py").write_text("from jaxrl_gpu.agents import PPO\nclass Own(PPO): ...")
+    record = json.loads((run.run_dir / "config.json").read_text())
+    record["config"]["agent"]["$class"], record["project"] = "own_agent:Own", str(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(record))
+    (tmp_path / "checkpoints").symlink_to(run.run_dir / "checkpoints")
+    with pytest.raises(jrl.UsageError, match="own_agent:Own.*trust=True"):
+        jrl.load_policy(tmp_path)
+    assert "own_agent" not in sys.modules
+    assert type(jrl.load_policy(tmp_path, trust=True).agent).__name__ == "Own"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_envs": 0}, "num_envs must be a positive whole number"),
+        ({"total_steps": 10.5}, "total_steps must be a positive whole number"),
+        ({"total_steps": 1e15}, "total_steps .* updates"),
+        ({"seed": -1}, "seed must be a whole number of at least 0"),
+        ({"seed": 2**32}, "seed must be below"),
+        ({"totl_steps": 5}, "Did you mean 'total_steps'"),
+        ({"agent": PPO}, r"Write PPO\(\)"),
+        ({"agent": PPO(num_minibatches=7)}, "must divide"),
+        ({"agent": PPO(hidden_sizes=(10**6, 10**6))}, "GB .* Lower hidden_sizes"),
+        ({"init_from": "nowhere"}, "not a run directory"),
+    ],
+)
+def test_bad_settings_end_before_anything_is_written(tmp_path, changes, message):
+    with pytest.raises(jrl.UsageError, match=message):
+        jrl.train(**{"agent": AGENT, "env": ENV, "run_dir": tmp_path / "run"} | SIZES | changes)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_run_directory_must_be_free_and_writable(run, tmp_path):
+    before = (run.run_dir / "metrics.jsonl").read_bytes()
+    (tmp_path / "file").touch()
+    with RunDirectory(tmp_path / "busy").locked():
+        for path, message in [
+            (run.run_dir, "already holds a run"),
+            (tmp_path / "file" / "run", "cannot be written.*not a directory"),
+            (tmp_path / "busy", "in use by another process"),
+        ]:
+            with pytest.raises(jrl.UsageError, match=message):
+                jrl.train(AGENT, ENV, run_dir=path, **SIZES)
+    assert (run.run_dir / "metrics.jsonl").read_bytes() == before
