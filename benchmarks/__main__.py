@@ -8,7 +8,7 @@ import sys
 
 from jaxrl_gpu.errors import UsageError, choose
 
-NAMES = ("stepping", "ppo", "headline")
+NAMES = ("stepping", "ppo", "headline", "sac", "replay")
 
 
 def main(name: str | None = None, *args: str) -> int:

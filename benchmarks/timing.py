@@ -103,10 +103,16 @@ def wrapped_stepping(env: Any, num_envs: int, length: int) -> Work:
     return rollout(step, state, num_envs, length)
 
 
-def training(agent: Agent, env: Any, num_envs: int, updates: int) -> Work:
+def training(
+    agent: Agent,
+    env: Any,
+    num_envs: int,
+    updates: int,
+    prepare: Callable[[Any], Any] = lambda state: state,
+) -> Work:
     """Our training step, `updates` at a time."""
     envs = jrl.Vectorize(env, num_envs)
-    state = jax.jit(lambda key: jrl.init(agent, envs, key, 10**6))(jax.random.key(0))
+    state = jax.jit(lambda key: prepare(jrl.init(agent, envs, key, 10**6)))(jax.random.key(0))
     totals = jax.eval_shape(lambda state: jrl.train_steps(agent, envs, state, updates)[1], state)
     blank = jax.tree.map(lambda a: jax.numpy.zeros(a.shape, a.dtype), totals)
     steps = updates * num_envs * agent.rollout_length

@@ -82,7 +82,8 @@ def init(
     agent: Agent, envs: Vectorize, key: jax.Array, num_updates: int, axis_name: str | None = None
 ) -> LoopState:
     """The state before training. `num_updates` is the planned length of the run, for schedules."""
-    spec = Spec(envs.obs_shape, envs.action_space, envs.num_envs, num_updates, axis_name)
+    devices = 1 if axis_name is None else jax.lax.axis_size(axis_name)
+    spec = Spec(envs.obs_shape, envs.action_space, envs.num_envs, num_updates, axis_name, devices)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(agent)):
         check_agent(agent, spec)
     agent_key, env_key, key = jax.random.split(typed_key(key), 3)

@@ -24,6 +24,11 @@ def merge_leading(tree: T) -> T:
     return jax.tree.map(lambda a: a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]), tree)
 
 
+def swap_leading(tree: T) -> T:
+    """[time, env, ...] to [env, time, ...], or back."""
+    return jax.tree.map(lambda a: a.swapaxes(0, 1), tree)
+
+
 def take(tree: T, index: Any) -> T:
     """Indexes every leaf. The index must be in range."""
     return jax.tree.map(lambda a: a.at[index].get(mode="promise_in_bounds"), tree)

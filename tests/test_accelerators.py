@@ -6,9 +6,9 @@ import jax
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu.agents import PPO
+from jaxrl_gpu.agents import PPO, SAC
 
-AGENTS = [PPO()]
+AGENTS = [PPO(), SAC(buffer_size=1000, n_steps=3, actor_every=2)]
 
 
 @pytest.fixture(scope="module")

@@ -2,5 +2,6 @@
 
 from jaxrl_gpu.agents.base import Agent, Rollout, Spec
 from jaxrl_gpu.agents.ppo import PPO
+from jaxrl_gpu.agents.sac import SAC
 
-__all__ = ["PPO", "Agent", "Rollout", "Spec"]
+__all__ = ["PPO", "SAC", "Agent", "Rollout", "Spec"]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 
 from jaxrl_gpu.spaces import Space
 
@@ -24,6 +26,7 @@ class Spec:
         num_envs: The environments on this device.
         num_updates: How many calls of `learn` are planned, for schedules.
         axis_name: The axis of devices to combine over, or None on one device.
+        num_devices: The length of that axis. Divide batch and buffer sizes by it.
     """
 
     obs: Any
@@ -31,6 +34,7 @@ class Spec:
     num_envs: int
     num_updates: int
     axis_name: str | None = None
+    num_devices: int = 1
 
     def __hash__(self) -> int:
         return hash(
@@ -39,7 +43,7 @@ class Spec:
 
     def blank_obs(self, batch: int = 1) -> Any:
         """A batch of zeros, to initialise networks with."""
-        return jax.tree.map(lambda s: jax.numpy.zeros((batch, *s.shape), s.dtype), self.obs)
+        return jax.tree.map(lambda s: jnp.zeros((batch, *s.shape), s.dtype), self.obs)
 
     def mean(self, tree: T) -> T:
         """The mean over devices. Apply it to gradients."""
@@ -47,6 +51,11 @@ class Spec:
 
     def sum(self, tree: T) -> T:
         return tree if self.axis_name is None else jax.lax.psum(tree, self.axis_name)
+
+    def masked_mean(self, valid: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        """A mean over the `valid` rows, weighted so that its `mean` over devices is the global one."""
+        rows = jnp.maximum(self.mean(valid.sum(dtype=jnp.float32)), 1e-3)
+        return lambda values: jnp.where(valid, values, 0).sum() / rows
 
 
 class Rollout(NamedTuple):

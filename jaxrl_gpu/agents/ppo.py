@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import functools
+import math
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl_gpu.agents.base import Agent, Metrics, Rollout, Spec
+from jaxrl_gpu.agents.actor_critic import ADAM, ActorCritic, adam_step
+from jaxrl_gpu.agents.base import Metrics, Rollout, Spec
 from jaxrl_gpu.agents.returns import gae, next_values
 from jaxrl_gpu.agents.shuffle import permutation
 from jaxrl_gpu.distributions import Categorical, Gaussian
 from jaxrl_gpu.errors import UsageError, whole, within
-from jaxrl_gpu.networks import MLP, Activation, check_network_settings, select
+from jaxrl_gpu.networks import MLP, Memory, Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import merge_leading, take, where
+from jaxrl_gpu.trees import merge_leading, swap_leading, take, where
 
 Array = jax.Array
-
-# eps_root keeps derivatives through an update finite for weights whose gradient is zero.
-_ADAM = optax.scale_by_adam(eps_root=1e-16)
 
 
 class PPOState(NamedTuple):
@@ -45,9 +43,10 @@ class Batch(NamedTuple):
     advantage: Array
     target: Array
     valid: Array
+    done: Array
 
 
-class PPO(Agent):
+class PPO(ActorCritic):
     """PPO, for continuous and discrete actions."""
 
     learning_rate: float = 2e-3
@@ -84,17 +83,11 @@ class PPO(Agent):
     """The critic predicts returns standardised by their running statistics."""
     initial_log_std: float = -0.7
     """The first log-deviation of continuous actions, which span [-1, 1]."""
-    hidden_sizes: tuple[int, ...] = (64, 64)
-    """The layers of the actor, and of the critic."""
-    activation: Activation = "relu"
-    """The hidden layers' nonlinearity."""
-    actor_keys: tuple[str, ...] | None = None
-    """The entries of a dict observation that the actor sees. None: all."""
-    critic_keys: tuple[str, ...] | None = None
-    """The entries that the critic sees. None: all."""
+    gru_size: int = 0
+    """The state of a GRU that gives the actor and the critic memory. 0: none."""
 
     def check(self, spec: Spec) -> None:
-        check_network_settings(self, spec.obs)
+        super().check(spec)
         whole("num_epochs", self.num_epochs)
         for name in ("gamma", "gae_lambda", "final_rate_fraction"):
             within(name, getattr(self, name), 0, 1)
@@ -103,26 +96,35 @@ class PPO(Agent):
         for name in ("target_kl", "clip", "max_grad_norm", "reward_scale"):
             within(name, getattr(self, name), 0, above=True)
         within("initial_log_std", self.initial_log_std, -20, 20)
-        rows = spec.num_envs * self.rollout_length
-        if rows % whole("num_minibatches", self.num_minibatches):
+        recurrent = whole("gru_size", self.gru_size, 0)
+        # A recurrent minibatch takes whole sequences.
+        factors = {"num_envs": spec.num_envs} | (
+            {} if recurrent else {"rollout_length": self.rollout_length}
+        )
+        if math.prod(factors.values()) % whole("num_minibatches", self.num_minibatches):
+            each = " on each device" if spec.num_devices > 1 else ""
             raise UsageError(
-                f"num_minibatches ({self.num_minibatches}) must divide num_envs × rollout_length "
-                f"({spec.num_envs} × {self.rollout_length} = {rows}). Change one of the three."
+                f"num_minibatches ({self.num_minibatches}) must divide {' × '.join(factors)} "
+                f"({' × '.join(map(str, factors.values()))}{each}). Change one of them."
             )
 
+    def initial_carry(self, batch: int) -> Array | None:
+        return jnp.zeros((batch, self.gru_size), jnp.float32) if self.gru_size else None
+
     def init(self, key: Array, spec: Spec) -> tuple[PPOState, None]:
-        actor_key, critic_key = jax.random.split(key)
-        obs = spec.blank_obs()
+        keys, obs, carry = jax.random.split(key, 3), spec.blank_obs(), self.initial_carry(1)
         params: dict[str, Any] = {
-            "actor": self._actor(spec).init(actor_key, select(obs, self.actor_keys)),
-            "critic": self._critic().init(critic_key, select(obs, self.critic_keys)),
+            "actor": self._actor(spec).init(keys[0], obs, carry),
+            "critic": self._critic_of().init(keys[1], obs, carry),
         }
+        if self.gru_size:
+            params["memory"] = self._memory().init(keys[2], carry, obs)
         if isinstance(spec.action_space, Box):
             params["log_std"] = jnp.full(spec.action_space.size, self.initial_log_std, jnp.float32)
         state = PPOState(
             spec,
             params,
-            _ADAM.init(params),
+            ADAM.init(params),
             Normalizer.create(spec.obs),
             Normalizer.create(jnp.zeros((), jnp.float32)),
             rate_factor=jnp.ones((), jnp.float32),
@@ -130,35 +132,44 @@ class PPO(Agent):
         )
         return state, None
 
-    def act(
-        self, state: PPOState, key: Array, carry: None, obs: Any, explore: bool
-    ) -> tuple[None, Array, Array]:
-        policy = self._policy(state.spec, state.params, state.normalizer.normalize(obs))
-        action = policy.sample(key) if explore else policy.mode()
-        return None, action.reshape(-1, *state.spec.action_space.shape), policy.log_prob(action)
+    def transfer(self, fresh: PPOState, trained: PPOState) -> PPOState:
+        return trained._replace(
+            adam=fresh.adam, rate_factor=fresh.rate_factor, updates=fresh.updates
+        )
 
-    def value(self, state: PPOState, obs: Any) -> Array:
-        """The critic's estimate of the discounted return, in the environment's units."""
-        value = self._value(state.params, state.normalizer.normalize(obs))
+    def act(
+        self, state: PPOState, key: Array, carry: Any, obs: Any, explore: bool
+    ) -> tuple[Any, Array, Array]:
+        obs = state.normalizer.normalize(obs)
+        carry = self._remember(state.params, carry, obs)
+        policy = self._policy(state.spec, state.params, carry, obs)
+        action = policy.sample(key) if explore else policy.mode()
+        return carry, action.reshape(-1, *state.spec.action_space.shape), policy.log_prob(action)
+
+    def value(self, state: PPOState, obs: Any, carry: Any = None) -> Array:
+        """The critic's estimate of the discounted return, in the environment's units.
+
+        `carry` is the one that `act` returned for `obs`.
+        """
+        value = self._value(state.params, carry, state.normalizer.normalize(obs))
         return state.value_normalizer.restore(value) / self.reward_scale
 
     def learn(
         self, state: PPOState, memory: None, key: Array, rollout: Rollout
     ) -> tuple[PPOState, None, Metrics]:
-        state, batch = self._prepare(state, rollout)
+        (state, batch), carry = self._prepare(state, rollout), rollout.carry
 
         def descend(state: PPOState, rows: Array) -> tuple[PPOState, Metrics]:
-            gradient = jax.grad(self._loss, has_aux=True)
-            grads, metrics = state.spec.mean(gradient(state.params, state.spec, take(batch, rows)))
+            gradient, minibatch = jax.grad(self._loss, has_aux=True), take((batch, carry), rows)
+            grads, metrics = state.spec.mean(gradient(state.params, state.spec, *minibatch))
             grads, _ = optax.clip_by_global_norm(self.max_grad_norm).update(
                 grads, optax.EmptyState()
             )
-            steps, adam = _ADAM.update(grads, state.adam)
             rate = self._rate(state)
-            params = jax.tree.map(lambda weight, step: weight - rate * step, state.params, steps)
+            params, adam = adam_step(state.params, grads, state.adam, rate)
             return state._replace(params=params, adam=adam), metrics | {"learning_rate": rate}
 
-        size = rollout.valid.size
+        size = len(batch.valid)
         order = jax.vmap(lambda key: permutation(key, size))(jax.random.split(key, self.num_epochs))
         state, metrics = jax.lax.scan(
             descend, state, order.reshape(-1, size // self.num_minibatches)
@@ -176,12 +187,18 @@ class PPO(Agent):
         return state._replace(updates=state.updates + 1), None, metrics
 
     def _prepare(self, state: PPOState, rollout: Rollout) -> tuple[PPOState, Batch]:
-        """Turns a rollout into a flat batch with advantages and the critic's targets."""
+        """Adds advantages and the critic's targets. A row is a step, or with memory a sequence."""
         valid, axis_name = rollout.valid, state.spec.axis_name
-        critic = functools.partial(PPO.value, *jax.lax.stop_gradient((self, state)))
-        obs, next_obs = jax.lax.stop_gradient((rollout.obs, rollout.next_obs))
-        value = critic(merge_leading(obs)).reshape(valid.shape)
-        next_value = next_values(critic, value, next_obs, rollout.truncated)
+        done = rollout.terminated | rollout.truncated
+        agent, fixed, seen = jax.lax.stop_gradient((self, state, rollout))
+        carries = self._recall(fixed.params, seen.carry, fixed.normalizer.normalize(seen.obs), done)
+
+        def value_after(before: tuple[Any, Any]) -> Array:
+            carry = self._remember(fixed.params, before[0], fixed.normalizer.normalize(before[1]))
+            return agent.value(fixed, before[1], carry)
+
+        value = agent.value(fixed, *merge_leading((seen.obs, carries))).reshape(valid.shape)
+        next_value = next_values(value_after, value, (carries, seen.next_obs), rollout.truncated)
         endings = rollout.terminated, rollout.truncated, valid
         advantage = gae(rollout.reward, value, next_value, *endings, self.gamma, self.gae_lambda)
         target = (value + advantage) * self.reward_scale
@@ -195,24 +212,29 @@ class PPO(Agent):
             Normalizer.create(value[0, 0]).update(advantage, valid, axis_name).normalize(advantage),
             state.value_normalizer.normalize(target, clip=jnp.inf),
             valid,
+            done,
         )
         # Masking the loss is not enough: a NaN in a masked row would still reach the gradient.
-        return state, merge_leading(where(valid, batch, jax.tree.map(jnp.zeros_like, batch)))
+        batch = where(valid, batch, jax.tree.map(jnp.zeros_like, batch))._replace(done=done)
+        return state, swap_leading(batch) if self.gru_size else merge_leading(batch)
 
-    def _loss(self, params: dict[str, Any], spec: Spec, batch: Batch) -> tuple[Array, Metrics]:
+    def _loss(
+        self, params: dict[str, Any], spec: Spec, batch: Batch, carry: Any = None
+    ) -> tuple[Array, Metrics]:
         """-min(ρ·A, clip(ρ, 1 ± ε)·A) + the critic's error - the entropy bonus, where ρ = π / π_old."""
-        rows = jnp.maximum(spec.mean(batch.valid.sum(dtype=jnp.float32)), 1e-3)
-
-        def mean(values: Array) -> Array:
-            return jnp.where(batch.valid, values, 0).sum() / rows
-
-        policy = self._policy(spec, params, batch.obs)
+        if self.gru_size:
+            batch = swap_leading(batch)
+            batch, carry = merge_leading(
+                (batch, self._recall(params, carry, batch.obs, batch.done))
+            )
+        mean = spec.masked_mean(batch.valid)
+        policy = self._policy(spec, params, carry, batch.obs)
         # The limit is far outside the clip range. It only keeps exp finite.
         log_ratio = jnp.minimum(policy.log_prob(batch.action) - batch.log_prob, 20)
         ratio = jnp.exp(log_ratio)
         clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
         policy_loss = -mean(jnp.minimum(ratio * batch.advantage, clipped * batch.advantage))
-        value_loss = mean((self._value(params, batch.obs) - batch.target) ** 2)
+        value_loss = mean((self._value(params, carry, batch.obs) - batch.target) ** 2)
         entropy = mean(policy.entropy())
         metrics = {
             "policy_loss": policy_loss,
@@ -229,18 +251,29 @@ class PPO(Agent):
             return self.learning_rate * (1 - progress * (1 - self.final_rate_fraction))
         return self.learning_rate * state.rate_factor
 
-    def _actor(self, spec: Spec) -> MLP:
+    def _actor(self, spec: Spec) -> Network:
         space = spec.action_space
-        size = space.size if isinstance(space, Box) else space.n
-        return MLP(self.hidden_sizes, size, self.activation, output_scale=0.01)
+        return self._actor_of(space.size if isinstance(space, Box) else space.n)
 
-    def _critic(self) -> MLP:
-        return MLP(self.hidden_sizes, 1, self.activation)
-
-    def _policy(self, spec: Spec, params: dict[str, Any], obs: Any) -> Gaussian | Categorical:
-        output: Any = self._actor(spec).apply(params["actor"], select(obs, self.actor_keys))
+    def _policy(
+        self, spec: Spec, params: dict[str, Any], carry: Any, obs: Any
+    ) -> Gaussian | Categorical:
+        output: Any = self._actor(spec).apply(params["actor"], obs, carry)
         return Gaussian(output, params["log_std"]) if "log_std" in params else Categorical(output)
 
-    def _value(self, params: dict[str, Any], obs: Any) -> Array:
-        output: Any = self._critic().apply(params["critic"], select(obs, self.critic_keys))
+    def _value(self, params: dict[str, Any], carry: Any, obs: Any) -> Array:
+        output: Any = self._critic_of().apply(params["critic"], obs, carry)
         return output[:, 0]
+
+    def _memory(self) -> Memory:
+        return Memory(
+            Network(self.actor_keys, self.encoder, None, MLP((), self.gru_size)), self.gru_size
+        )
+
+    def _remember(self, params: dict[str, Any], carry: Any, obs: Any) -> Any:
+        """The carry after one more observation."""
+        return self._memory().apply(params["memory"], carry, obs) if self.gru_size else None
+
+    def _recall(self, params: dict[str, Any], carry: Any, obs: Any, done: Array) -> Any:
+        """The carry after each step of `[time, env]` sequences."""
+        return self._memory().apply(params["memory"], carry, obs, done) if self.gru_size else None

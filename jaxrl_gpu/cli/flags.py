@@ -85,11 +85,26 @@ def call(function: Callable[..., T], args: Sequence[str], command: str) -> T:
     return tyro.cli(function, args=split(args), prog=f"jaxrl-gpu {command}", registry=_REGISTRY)
 
 
+_HIDDEN = Annotated[Any, tyro.conf.Suppress]
+
+
+def _is_typable(value: Any) -> bool:
+    items = value if isinstance(value, tuple) else (value,)
+    return all(isinstance(item, bool | int | float | str | None) for item in items)
+
+
+def for_flags(agent: Any, hints: dict[str, Any]) -> Any:
+    """`agent` as an instance of a subclass that hides the settings no flag can spell: networks."""
+    values = vars(agent)
+    hidden = [k for k in hints if "Module" in str(hints[k]) or not _is_typable(values[k])]
+    body = {"__annotations__": dict.fromkeys(hidden, _HIDDEN), "__doc__": type(agent).__doc__}
+    return type(type(agent).__name__, (type(agent),), body)(**values)
+
+
 def override(default: T, args: Sequence[str], description: str, **types: Any) -> T:
     """A dataclass with the fields that `args` set. `types` replace annotations; None hides a field."""
     values = {field.name: getattr(default, field.name) for field in dataclasses.fields(default)}  # type: ignore[arg-type]
-    hidden = Annotated[Any, tyro.conf.Suppress]
-    fields = [(name, hidden if hint is None else hint) for name, hint in types.items()]
+    fields = [(name, _HIDDEN if hint is None else hint) for name, hint in types.items()]
     flags = dataclasses.make_dataclass(
         "Flags", fields, bases=(type(default),), frozen=True, kw_only=True
     )

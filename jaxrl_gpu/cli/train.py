@@ -53,7 +53,7 @@ def main(args: list[str]) -> None:
 def _parse(args: list[str]) -> tuple[Config, Path | None, bool]:
     """The run's config, the file that it came from, and whether to resume."""
     from jaxrl_gpu import agents
-    from jaxrl_gpu.loop import check_settings
+    from jaxrl_gpu.loop import check_settings, field_types
     from jaxrl_gpu.run import project, settings
     from jaxrl_gpu.run.config import Config
     from jaxrl_gpu.run.directory import RunDirectory
@@ -72,16 +72,20 @@ def _parse(args: list[str]) -> tuple[Config, Path | None, bool]:
     else:
         base = Config(env="")
     if agent is not None:
-        base = base.replace(agent=getattr(agents, choose("agent", agent, ["PPO"]))())
+        base = base.replace(agent=getattr(agents, choose("agent", agent, ["PPO", "SAC"]))())
     check_settings(base.agent)
 
     paths = {name: getattr(base, name) for name in ("run_dir", "init_from")}
     base = base.replace(**{name: path and os.fspath(path) for name, path in paths.items()})
     types: dict[str, Any] = dict.fromkeys(paths, str | None)
-    types |= {"agent": type(base.agent), "env_options": None}
+    shown = flags.for_flags(base.agent, field_types(type(base.agent)))
+    types |= {"agent": type(shown), "env_options": None}
     named = isinstance(base.env, str) or "--env" in args
     default = base.replace(env="") if named and not isinstance(base.env, str) else base
-    config = flags.override(default, args, _HELP, env=str if named else None, **types)
+    config = flags.override(
+        default.replace(agent=shown), args, _HELP, env=str if named else None, **types
+    )
+    config = config.replace(agent=base.agent.replace(**vars(config.agent)))
     if config.env == "":
         raise UsageError(
             "Say what to train: --config configs/ant_ppo.py, --env NAME or --resume DIR."

@@ -89,8 +89,9 @@ def _explain(error: Exception, path: Path) -> str:
 def _nearest_field(error: Exception) -> str:
     """A suggestion for a keyword that `Config` or an agent does not take."""
     match = re.match(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'", str(error))
-    classes: list[Any] = [Config, *Agent.__subclasses__()]
+    classes: list[Any] = [Config, Agent]
     for cls in classes:
+        classes += cls.__subclasses__()
         if match and cls.__name__ == match[1] and "Did you mean" not in str(error):
             names = [field.name for field in dataclasses.fields(cls)]
             return "".join(

@@ -14,11 +14,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_gpu import agents
+from jaxrl_gpu import agents, networks
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Box, Discrete, Space
 
-_BUILT_IN = {f"jaxrl_gpu.agents:{name}": getattr(agents, name) for name in agents.__all__}
+_BUILT_IN = {
+    f"{module.__name__}:{name}": getattr(module, name)
+    for module in (agents, networks)
+    for name in module.__all__
+}
 """What loads from data alone, under names that stay when modules move."""
 
 _FLAX_FIELDS = ("parent", "name")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.loop import LoopState, Totals
+from jaxrl_gpu.replay import Replay
 from jaxrl_gpu.run.checkpoints import Checkpoint
 
 
@@ -74,6 +76,16 @@ def read(checkpoint: Checkpoint, item: str, like: Any) -> Any:
     return jax.tree.map_with_path(fill, like)
 
 
+@functools.partial(jax.jit, donate_argnums=0)
+def interrupted(memory: Any) -> Any:
+    """Tells every replay buffer that its episodes will not go on."""
+
+    def is_replay(node: Any) -> bool:
+        return isinstance(node, Replay)
+
+    return jax.tree.map(lambda n: n.interrupt() if is_replay(n) else n, memory, is_leaf=is_replay)
+
+
 _STARTS_AFRESH = {
     "episodes": "The saved state of the environments no longer fits ({}), so the episodes restart.",
     "totals": "The next row of metrics covers only the steps from here on ({}).",
@@ -82,7 +94,7 @@ _STARTS_AFRESH = {
 
 def restore(checkpoint: Checkpoint, state: LoopState, totals: Totals) -> tuple[LoopState, Totals]:
     """Overwrites a fresh state with all that the checkpoint holds, and uses the fresh one up."""
-    parts = _parts(state, totals)
+    parts, restarted = _parts(state, totals), False
     if "memory" not in checkpoint.shapes and _flat(state.memory):
         warnings.warn("The checkpoint holds no replay buffer, so it fills again.", stacklevel=2)
     for item in checkpoint.shapes:
@@ -98,5 +110,8 @@ def restore(checkpoint: Checkpoint, state: LoopState, totals: Totals) -> tuple[L
             if item not in _STARTS_AFRESH:
                 raise UsageError(f"The run cannot be resumed: {error}.") from None
             warnings.warn(_STARTS_AFRESH[item].format(error), stacklevel=2)
+            restarted |= item == "episodes"
+    if restarted:
+        parts["memory"] = interrupted(parts["memory"])
     restored = dict(parts["episodes"], **parts["counters"])
     return state._replace(agent=parts["agent"], memory=parts["memory"], **restored), parts["totals"]

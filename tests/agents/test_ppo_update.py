@@ -176,7 +176,7 @@ def test_a_rollout_with_no_valid_row_changes_no_weight(state, rollout):
 @pytest.mark.parametrize(
     "settings, message",
     [
-        ({"num_minibatches": 5}, r"num_minibatches \(5\) must divide.*16 × 4 = 64"),
+        ({"num_minibatches": 5}, r"num_minibatches \(5\) must divide.*16 × 4"),
         ({"num_minibatches": 0}, "num_minibatches must be a positive"),
         ({"num_epochs": 0}, "num_epochs must be a positive"),
         ({"rollout_length": -1}, "rollout_length must be a positive"),

@@ -1,0 +1,21 @@
+"""Brax's Ant learns to run with SAC, sized for a laptop's CPU."""
+
+from jaxrl_gpu import Config
+from jaxrl_gpu.agents import SAC
+
+config = Config(
+    env="brax/ant",
+    env_options={"backend": "spring"},
+    agent=SAC(
+        learning_rate=1e-3,
+        gamma=0.97,
+        tau=0.02,
+        hidden_sizes=(128, 128),
+        batch_size=512,
+        updates_per_step=2,
+        actor_every=2,
+        initial_alpha=0.1,
+    ),
+    num_envs=128,
+    total_steps=3_000_000,
+)

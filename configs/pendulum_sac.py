@@ -1,0 +1,11 @@
+"""SAC swings the pendulum up."""
+
+from jaxrl_gpu import Config
+from jaxrl_gpu.agents import SAC
+
+config = Config(
+    env="classic/Pendulum-v1",
+    agent=SAC(learning_rate=1e-3, hidden_sizes=(128, 128), warmup_steps=1_000, buffer_size=100_000),
+    num_envs=1,
+    total_steps=20_000,
+)

@@ -1,0 +1,154 @@
+"""A replay buffer: a ring of transitions on the device, with uniform and n-step sampling."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.trees import take, where
+
+__all__ = ["Replay", "Sample"]
+
+Array = jax.Array
+
+_REDRAWS = 8
+_MOST = 2**31 - 1
+
+
+class _Rows(NamedTuple):
+    obs: Any
+    action: Any
+    reward: Array
+    next_obs: Any
+    terminated: Array
+    truncated: Array
+    valid: Array
+
+
+class Sample(NamedTuple):
+    """A batch of k-step transitions. The target of each is `reward + discount * V(next_obs)`.
+
+    Attributes:
+        reward: The discounted sum of the k rewards.
+        discount: γ to the k, or 0 if the episode terminated.
+        valid: False only if hardly any row of the buffer is a transition. Mask losses with it.
+    """
+
+    obs: Any
+    action: Any
+    reward: Array
+    next_obs: Any
+    discount: Array
+    valid: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """The newest `capacity` transitions, as a pytree whose methods are pure.
+
+    The arrays are `[time, env, ...]`, so that an environment's steps follow one another and devices
+    can divide the environments. Under `scan`, or `jit` with donation, `add` writes in place.
+
+    Attributes:
+        position: The time that is written next.
+        steps: How many steps of every environment have been added, up to 2**31 - 1.
+    """
+
+    rows: _Rows
+    position: Array
+    steps: Array
+    capacity: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def create(cls, obs: Any, action: Any, capacity: int, num_envs: int) -> Replay:
+        """An empty buffer. `obs` and `action` are pytrees of anything with a shape and a dtype."""
+        capacity, num_envs = whole("capacity", capacity), whole("num_envs", num_envs)
+        number, flag = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), bool)
+        like = _Rows(obs, action, number, obs, flag, flag, flag)
+        leading = -(-capacity // num_envs), num_envs
+        rows = jax.tree.map(lambda a: jnp.zeros((*leading, *a.shape), a.dtype), like)
+        return cls(rows, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), capacity)
+
+    @property
+    def size(self) -> Array:
+        """How many transitions can be drawn."""
+        length, num_envs = self.rows.valid.shape
+        if length * num_envs > _MOST:
+            raise UsageError("A replay buffer holds under 2**31 transitions. Lower buffer_size.")
+        return jnp.minimum(jnp.minimum(self.steps, length) * num_envs, self.capacity)
+
+    def add(self, rollout: Any) -> Replay:
+        """Stores a `Rollout`, or anything with its fields `obs` to `valid` as `[time, env, ...]`."""
+        new = _Rows(*(getattr(rollout, name) for name in _Rows._fields))
+        (steps, envs), (length, num_envs) = new.valid.shape, self.rows.valid.shape
+        if envs != num_envs:
+            raise UsageError(f"The replay buffer is for {num_envs} environments, not {envs}.")
+        new = where(new.valid, new, jax.tree.map(jnp.zeros_like, new))
+
+        def write(time: Array, rows: _Rows) -> _Rows:
+            at = (self.position + time) % length
+            return jax.tree.map(
+                lambda old, a: jax.lax.dynamic_update_index_in_dim(old, a.astype(old.dtype), at, 0),
+                rows,
+                take(new, time),
+            )
+
+        return dataclasses.replace(
+            self,
+            rows=jax.lax.fori_loop(0, steps, write, self.rows),
+            position=(self.position + steps) % length,
+            steps=jnp.minimum(self.steps, _MOST - steps) + steps,
+        )
+
+    def interrupt(self) -> Replay:
+        """Ends every episode at its newest step. Call it if the environments are restarted."""
+        truncated = self.rows.truncated.at[self.position - 1].set(True)
+        return dataclasses.replace(self, rows=self.rows._replace(truncated=truncated))
+
+    def sample(self, key: Array, batch_size: int, gamma: Any, n_steps: int = 1) -> Sample:
+        """Draws first steps uniformly, with replacement, and follows each for up to `n_steps`.
+
+        It follows fewer at the end of an episode, at the newest step and before an invalid row.
+        """
+        rows, length = self.rows, len(self.rows.valid)
+        age, env = self._draw(key, batch_size)
+        ahead = jnp.arange(whole("n_steps", n_steps))[:, None]
+        times = (self.position - 1 - age + ahead) % length
+        reward, terminated, truncated, valid = take(
+            (rows.reward, rows.terminated, rows.truncated, rows.valid), (times, env)
+        )
+        after_end = jnp.roll(terminated | truncated, 1, axis=0).at[0].set(False)
+        used = jnp.cumsum(after_end | ~valid | (ahead > age), axis=0) == 0
+        count = jnp.maximum(used.sum(0), 1)
+        last = (times[0] + count - 1) % length
+        powers = jnp.cumprod(jnp.full(n_steps + 1, gamma, jnp.float32).at[0].set(1))
+        return Sample(
+            *take((rows.obs, rows.action), (times[0], env)),
+            reward=jnp.where(used, powers[:-1, None] * reward, 0).sum(0),
+            next_obs=take(rows.next_obs, (last, env)),
+            discount=jnp.where((used & terminated).any(0), 0, powers[count]),
+            valid=valid[0],
+        )
+
+    def _draw(self, key: Array, batch_size: int) -> tuple[Array, Array]:
+        """How many steps ago, and in which environment. Invalid rows are drawn again."""
+        length, num_envs = self.rows.valid.shape
+
+        def draw(loop: tuple[Array, ...]) -> tuple[Array, ...]:
+            tries, age, env, found = loop
+            size = jnp.maximum(self.size, 1)
+            rank = jax.random.randint(jax.random.fold_in(key, tries), age.shape, 0, size, jnp.int32)
+            age = jnp.where(found, age, rank // num_envs)
+            env = jnp.where(found, env, num_envs - 1 - rank % num_envs)
+            found = take(self.rows.valid, ((self.position - 1 - age) % length, env))
+            return tries + 1, age, env, found
+
+        zeros = jnp.zeros(batch_size, jnp.int32)
+        start = jnp.zeros((), jnp.int32), zeros, zeros, zeros > 0
+        end = jax.lax.while_loop(lambda loop: ~loop[3].all() & (loop[0] <= _REDRAWS), draw, start)
+        return end[1], end[2]

@@ -1,0 +1,104 @@
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_gpu as jrl
+from jaxrl_gpu.agents import SAC, Spec
+from jaxrl_gpu.loop import check_agent
+from tests import probes
+
+SMALL = SAC(hidden_sizes=(16,), batch_size=32, buffer_size=1000, warmup_steps=0, learning_rate=1e-2)
+SPEC = Spec(jax.ShapeDtypeStruct((1,), jnp.float32), jrl.Box(-1, 1, (1,)), 4, 10)
+
+
+@dataclass(frozen=True)
+class Steady(probes.Constant):
+    action_space = jrl.Box(-1.0, 1.0, (1,))
+
+
+@dataclass(frozen=True)
+class Count(probes.Counter):
+    action_space = jrl.Box(-1.0, 1.0, (1,))
+
+
+def trained(agent, env, updates, num_envs=4):
+    envs = probes.batch(env, num_envs)
+
+    def run(agent):
+        return jrl.train_steps(agent, envs, jrl.init(agent, envs, jax.random.key(0), 1), updates)
+
+    return jax.jit(run)(agent)
+
+
+def q_values(agent, state, obs):
+    return np.asarray(agent.q_values(state.agent, jnp.array(obs), jnp.zeros((len(obs), 1))))
+
+
+@pytest.mark.parametrize("options", [{}, {"n_steps": 3, "layer_norm": True, "reward_scale": 0.5}])
+def test_the_critics_bootstrap_through_a_time_limit(options):
+    agent = SMALL.replace(gamma=0.9, tau=0.2, initial_alpha=1e-6, **options)
+    state, _ = trained(agent, Steady(), 1200)
+    assert q_values(agent, state, [[0.0]]) == pytest.approx(10, abs=0.3)
+
+
+def test_termination_drops_the_bootstrap():
+    agent = SMALL.replace(gamma=0.5, tau=0.2, initial_alpha=1e-6, n_steps=2, activation="tanh")
+    state, _ = trained(agent, Count(terminate_at=3), 800)
+    for q in q_values(agent, state, [[0.0], [1.0], [2.0]]):
+        assert q == pytest.approx([1.75, 1.5, 1], abs=0.1)
+
+
+def test_the_temperature_steers_the_entropy_to_its_target():
+    _, totals = trained(SMALL.replace(target_entropy=-1.5), probes.Aim(), 2500)
+    assert totals.learner["entropy"][-300:].mean() == pytest.approx(-1.5, abs=0.15)
+
+
+def test_warm_up_is_uniform_and_then_updates_are_counted_per_step_of_the_batch():
+    agent = SMALL.replace(warmup_steps=400, updates_per_step=1.5, rollout_length=2, actor_every=3)
+    state, totals = trained(agent, Steady(), 53)
+    assert (totals.learner["critic_loss"] > 0).tolist() == [False] * 49 + [True] * 4
+    counts = {name: int(adam.count) for name, adam in state.agent.adam.items()}
+    assert counts == {"critics": 12, "actor": 4, "log_alpha": 4}
+    quartiles = np.percentile(state.memory.rows.action[:100], [25, 50, 75])
+    assert quartiles == pytest.approx([-0.5, 0, 0.5], abs=0.12)
+
+
+@pytest.mark.parametrize("num_envs", [1, 4096])
+def test_one_environment_and_thousands(num_envs):
+    state, _ = trained(SMALL.replace(buffer_size=10_000), probes.Aim(), 3, num_envs)
+    assert state.memory.size == min(3 * num_envs, 10_000)
+    first, second = state.agent.params["critics"]["params"]["head"]["output"]["kernel"]
+    assert np.isfinite(first).all() and not np.allclose(first, second)
+
+
+def test_the_training_step_needs_no_second_buffer():
+    def temporary(buffer_size):
+        agent, envs = SMALL.replace(buffer_size=buffer_size), probes.batch(Steady(), 4)
+        state = jax.eval_shape(lambda: jrl.init(agent, envs, jax.random.key(0), 1))
+        steps = jax.jit(lambda state: jrl.train_steps(agent, envs, state, 2), donate_argnums=0)
+        return steps.lower(state).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary(10**7) <= temporary(10**3) + 1000
+
+
+@pytest.mark.parametrize(
+    ("agent", "space", "message"),
+    [
+        (SAC(), jrl.Discrete(2), "continuous actions.*Use PPO"),
+        (SAC(), jrl.Box(0, np.inf, (1,)), "finite bounds"),
+        (SAC(updates_per_step=0.3), SPEC.action_space, "must be a whole number"),
+        (SAC(buffer_size=2), SPEC.action_space, "at least num_envs"),
+        (SAC(batch_size=0), SPEC.action_space, "batch_size must be a positive"),
+    ],
+)
+def test_what_cannot_work_is_refused(agent, space, message):
+    with pytest.raises(jrl.UsageError, match=message):
+        check_agent(agent, Spec(SPEC.obs, space, 4, 10))
+
+
+def test_a_buffer_larger_than_memory_is_refused():
+    with pytest.raises(jrl.UsageError, match="replay buffer needs .* GB.*Lower buffer_size"):
+        jrl.train(SAC(buffer_size=1e12), Steady(), num_envs=4)
