@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxrl_gpu.envs import Env, Outcome, Vectorize, check_fused, make
+    from jaxrl_gpu.envs import Env, Outcome, Vectorize, check_env, check_fused, make
     from jaxrl_gpu.errors import TrainingError, UsageError
     from jaxrl_gpu.evaluation import evaluate
     from jaxrl_gpu.kernels import FuseWarning, fuse
@@ -30,6 +30,7 @@ __all__ = [
     "TrainingError",
     "UsageError",
     "Vectorize",
+    "check_env",
     "check_fused",
     "evaluate",
     "fuse",

@@ -86,40 +86,56 @@ def init(
     spec = Spec(envs.obs_shape, envs.action_space, envs.num_envs, num_updates, axis_name, devices)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(agent)):
         check_agent(agent, spec)
+    state, env_key = init_agent(agent, spec, key)
+    env_state, obs = envs.reset(_on_this_device(env_key, spec))
+    return _settled(state._replace(envs=env_state, obs=obs))
+
+
+def init_agent(agent: Agent, spec: Spec, key: jax.Array) -> tuple[LoopState, jax.Array]:
+    """The state without its environments, and the key to reset them with."""
     agent_key, env_key, key = jax.random.split(typed_key(key), 3)
-    state = LoopState(
-        spec,
-        *agent.init(agent_key, spec),
-        *envs.reset(_on_this_device(env_key, spec)),
-        agent.initial_carry(envs.num_envs),
-        key,
-        jnp.zeros((), jnp.int32),
-    )
-    return _settled(state)
+    carry, updates = agent.initial_carry(spec.num_envs), jnp.zeros((), jnp.int32)
+    state = LoopState(spec, *agent.init(agent_key, spec), None, None, carry, key, updates)
+    return _settled(state), env_key
 
 
 def train_step(agent: Agent, envs: Vectorize, state: LoopState) -> tuple[LoopState, Totals]:
     """One rollout and one update."""
-    key = _on_this_device(jax.random.fold_in(state.key, state.updates), state.spec)
-    keys = jax.random.split(key, 2 * agent.rollout_length + 1)
+    keys = update_keys(agent, _on_this_device(state.key, state.spec), state.updates)
 
     def step(before: tuple[Any, ...], keys: jax.Array) -> tuple[tuple[Any, ...], Any]:
         env_state, obs, carry = before
         carry, action, extras = agent.act(state.agent, keys[0], carry, obs, True)
-        env_state, transition = envs.step(keys[1], env_state, envs.action_space.from_agent(action))
+        env_state, transition = envs.step(keys[1], env_state, for_environment(state.spec, action))
         carry = where(transition.done, agent.initial_carry(envs.num_envs), carry)
         row = rollout_row(obs, action, extras, transition)
         return (env_state, transition.obs, carry), (row, episode_totals(transition))
 
     before = state.envs, state.obs, state.carry
     (env_state, obs, carry), (rollout, totals) = jax.lax.scan(step, before, keys[1:].reshape(-1, 2))
+    state, totals = learn(agent, state, keys[0], rollout, totals)
+    return _settled(state._replace(envs=env_state, obs=obs, carry=carry)), totals
+
+
+def update_keys(agent: Agent, key: jax.Array, updates: jax.Array) -> jax.Array:
+    """One key to learn with, and then for each step one to act and one to step with."""
+    return jax.random.split(jax.random.fold_in(key, updates), 2 * agent.rollout_length + 1)
+
+
+def for_environment(spec: Spec, action: jax.Array) -> jax.Array:
+    # A diverged member of a population would otherwise force a reset in every step.
+    return spec.action_space.from_agent(jnp.where(jnp.isnan(action), 0, action))
+
+
+def learn(
+    agent: Agent, state: LoopState, key: jax.Array, rollout: Rollout, totals: Totals
+) -> tuple[LoopState, Totals]:
+    """The update after a rollout that began at `state`. `totals` has an entry for each step."""
     rollout = rollout._replace(carry=state.carry)
-    learned, memory, metrics = agent.learn(state.agent, state.memory, keys[0], rollout)
+    learned, memory, metrics = agent.learn(state.agent, state.memory, key, rollout)
     totals = state.spec.sum(jax.tree.map(lambda a: a.sum(0, dtype=a.dtype), totals))
     metrics = state.spec.mean({k: jnp.asarray(v, jnp.float32) for k, v in metrics.items()})
-    state = LoopState(
-        state.spec, learned, memory, env_state, obs, carry, state.key, state.updates + 1
-    )
+    state = state._replace(agent=learned, memory=memory, updates=state.updates + 1)
     return _settled(state), totals._replace(updates=jnp.ones((), jnp.int32), learner=metrics)
 
 
@@ -142,9 +158,9 @@ def episode_values(transition: Transition) -> dict[str, jax.Array]:
 
 
 def episode_totals(transition: Transition) -> Totals:
-    ended = transition.done & transition.valid
+    ended = transition.completed
     sums = {k: jnp.where(ended, v, 0).sum() for k, v in episode_values(transition).items()}
-    episodes, diverged = ended.sum(dtype=jnp.uint32), jnp.sum(~transition.valid, dtype=jnp.uint32)
+    episodes, diverged = ended.sum(dtype=jnp.uint32), transition.diverged.sum(dtype=jnp.uint32)
     return Totals(jnp.zeros((), jnp.int32), episodes, sums, diverged, {})
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import partial_eval
 
 from jaxrl_gpu.agents.base import Agent, Spec
 from jaxrl_gpu.errors import UsageError
@@ -53,20 +54,60 @@ class Policy:
 
 
 def _conform(like: Any, value: Any) -> Any:
-    """`value` in the node types and dtypes of `like`. A loaded policy knows only fields' names."""
+    """`value` in the node types and dtypes of `like`, with None for entries that it lacks.
+
+    A loaded policy knows only the fields' names.
+    """
     if isinstance(like, jax.ShapeDtypeStruct):
         convert = jnp.asarray if isinstance(value, jax.Array) else np.asarray
         return convert(value, like.dtype)
     (wanted, node), (given, _) = children(like), children(value)
-    if set(wanted) != set(given):
+    if not given or not set(given) <= set(wanted):
         raise ValueError(f"it has the entries {list(given)}, not {list(wanted)}")
-    return node.unflatten([_conform(child, given[name]) for name, child in wanted.items()])
+    return node.unflatten(
+        [_conform(v, given[k]) if k in given else None for k, v in wanted.items()]
+    )
+
+
+def _completed(policy: Policy, obs: Any, size: int) -> Any:
+    """Zeros for the missing entries, if the actor does not read them: a robot has no privileged ones."""
+    missing = jax.tree.leaves(
+        jax.tree.map(
+            lambda a, like: jax.tree.map(lambda _: a is None, like),
+            obs,
+            policy.spec.obs,
+            is_leaf=_is_none,
+        )
+    )
+    if not any(missing):
+        return obs
+    blank, key = policy.spec.blank_obs(size), jax.random.key(0)
+    carry = policy.agent.initial_carry(size)
+    traced = jax.make_jaxpr(lambda obs: policy.agent.act(policy.state, key, carry, obs, False)[:2])(
+        blank
+    )
+    read = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))[1]
+    for (path, _), lacking, needed in zip(
+        jax.tree.leaves_with_path(blank), missing, read, strict=True
+    ):
+        if lacking and needed:
+            raise UsageError(
+                f"The observation lacks {jax.tree_util.keystr(path)}, which the policy reads."
+            )
+    return jax.tree.map(lambda a, zeros: zeros if a is None else a, obs, blank, is_leaf=_is_none)
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
 
 
 @jax.jit
 def _step(policy: Policy, carry: Any, obs: Any) -> tuple[Any, jax.Array]:
     spec = policy.spec
-    first, like = jax.tree.leaves(obs)[0], jax.tree.leaves(spec.obs)[0]
+    given = jax.tree.map(
+        lambda a, like: None if a is None else like, obs, spec.obs, is_leaf=_is_none
+    )
+    first, like = jax.tree.leaves(obs)[0], jax.tree.leaves(given)[0]
     batch = first.shape[: max(first.ndim - like.ndim, 0)]
     size = math.prod(batch)
 
@@ -81,7 +122,7 @@ def _step(policy: Policy, carry: Any, obs: Any) -> tuple[Any, jax.Array]:
         return jnp.broadcast_to(value, batch + like.shape).reshape(size, *like.shape)
 
     carry = jax.tree.map(carry_rows, carry, policy.initial_carry())
-    obs = jax.tree.map(rows, obs, spec.obs)
+    obs = _completed(policy, jax.tree.map(rows, obs, given), size)
     carry, action, _ = policy.agent.act(policy.state, jax.random.key(0), carry, obs, False)
     action = spec.action_space.from_agent(action)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), (carry, action))

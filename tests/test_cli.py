@@ -69,7 +69,7 @@ def test_help_shows_each_setting_with_its_meaning_and_the_configs_value():
     status, out, _ = here("train", "--config", "ant_ppo_gpu", "--help")
     text = " ".join(re.sub(r"[^ -~]", " ", out).split())
     assert status == 0
-    assert "--num-envs INT Environments stepped side by side. (default: 8192)" in text
+    assert "or 8 on the host. (default: 8192)" in text
     assert "--agent.gamma FLOAT The discount." in text
     assert "--resume DIR" in text
 

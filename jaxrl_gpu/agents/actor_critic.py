@@ -30,7 +30,7 @@ class ActorCritic(Agent):
     bfloat16: bool = False
     """The hidden layers multiply in bfloat16. Weights, outputs and physics stay float32."""
     actor_keys: tuple[str, ...] | None = None
-    """The entries of a dict observation that the actor sees. None: all."""
+    """The entries of a dict observation that the actor sees. None: all but critic and privileged*."""
     critic_keys: tuple[str, ...] | None = None
     """The entries that the critic sees. None: all."""
     encoder: nn.Module | None = None
@@ -59,8 +59,17 @@ class ActorCritic(Agent):
             except TypeError:
                 raise UsageError(f"{name} must be hashable. Give it tuples, not lists.") from None
 
-    def _actor_of(self, size: int) -> Network:
-        return self._network(self.actor_keys, self.actor_network, size, output_scale=0.01)
+    def _seen_by_actor(self, spec: Spec) -> tuple[str, ...] | None:
+        """Playground and Isaac Lab name the entries that a real robot could not measure."""
+        if self.actor_keys is not None or not isinstance(spec.obs, Mapping):
+            return self.actor_keys
+        return (
+            tuple(k for k in spec.obs if k != "critic" and not str(k).startswith("privileged"))
+            or None
+        )
+
+    def _actor_of(self, spec: Spec, size: int) -> Network:
+        return self._network(self._seen_by_actor(spec), self.actor_network, size, output_scale=0.01)
 
     def _critic_of(self, layer_norm: bool = False) -> Network:
         return self._network(self.critic_keys, self.critic_network, 1, layer_norm=layer_norm)

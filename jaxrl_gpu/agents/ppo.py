@@ -118,7 +118,7 @@ class PPO(ActorCritic):
             "critic": self._critic_of().init(keys[1], obs, carry),
         }
         if self.gru_size:
-            params["memory"] = self._memory().init(keys[2], carry, obs)
+            params["memory"] = self._memory(spec).init(keys[2], carry, obs)
         if isinstance(spec.action_space, Box):
             params["log_std"] = jnp.full(spec.action_space.size, self.initial_log_std, jnp.float32)
         state = PPOState(
@@ -141,7 +141,7 @@ class PPO(ActorCritic):
         self, state: PPOState, key: Array, carry: Any, obs: Any, explore: bool
     ) -> tuple[Any, Array, Array]:
         obs = state.normalizer.normalize(obs)
-        carry = self._remember(state.params, carry, obs)
+        carry = self._remember(state.spec, state.params, carry, obs)
         policy = self._policy(state.spec, state.params, carry, obs)
         action = policy.sample(key) if explore else policy.mode()
         return carry, action.reshape(-1, *state.spec.action_space.shape), policy.log_prob(action)
@@ -191,10 +191,14 @@ class PPO(ActorCritic):
         valid, axis_name = rollout.valid, state.spec.axis_name
         done = rollout.terminated | rollout.truncated
         agent, fixed, seen = jax.lax.stop_gradient((self, state, rollout))
-        carries = self._recall(fixed.params, seen.carry, fixed.normalizer.normalize(seen.obs), done)
+        carries = self._recall(
+            fixed.spec, fixed.params, seen.carry, fixed.normalizer.normalize(seen.obs), done
+        )
 
         def value_after(before: tuple[Any, Any]) -> Array:
-            carry = self._remember(fixed.params, before[0], fixed.normalizer.normalize(before[1]))
+            carry = self._remember(
+                fixed.spec, fixed.params, before[0], fixed.normalizer.normalize(before[1])
+            )
             return agent.value(fixed, before[1], carry)
 
         value = agent.value(fixed, *merge_leading((seen.obs, carries))).reshape(valid.shape)
@@ -225,7 +229,7 @@ class PPO(ActorCritic):
         if self.gru_size:
             batch = swap_leading(batch)
             batch, carry = merge_leading(
-                (batch, self._recall(params, carry, batch.obs, batch.done))
+                (batch, self._recall(spec, params, carry, batch.obs, batch.done))
             )
         mean = spec.masked_mean(batch.valid)
         policy = self._policy(spec, params, carry, batch.obs)
@@ -253,7 +257,7 @@ class PPO(ActorCritic):
 
     def _actor(self, spec: Spec) -> Network:
         space = spec.action_space
-        return self._actor_of(space.size if isinstance(space, Box) else space.n)
+        return self._actor_of(spec, space.size if isinstance(space, Box) else space.n)
 
     def _policy(
         self, spec: Spec, params: dict[str, Any], carry: Any, obs: Any
@@ -265,15 +269,18 @@ class PPO(ActorCritic):
         output: Any = self._critic_of().apply(params["critic"], obs, carry)
         return output[:, 0]
 
-    def _memory(self) -> Memory:
+    def _memory(self, spec: Spec) -> Memory:
         return Memory(
-            Network(self.actor_keys, self.encoder, None, MLP((), self.gru_size)), self.gru_size
+            Network(self._seen_by_actor(spec), self.encoder, None, MLP((), self.gru_size)),
+            self.gru_size,
         )
 
-    def _remember(self, params: dict[str, Any], carry: Any, obs: Any) -> Any:
+    def _remember(self, spec: Spec, params: dict[str, Any], carry: Any, obs: Any) -> Any:
         """The carry after one more observation."""
-        return self._memory().apply(params["memory"], carry, obs) if self.gru_size else None
+        return self._memory(spec).apply(params["memory"], carry, obs) if self.gru_size else None
 
-    def _recall(self, params: dict[str, Any], carry: Any, obs: Any, done: Array) -> Any:
+    def _recall(self, spec: Spec, params: dict[str, Any], carry: Any, obs: Any, done: Array) -> Any:
         """The carry after each step of `[time, env]` sequences."""
-        return self._memory().apply(params["memory"], carry, obs, done) if self.gru_size else None
+        return (
+            self._memory(spec).apply(params["memory"], carry, obs, done) if self.gru_size else None
+        )

@@ -208,7 +208,7 @@ class SAC(ActorCritic):
         return round(self.updates_per_step * self.rollout_length)
 
     def _actor(self, spec: Spec) -> Network:
-        return self._actor_of(2 * math.prod(spec.action_space.shape))
+        return self._actor_of(spec, 2 * math.prod(spec.action_space.shape))
 
     def _critic(self) -> Network:
         return self._critic_of(self.layer_norm)

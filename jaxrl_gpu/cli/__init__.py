@@ -14,6 +14,12 @@ from jaxrl_gpu.errors import TrainingError, UsageError, choose
 COMMANDS = {
     "train": "Train from a config, or resume a run.",
     "eval": "Measure the return of a run's policy.",
+    "render": "Make a video of a run's policy.",
+    "report": "Write a report on one run, or compare several.",
+    "export": "Write a run's policy for torch or ONNX.",
+    "list": "Show the environments and the bundled configs.",
+    "init": "Copy out a starter project.",
+    "doctor": "Check the devices, the versions and the kernel compiler.",
 }
 
 

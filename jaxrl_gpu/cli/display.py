@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import math
 import time
 from typing import Any
 
@@ -78,7 +79,9 @@ class Display(Monitor):
             if isinstance(config.env, str)
             else getattr(config.env, "__name__", type(config.env).__name__)
         )
-        self._line(f"{type(config.agent).__name__} on {config.num_envs:,} × {name}: {path}")
+        size = config.num_seeds * math.prod(map(len, config.sweep.values()))
+        agents = f"{size} × " * (size > 1) + type(config.agent).__name__
+        self._line(f"{agents} on {config.num_envs:,} × {name}: {path}")
         self._line(f"Training from step {step:,} to {total:,} in {config.run_dir}")
         self._step, self._total, self._first = step, total, (time.monotonic(), step)
         self.run_dir = config.run_dir
@@ -87,7 +90,12 @@ class Display(Monitor):
         self._step = step
         self._update(self._status(), completed=step, total=self._total)
 
-    def log(self, row: dict[str, Any]) -> None:
+    def log(self, rows: list[dict[str, Any]]) -> None:
+        """A population is shown by its members' mean."""
+        row = rows[0] | {"train/diverged": sum(r.get("train/diverged", 0) for r in rows)}
+        for name in ("train/return", "eval/return"):
+            if values := [r[name] for r in rows if name in r]:
+                row[name] = sum(values) / len(values)
         self._latest = {k: v for k, v in self._latest.items() if k != "eval/return"} | row
         if row.get("train/diverged"):
             self._line(
@@ -107,3 +115,21 @@ class Display(Monitor):
         parts.append(f"{short(self._latest.get('steps_per_second', 1 / pace))} steps/s")
         parts.append(f"{datetime.timedelta(seconds=round(pace * (self._total - self._step)))} left")
         return "  ".join(parts)
+
+
+def ranking_lines(ranking: list[Any]) -> list[str]:
+    from jaxrl_gpu.run.population import label
+
+    lines = [f"{'IQM':>9}  {'95% interval':<22}Members"]
+    for rank in ranking:
+        spread = f"{score(rank.low)} to {score(rank.high)}"
+        members = (
+            f"{rank.members[0]}-{rank.members[-1]}"
+            if len(rank.members) > 1
+            else str(rank.members[0])
+        )
+        diverged = f" (diverged: {', '.join(map(str, rank.diverged))})" if rank.diverged else ""
+        lines.append(
+            f"{score(rank.iqm):>9}  {spread:<22}{members:<9}{label(rank.settings)}{diverged}".rstrip()
+        )
+    return lines

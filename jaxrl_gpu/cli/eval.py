@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 
 from jaxrl_gpu.cli import flags, process
@@ -17,6 +19,7 @@ def evaluate_run(
     /,
     episodes: int = 128,
     checkpoint: str = "newest",
+    member: int | None = None,
     seed: int = 0,
     trust: bool = False,
 ) -> None:
@@ -26,6 +29,7 @@ def evaluate_run(
         run_dir: The run.
         episodes: How many to play.
         checkpoint: newest, best (by evaluation) or a step.
+        member: Which of a population. None: the one with the best last evaluation.
         seed: Decides the episodes' starts.
         trust: Import the run's own agent or environment, which runs their code.
     """
@@ -33,14 +37,19 @@ def evaluate_run(
     from scipy import stats
 
     from jaxrl_gpu.envs import Vectorize
+    from jaxrl_gpu.envs.host.base import HostTask
     from jaxrl_gpu.evaluation import evaluate
-    from jaxrl_gpu.run import saved
+    from jaxrl_gpu.run import collector, saved
 
     process.cache_compilations()
     episodes, seed = whole("episodes", episodes, 2), whole("seed", seed, 0)
-    policy = saved.load_policy(run_dir, checkpoint=checkpoint, trust=trust)
-    envs = Vectorize(saved.load_task(run_dir, trust), episodes)
-    played = jax.device_get(evaluate(policy, envs, jax.random.key(seed)))
+    policy = saved.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
+    task, key = saved.load_task(run_dir, trust), jax.random.key(seed)
+    if isinstance(task, HostTask):
+        with contextlib.closing(collector.evaluation_envs(task, episodes)) as envs:
+            played = collector.play(policy, envs, key, episodes)
+    else:
+        played = jax.device_get(evaluate(policy, Vectorize(task, episodes), key))
     returns, lengths = (np.asarray(a, float)[played.valid] for a in played[:2])
     if len(returns) < 2:
         raise TrainingError(

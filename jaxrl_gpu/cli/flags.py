@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import decimal
+import itertools
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -78,6 +79,22 @@ def take(args: list[str], flag: str) -> str | None:
         value = args[at + 1]
         del args[at : at + 2]
     return value
+
+
+def take_sweep(args: list[str]) -> dict[str, list[Any]]:
+    """Removes each `--sweep.NAME VALUE ...` and `--sweep NAME=VALUE,...` from `args`."""
+    sweep: dict[str, list[Any]] = {}
+    while flag := next((a for a in args if a == "--sweep" or a.startswith("--sweep.")), None):
+        at, name = args.index(flag), flag[len("--sweep.") :]
+        words = list(itertools.takewhile(lambda arg: not arg.startswith("--"), args[at + 1 :]))
+        del args[at : at + 1 + len(words)]
+        if not words or not (name or "=" in words[0]):
+            raise UsageError("A sweep is written as in --sweep.learning-rate 1e-3 3e-3.")
+        for word in words:
+            if "=" in word:
+                name, _, word = word.partition("=")
+            sweep.setdefault(name, []).extend(map(literal, re.findall(r"[^\s,()\[\]]+", word)))
+    return sweep
 
 
 def call(function: Callable[..., T], args: Sequence[str], command: str) -> T:

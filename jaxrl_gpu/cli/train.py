@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxrl_gpu.cli import flags, process
-from jaxrl_gpu.cli.display import Display, score
+from jaxrl_gpu.cli import flags, hosts, process
+from jaxrl_gpu.cli.display import Display, ranking_lines, score
 from jaxrl_gpu.errors import UsageError, choose
 
 if TYPE_CHECKING:
@@ -24,29 +24,42 @@ _HELP = """Train an agent. Start from one of these, and override any setting bel
   --env NAME [--agent NAME] an environment, with the defaults of a built-in agent
 
 --env-options.NAME VALUE passes an option to the environment, as in --env-options.backend mjx.
+--sweep.NAME VALUE ... trains each value of a float setting, as in --sweep.learning-rate 1e-3 3e-3.
+--distributed joins the other processes of a Slurm job or TPU pod. Elsewhere, give each process
+--coordinator HOST:PORT --num-processes N --process-id I.
 With --config, the defaults shown are that config's."""
 
 
 def main(args: list[str]) -> None:
-    started = process.started()
-    display = Display(started)
-    config, config_file, resume = _parse(flags.split(args))
+    started, args = process.started(), flags.split(args)
+    cluster = hosts.take_flags(args)
+    config, config_file, resume = _parse(args)
 
+    from jaxrl_gpu.run import devices
     from jaxrl_gpu.run.launch import launch
 
     process.cache_compilations()
-    try:
-        with display:
-            result = launch(config, started, resume, None, display, config_file)
-    except KeyboardInterrupt:
-        if os.path.exists(Path(str(config.run_dir)).expanduser() / "config.json"):
-            script = sys.argv[0].endswith("train.py")
-            command = ["python", sys.argv[0]] if script else ["jaxrl-gpu", "train"]
-            command += ["--resume", display.run_dir or str(config.run_dir)]
-            print(f"Stopped. Continue with: {shlex.join(command)}", flush=True)
-        raise
+    with hosts.joined(cluster, config.num_devices):
+        if cluster is not None:
+            config = config.replace(run_dir=devices.from_leader(str(config.run_dir)))
+        if cluster is not None and not devices.is_leader():
+            launch(config, started, resume, config_file=config_file)
+            return
+        try:
+            with Display(started) as display:
+                result = launch(config, started, resume, None, display, config_file)
+        except KeyboardInterrupt:
+            if os.path.exists(Path(str(config.run_dir)).expanduser() / "config.json"):
+                script = sys.argv[0].endswith("train.py")
+                command = ["python", sys.argv[0]] if script else ["jaxrl-gpu", "train"]
+                command += ["--resume", display.run_dir or str(config.run_dir)]
+                print(f"Stopped. Continue with: {shlex.join(command)}", flush=True)
+            raise
     returns = [row["eval/return"] for row in result.history if "eval/return" in row]
     ending = f" Evaluation return: {score(returns[-1])}." if returns else ""
+    if len(result.members) > 1:
+        ending = ""
+        print(*ranking_lines(result.ranking), sep="\n")
     print(f"Finished {result.steps:,} steps.{ending} The run is in {result.run_dir}")
 
 
@@ -64,6 +77,7 @@ def _parse(args: list[str]) -> tuple[Config, Path | None, bool]:
         flag.removeprefix(prefix).replace("-", "_"): flags.literal(flags.take(args, flag) or "")
         for flag in dict.fromkeys(arg for arg in args if arg.startswith(prefix))
     }
+    sweep = flags.take_sweep(args)
     config_file = None if name is None else project.find_config(name)
     if config_file is not None:
         base = project.load_config(config_file)
@@ -79,7 +93,7 @@ def _parse(args: list[str]) -> tuple[Config, Path | None, bool]:
     base = base.replace(**{name: path and os.fspath(path) for name, path in paths.items()})
     types: dict[str, Any] = dict.fromkeys(paths, str | None)
     shown = flags.for_flags(base.agent, field_types(type(base.agent)))
-    types |= {"agent": type(shown), "env_options": None}
+    types |= {"agent": type(shown), "env_options": None, "sweep": None, "num_envs": int | None}
     named = isinstance(base.env, str) or "--env" in args
     default = base.replace(env="") if named and not isinstance(base.env, str) else base
     config = flags.override(
@@ -92,7 +106,7 @@ def _parse(args: list[str]) -> tuple[Config, Path | None, bool]:
         )
     if str(config.env).lower().partition("/")[0] == str(base.env).lower().partition("/")[0]:
         options = base.env_options | options
-    config = config.replace(env_options=options)
+    config = config.replace(env_options=options, sweep=sweep or config.sweep)
     if resume is not None and "--run-dir" in args:
         raise UsageError("--resume continues a run in place, so it takes no --run-dir.")
     label = config_file.stem if config_file else str(config.env).replace("/", "-")

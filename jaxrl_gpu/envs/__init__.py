@@ -2,8 +2,19 @@
 
 from jaxrl_gpu.envs.agreement import check_fused
 from jaxrl_gpu.envs.base import Env, Outcome
+from jaxrl_gpu.envs.canvas import Canvas
+from jaxrl_gpu.envs.checker import check_env
 from jaxrl_gpu.envs.episodes import Transition
 from jaxrl_gpu.envs.registry import make
 from jaxrl_gpu.envs.vectorize import Vectorize
 
-__all__ = ["Env", "Outcome", "Transition", "Vectorize", "check_fused", "make"]
+__all__ = [
+    "Canvas",
+    "Env",
+    "Outcome",
+    "Transition",
+    "Vectorize",
+    "check_env",
+    "check_fused",
+    "make",
+]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_gpu.envs.episodes import Episodes
-from jaxrl_gpu.envs.registry import make
+from jaxrl_gpu.envs.registry import make_pure
 from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.kernels import cache
 
@@ -50,10 +50,16 @@ def check_fused(
         UsageError: The environment has no kernel. The message says why.
     """
     num_envs, steps = whole("num_envs", num_envs), whole("steps", steps)
-    episodes = Episodes(make(env))
+    episodes = Episodes(make_pure(env))
     if refusal := _compile(episodes):
         raise UsageError(f"{episodes.task.name} cannot be fused because {refusal}.")
     return _compare(episodes, num_envs, steps, tolerance, seed)
+
+
+def platform() -> str:
+    """Where programs run by default, which `jax.default_device` can change."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return getattr(device, "platform", device) or jax.default_backend()
 
 
 def choose_path(episodes: Episodes) -> None:
@@ -61,7 +67,7 @@ def choose_path(episodes: Episodes) -> None:
     with episodes.lock:
         if not episodes.settled:
             if (refusal := _refusal(episodes)) is not None:
-                episodes.step.refuse(refusal, episodes.task.fuse and jax.default_backend() == "cpu")
+                episodes.step.refuse(refusal, episodes.task.fuse and platform() == "cpu")
                 episodes.reset.refuse(refusal, warn=False)
             episodes.settled = True
 
@@ -69,10 +75,10 @@ def choose_path(episodes: Episodes) -> None:
 def _refusal(episodes: Episodes) -> str | None:
     if not episodes.task.fuse:
         return "fuse=False"
-    if jax.default_backend() != "cpu" and episodes.task.checked:
+    if platform() != "cpu" and episodes.task.checked:
         return None  # compiled only if something is lowered for the CPU after all
-    if jax.default_backend() != "cpu":
-        return f"the default device is a {jax.default_backend().upper()}"
+    if platform() != "cpu":
+        return f"the default device is a {platform().upper()}"
     if episodes.step.captured:
         return "it closes over traced values, so its kernel cannot be checked"
     if (refusal := _compile(episodes)) or episodes.task.checked:
@@ -107,11 +113,11 @@ def _differences(kernel: Any, xla: Any) -> np.ndarray:
 
 def _compare(episodes: Episodes, size: int, steps: int, tolerance: float, seed: int) -> Agreement:
     index, program = jnp.arange(size, dtype=jnp.uint32), episodes.step
-    on_kernel = jax.jit(jax.vmap(program, (None, 0, 0, 0)))
+    on_kernel = jax.jit(jax.vmap(program, (0, None, 0, 0)))
 
     @jax.jit
-    def on_xla(key: jax.Array, *args: Any) -> Any:
-        results = program.on_xla(size, [key[None], *jax.tree.leaves(args)])
+    def on_xla(envs: Any, key: jax.Array, *args: Any) -> Any:
+        results = program.on_xla(size, jax.tree.leaves((envs, key[None], args)))
         return jax.tree.unflatten(jax.tree.structure(program.out_shape), results)
 
     reset_key, *keys = jax.random.split(jax.random.key(seed), 2 * steps + 1)
@@ -119,11 +125,11 @@ def _compare(episodes: Episodes, size: int, steps: int, tolerance: float, seed: 
     found = []
     for step_key, action_key in zip(keys[::2], keys[1::2], strict=True):
         action = episodes.task.action_space.sample(action_key, (size,))
-        expected = on_xla(step_key, index, envs, action)[1]
-        envs, transition = on_kernel(step_key, index, envs, action)
+        expected = on_xla(envs, step_key, index, action)[1]
+        envs, transition = on_kernel(envs, step_key, index, action)
         found.append(_differences(transition[1:6], expected[1:6]))
     # An unsound environment is reset, so this step compares the resets.
-    args = reset_key, index, envs._replace(sound=jnp.zeros(size, bool)), action
+    args = envs._replace(sound=jnp.zeros(size, bool)), reset_key, index, action
     resets = _differences(on_kernel(*args)[1].obs, on_xla(*args)[1].obs)
     median = max(np.median(found), np.median(resets))
     return Agreement(float(median), float(max(np.max(found), resets.max())), tolerance)

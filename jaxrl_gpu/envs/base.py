@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
+from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Space
 
 
@@ -35,10 +37,12 @@ class Env(abc.ABC):
     Attributes:
         action_space: A `Box` or a `Discrete`.
         episode_length: The default time limit in steps, or None for none.
+        dt: The seconds that a step stands for, which sets the speed of videos.
     """
 
     action_space: Space
     episode_length: int | None = None
+    dt: float = 0.05
 
     @abc.abstractmethod
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
@@ -47,6 +51,18 @@ class Env(abc.ABC):
     @abc.abstractmethod
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Outcome]:
         """Returns `(state, outcome)` for an action in the environment's own units."""
+
+    def render(self, pose: Any) -> np.ndarray:
+        """Optional: draws a `pose`, given in NumPy, as a `uint8[height, width, 3]` image."""
+        raise NotImplementedError
+
+    def pose(self, state: Any) -> Any:
+        """What `render` needs of the state. All of it by default; less makes training faster."""
+        return state
+
+
+def can_render(env: Any) -> bool:
+    return getattr(type(env), "render", Env.render) is not Env.render and env.render is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +83,20 @@ class Task(Env):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "action_space", self.env.action_space)
+        object.__setattr__(self, "dt", float(getattr(self.env, "dt", Env.dt)))
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         return self.env.reset(key)
 
     def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Outcome]:
         return self.env.step(key, state, action)
+
+    def pose(self, state: Any) -> Any:
+        if not can_render(self.env):
+            return None
+        return self.env.pose(state) if hasattr(self.env, "pose") else state
+
+    def render(self, pose: Any) -> np.ndarray:
+        if not can_render(self.env):
+            raise UsageError(f"{self.name} cannot be drawn: it has no render method.")
+        return self.env.render(pose)

@@ -44,8 +44,9 @@ class Transition(NamedTuple):
         next_obs: The observation that the action led to, even where the episode ended.
         terminated: The task ended. It wins if the time limit falls on the same step.
         truncated: The episode ended for another reason.
-        valid: False where the physics diverged. Such a row is truncated, and is no transition.
+        valid: False for a row that is no transition, such as a diverged one. It is truncated too.
         episode: The sums up to this step, which are the whole episode's where it ended.
+        diverged: The physics gave a value that is not finite.
     """
 
     obs: Any
@@ -55,10 +56,16 @@ class Transition(NamedTuple):
     truncated: jax.Array
     valid: jax.Array
     episode: Episode
+    diverged: jax.Array
 
     @property
     def done(self) -> jax.Array:
         return self.terminated | self.truncated
+
+    @property
+    def completed(self) -> jax.Array:
+        """Where `episode` holds the sums of a whole episode."""
+        return self.done & ~self.diverged & (self.episode.length > 0)
 
 
 def _finite(tree: Any) -> jax.Array:
@@ -72,7 +79,7 @@ def _or_zeros(keep: jax.Array, tree: Any) -> Any:
 
 
 class Episodes:
-    """`reset(key, index)` and `step(key, index, state, action)` of one instance, to be vmapped."""
+    """`reset(key, index)` and `step(state, key, index, action)` of one instance, to be vmapped."""
 
     def __init__(self, task: Task) -> None:
         self.task, self.traced = task, Traced(task)
@@ -80,8 +87,8 @@ class Episodes:
         self.start, self.advance = jax.jit(self._start), jax.jit(self._advance)
         key, index = key_shape(), jax.ShapeDtypeStruct((), jnp.uint32)
         self.reset = Program(self._reset, (key, index), f"The reset of {task.name}")
-        args = (key, index, self.reset.out_shape[0], self.traced.action)
-        self.step = Program(self._step, args, task.name, batched=self._step_batch)
+        args = (self.reset.out_shape[0], key, index, self.traced.action)
+        self.step = Program(self._step, args, task.name, batched=self._step_batch, loops=True)
         self.settled, self.lock = False, threading.Lock()
 
     @classmethod
@@ -130,13 +137,14 @@ class Episodes:
         )
         obs, reward, terminated = _or_zeros(env.sound, outcome[:3])
         truncated = outcome.truncated & ~terminated
-        return env, Transition(obs, obs, reward, terminated, truncated, env.sound, env.episode)
+        flags = terminated, truncated, env.sound
+        return env, Transition(obs, obs, reward, *flags, env.episode, ~env.sound)
 
     def _reset(self, key: jax.Array, index: jax.Array) -> tuple[EnvState, Any]:
         return self.start(jax.random.fold_in(key, index))
 
     def _step(
-        self, key: jax.Array, index: jax.Array, env: EnvState, action: jax.Array
+        self, env: EnvState, key: jax.Array, index: jax.Array, action: jax.Array
     ) -> tuple[EnvState, Transition]:
         step_key, reset_key = _keys(key, index)
         env, transition = self.advance(step_key, env, action)
@@ -146,7 +154,7 @@ class Episodes:
         return env, transition._replace(obs=obs)
 
     def _step_batch(
-        self, key: jax.Array, index: jax.Array, envs: EnvState, action: jax.Array
+        self, envs: EnvState, key: jax.Array, index: jax.Array, action: jax.Array
     ) -> tuple[EnvState, Transition]:
         """`_step` of a flat batch for XLA, where `vmap` would make every environment pay a reset."""
         step_keys, reset_keys = jax.vmap(_keys)(key, index)

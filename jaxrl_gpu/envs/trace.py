@@ -1,7 +1,7 @@
 """Traces an environment once, checks that it is consistent, and trims its state.
 
 A simulator's state is mostly results that no later step reads: MJX's Ant has about 3,000 floats
-and reads a few dozen. Only the leaves that a step reads are carried, and of those only the ones
+and reads a few dozen. Only the leaves that a step or a picture reads are carried, and of those only the ones
 that can differ between episodes or steps.
 """
 
@@ -47,12 +47,16 @@ class Traced:
 
         space = task.action_space
         self.action = jax.ShapeDtypeStruct(space.shape, space.dtype)
-        resetting, (state, self.obs) = _trace(task.name, reset, key_shape())
+        resetting, (state, self.obs) = _trace(task, reset, key_shape())
         paths, tree = jax.tree.flatten_with_path(state)
         self._shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for _, leaf in paths]
-        stepping, (_, self.outcome) = _trace(
-            task.name, step, key_shape(), self._shapes, self.action
-        )
+        stepping, (_, self.outcome) = _trace(task, step, key_shape(), self._shapes, self.action)
+
+        def pose(leaves: list[Any]) -> Any:
+            return _as_arrays(task.pose(jax.tree.unflatten(tree, leaves)))
+
+        posing, self._pose_shape = _trace(task, pose, self._shapes)
+        self._pose, shown = _prune(posing, [True] * len(posing.out_avals))
 
         count, others = len(paths), len(jax.tree.leaves(self.outcome))
         same = map(lambda a, b: a is b, stepping.jaxpr.invars[1:-1], stepping.jaxpr.outvars)
@@ -60,7 +64,8 @@ class Traced:
         kept = [False] * count
         while True:
             self._step, read = _prune(stepping, kept + [True] * others)
-            read = [r and leaf.size > 0 for r, leaf in zip(read[1:-1], self._shapes, strict=True)]
+            uses = zip(read[1:-1], shown, self._shapes, strict=True)
+            read = [(by_step or by_pose) and leaf.size > 0 for by_step, by_pose, leaf in uses]
             needed = [k or (r and not f) for k, r, f in zip(kept, read, fixed, strict=True)]
             if needed == kept:
                 break
@@ -75,10 +80,16 @@ class Traced:
         return self._unpack(self._reset(key), self.obs)
 
     def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[State, Outcome]:
+        return self._unpack(self._step(key, *self._leaves(key, state), action), self.outcome)
+
+    def pose(self, state: State) -> Any:
+        results = self._pose(*self._leaves(jax.random.key(0), state))
+        return jax.tree.unflatten(jax.tree.structure(self._pose_shape), results)
+
+    def _leaves(self, key: jax.Array, state: State) -> list[jax.Array]:
         known = dict(zip(self._fixed, self._constants(key), strict=True))
         known |= {k: state[name] for name, k in self._kept.items()}
-        leaves = [known[k] if k in known else _blank(s) for k, s in enumerate(self._shapes)]
-        return self._unpack(self._step(key, *leaves, action), self.outcome)
+        return [known[k] if k in known else _blank(s) for k, s in enumerate(self._shapes)]
 
     def _unpack(self, results: Sequence[jax.Array], like: Any) -> tuple[State, Any]:
         rest = jax.tree.unflatten(jax.tree.structure(like), results[len(self._kept) :])
@@ -89,7 +100,7 @@ def _blank(shape: Any) -> jax.Array:
     return jax.lax.full(shape.shape, 0, shape.dtype)
 
 
-def _trace(name: str, function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+def _trace(task: Task, function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     try:
         with jax.default_matmul_precision(PHYSICS_PRECISION):
             return jax.make_jaxpr(function, return_shape=True)(*args)
@@ -99,8 +110,15 @@ def _trace(name: str, function: Callable[..., Any], *args: Any) -> tuple[Any, An
         jax.errors.TracerIntegerConversionError,
     ) as error:
         raise UsageError(
-            f"{name}.{function.__name__} uses a traced value in Python or NumPy{_place(error)}. "
+            f"{task.name}.{function.__name__} uses a traced value in Python or NumPy{_place(error)}. "
             "Use jnp.where or jax.lax.cond in place of if, and jax.numpy in place of numpy or math."
+        ) from error
+    except (TypeError, AttributeError, NotImplementedError) as error:
+        if not isinstance(task.source, str):  # the user's own code deserves its traceback
+            raise
+        raise UsageError(
+            f"{task.name} fails in its own package with JAX {jax.__version__}: {error}"
+            f"{_place(error)}. Try other options, or other versions of the two."
         ) from error
 
 

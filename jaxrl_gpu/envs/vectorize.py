@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_gpu.envs.agreement import choose_path
+from jaxrl_gpu.envs.agreement import choose_path, platform
 from jaxrl_gpu.envs.episodes import EnvState, Episodes, Transition
-from jaxrl_gpu.envs.registry import make
+from jaxrl_gpu.envs.registry import make_pure
 from jaxrl_gpu.errors import UsageError, whole
 
 
@@ -26,7 +26,7 @@ class Vectorize:
 
     def __init__(self, env: Any, num_envs: int) -> None:
         self.num_envs = whole("num_envs", num_envs)
-        self.env = make(env)
+        self.env = make_pure(env)
         self.action_space = self.env.action_space
         self._episodes = Episodes.of(self.env)
         self.obs_shape = jax.tree.map(
@@ -47,14 +47,14 @@ class Vectorize:
     def fused(self) -> bool:
         """Whether the step runs as a kernel on the default device."""
         choose_path(self._episodes)
-        return jax.default_backend() == "cpu" and self._episodes.step.refusal is None
+        return platform() == "cpu" and self._episodes.step.refusal is None
 
     @property
     def path(self) -> str:
         """Which way the step runs, and why, in words."""
         if self.fused:
             return "fused kernel on the CPU"
-        backend = jax.default_backend().upper()
+        backend = platform().upper()
         return f"XLA on the {backend}" + (
             f" ({self._episodes.step.refusal})" if backend == "CPU" else ""
         )
@@ -73,8 +73,12 @@ class Vectorize:
         if action.shape != (wanted := (self.num_envs, *self.action_space.shape)):
             raise UsageError(f"The actions must have shape {wanted}, not {action.shape}.")
         choose_path(self._episodes)
-        step = jax.vmap(self._episodes.step, (None, 0, 0, 0))
-        return step(typed_key(key), self._index(), state, action)
+        step = jax.vmap(self._episodes.step, (0, None, 0, 0))
+        return step(state, typed_key(key), self._index(), action)
+
+    def pose(self, state: EnvState) -> Any:
+        """For each environment, what `env.render` draws."""
+        return jax.vmap(self._episodes.traced.pose, axis_size=self.num_envs)(state.state)
 
     def _index(self) -> jax.Array:
         return jnp.arange(self.num_envs, dtype=jnp.uint32)

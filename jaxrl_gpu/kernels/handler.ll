@@ -166,3 +166,18 @@ end:
 }
 
 attributes #0 = { noinline nounwind "min-legal-vector-width"="$bits" "prefer-vector-width"="$bits" "probe-stack"="inline-asm" }
+
+; Every task on the calling thread, for a caller that is not XLA.
+define void @alone(ptr %args, ptr %rets) #0 {
+entry:
+  %tasks = call i64 @tasks(ptr %rets)
+  br label %run
+run:
+  %index = phi i64 [0, %entry], [%next, %run]
+  call void @task(ptr %args, ptr %rets, i64 %index)
+  %next = add i64 %index, 1
+  %more = icmp ult i64 %next, %tasks
+  br i1 %more, label %run, label %end
+end:
+  ret void
+}

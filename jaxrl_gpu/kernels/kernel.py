@@ -16,7 +16,7 @@ from jaxrl_gpu.kernels.graph import KEY, U32, Unsupported
 from jaxrl_gpu.kernels.schedule import count, schedule
 from jaxrl_gpu.kernels.tiles import Layout, emit_batch
 
-MAX_OPERATIONS = 150_000
+MAX_OPERATIONS = 300_000
 """The largest kernel, with each loop's body counted once. Larger ones compile for too long."""
 MAX_SCALARS = 20_000
 """The most scalars that one instance takes and returns together. They pass through the stack."""
@@ -41,12 +41,19 @@ def _lay_out(avals: Sequence[Any], width: int) -> tuple[list[Layout], list[range
 
 
 class Kernel:
-    """A jaxpr compiled for the CPU. Raises `Unsupported` if it cannot be."""
+    """A jaxpr compiled for the CPU. Raises `Unsupported` if it cannot be.
 
-    def __init__(self, jaxpr: Any) -> None:
+    Attributes:
+        carried: This many first results take the places of the first arguments, in memory too. A
+            tile reads all its rows before it writes any, and a loop then copies no state.
+    """
+
+    def __init__(self, jaxpr: Any, carried: int = 0) -> None:
         if jaxpr.effects:
             raise Unsupported("it has a side effect, such as a callback, a print or a collective")
         self._ins, self._outs, width = jaxpr.in_avals, jaxpr.out_avals, native.host().width
+        self.carried = carried
+        self.stored = [list(map(_stored, side)) for side in (self._ins, self._outs)]
         inputs, input_offsets = _lay_out(self._ins, width)
         outputs, output_offsets = _lay_out(self._outs, width)
         scalars = sum(layout.columns for layout in inputs + outputs)
@@ -74,9 +81,12 @@ class Kernel:
     def __call__(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
         """Runs `size` instances. Each argument has a first axis of that length, or of 1."""
         buffers = [jax.random.key_data(a) if is_key(a.dtype) else a for a in args if a.size]
-        shapes = [jax.ShapeDtypeStruct((size, *s), t) for s, t in map(_stored, self._outs)]
+        shapes = [jax.ShapeDtypeStruct((size, *s), t) for s, t in self.stored[1]]
         filled = [shape for shape in shapes if shape.size]
-        results = iter(jax.ffi.ffi_call(self.name, filled)(*buffers) if filled else ())
+        carried = [a for a in args[: self.carried] if a.size]
+        aliases = {k: k for k, a in enumerate(carried) if len(a) == size}
+        call = jax.ffi.ffi_call(self.name, filled, input_output_aliases=aliases)
+        results = iter(call(*buffers) if filled else ())
         words = [next(results) if s.size else jax.numpy.zeros(s.shape, s.dtype) for s in shapes]
         return [
             jax.random.wrap_key_data(a, impl="threefry2x32") if is_key(aval.dtype) else a

@@ -75,9 +75,13 @@ def register(name: str, ir: str) -> None:
             cache.write(f"{name}.o", code)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         try:
-            library = builder.export_symbol("handler").link(_linker(), name)
+            library = builder.export_symbol("handler").export_symbol("alone").link(_linker(), name)
         except RuntimeError as error:
             raise Unsupported(f"its kernel could not be loaded ({error})") from error
         handler = ctypes.CFUNCTYPE(None)(library["handler"])
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
         _libraries[name] = library
+
+
+def address(name: str, symbol: str) -> int:
+    return _libraries[name][symbol]

@@ -31,6 +31,7 @@ class Program:
     Args:
         name: What warnings call it.
         batched: The same function of a whole batch, if it has a better form for XLA than `vmap`.
+        loops: Its first result is the next value of its first argument.
     """
 
     def __init__(
@@ -39,12 +40,14 @@ class Program:
         args: Sequence[Any],
         name: str,
         batched: Callable[..., Any] | None = None,
+        loops: bool = False,
     ) -> None:
         closed, self.out_shape = jax.make_jaxpr(function, return_shape=True)(*args)
         self._in_tree: Any = jax.tree.structure(tuple(args))
         self.name, self.captured = name, [c for c in closed.consts if _is_tracer(c)]
         self.jaxpr = _with_captured_as_arguments(closed) if self.captured else closed
         self._batched = None if self.captured else batched
+        self._carried = len(jax.tree.leaves(args[0])) if loops and not self.captured else 0
         self.refusal: str | None = None
         """Why it runs through XLA on a CPU too, once that is known."""
         self.transposed: Program | None = None
@@ -70,7 +73,7 @@ class Program:
         with self._lock:
             if self._kernel is None and self.refusal is None:
                 try:
-                    self._kernel = Kernel(self.jaxpr)
+                    self._kernel = Kernel(self.jaxpr, self._carried)
                 except Unsupported as error:
                     self.refuse(str(error), warn)
                 except RecursionError:

@@ -10,7 +10,8 @@ from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.run.config import Config
 from jaxrl_gpu.run.directory import RunDirectory
-from jaxrl_gpu.run.launch import Result, launch
+from jaxrl_gpu.run.launch import launch
+from jaxrl_gpu.run.result import Result
 from jaxrl_gpu.run.session import Callback
 from jaxrl_gpu.run.settings import config_of
 

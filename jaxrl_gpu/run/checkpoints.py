@@ -20,6 +20,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxrl_gpu.errors import TrainingError, UsageError
+from jaxrl_gpu.run import devices
 from jaxrl_gpu.run.directory import FORMAT, check_format, write_whole
 
 Arrays = Mapping[str, Any]
@@ -170,6 +171,8 @@ class Checkpoints:
                 if failure is not None:
                     raise failure
                 writer.close()
+                if not devices.is_leader():
+                    return
                 self._commit(partial, self.path / str(step), manifest)
             except Exception as error:
                 shutil.rmtree(partial, ignore_errors=True)

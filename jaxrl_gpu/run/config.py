@@ -29,10 +29,20 @@ class Config:
     agent: Agent = field(default_factory=PPO)
     total_steps: int = 10_000_000
     """The budget, rounded up to whole updates. 20000000, 20e6 and 20M all work."""
-    num_envs: int = 1024
-    """Environments stepped side by side."""
+    num_envs: int = None  # type: ignore[assignment]
+    """Environments stepped side by side, for each member. None: 1,024, or 8 on the host."""
     seed: int = 0
     """Decides every random number of the run."""
+    num_seeds: int = 1
+    """Train this many seeds, counting up from seed, as one program."""
+    sweep: dict[str, Any] = field(default_factory=dict)
+    """Values for float settings of the agent. Every combination is trained, in that same program."""
+    num_devices: int | None = None
+    """Devices to divide the environments among. None: all accelerators. A CPU makes virtual ones."""
+    env_device: str | None = None
+    """Step JAX environments on this device, such as cpu, and not in the agent's program."""
+    deterministic: bool = False
+    """Ask for GPU kernels that give the same bits in every run. They are slower."""
     run_dir: str | os.PathLike[str] | None = None
     """Where metrics and checkpoints go. None: a new folder under runs/ (in Python: nowhere)."""
     log_every: int | None = None
@@ -49,6 +59,12 @@ class Config:
     """Checkpoints hold the replay buffer. Without it they are small, and a resume refills it."""
     init_from: str | os.PathLike[str] | None = None
     """Start from the weights of this run directory, or of one checkpoint in it."""
+    tensorboard: bool = True
+    """Write TensorBoard events."""
+    wandb: str | None = None
+    """Log to this Weights & Biases project."""
+    report: bool = True
+    """End with report.html."""
 
     def replace(self, **changes: Any) -> Config:
         names = [field.name for field in dataclasses.fields(self)]
@@ -60,6 +76,8 @@ _LOWEST = {
     "total_steps": 1,
     "num_envs": 1,
     "seed": 0,
+    "num_seeds": 1,
+    "num_devices": 1,
     "eval_episodes": 1,
     "keep_checkpoints": 1,
     "episode_length": 1,

@@ -1,123 +1,153 @@
-"""The compiled programs of a run. This is the one place that applies `jit` and donation."""
+"""What a session drives, and its form for environments that are JAX functions."""
 
 from __future__ import annotations
 
-import functools
+import abc
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_gpu import loop
-from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.agents import Spec
 from jaxrl_gpu.envs import Vectorize
 from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.evaluation import Evaluation, evaluate
+from jaxrl_gpu.evaluation import Evaluation
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.run import memory
+from jaxrl_gpu.run import devices, memory, population, programs
 from jaxrl_gpu.run.config import Config
-from jaxrl_gpu.trees import all_finite
-
-_EVALUATION_STREAM = 2**32 - 1
-"""Folded into the seed. Training splits the same key, which yields the streams from 0 up."""
+from jaxrl_gpu.trees import take
 
 
-class Layout(NamedTuple):
-    """All that fixes the programs besides the agent's sizes. Equal layouts share them."""
+class Engine(abc.ABC):
+    """Trains and evaluates a run's members. Building it checks the sizes and compiles nothing.
 
-    envs: Vectorize
-    num_updates: int
+    In a population of several, every array of the state has a first axis of members.
 
-
-@functools.partial(jax.jit, static_argnums=0)
-def _init(layout: Layout, agent: Agent, seed: jax.Array) -> LoopState:
-    return loop.init(agent, layout.envs, jax.random.key(seed), layout.num_updates)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _step(layout: Layout, agent: Agent, state: LoopState) -> tuple[LoopState, Totals]:
-    return loop.train_step(agent, layout.envs, state)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _chunk(
-    layout: Layout, agent: Agent, state: LoopState, totals: Totals, updates: jax.Array
-) -> tuple[LoopState, Totals, jax.Array]:
-    """The count is a value, so chunks of any length share one program and one order of sums."""
-
-    def step(_: jax.Array, before: tuple[LoopState, Totals]) -> tuple[LoopState, Totals]:
-        state, added = _step(layout, agent, before[0])
-        return state, jax.tree.map(jnp.add, before[1], added)
-
-    state, totals = jax.lax.fori_loop(0, updates, step, (state, totals))
-    return state, totals, all_finite(state.agent)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _evaluate(envs: Vectorize, policy: Policy, seed: jax.Array, updates: jax.Array) -> Evaluation:
-    stream = jax.random.fold_in(jax.random.key(seed), np.uint32(_EVALUATION_STREAM))
-    return evaluate(policy, envs, jax.random.fold_in(stream, updates))
-
-
-class Engine:
-    """Drives an agent on environments that are JAX functions.
-
-    Building it checks the sizes and compiles nothing.
+    Attributes:
+        longest_chunk: The most updates that one `advance` may be asked for.
+        restorable: Whether the episodes can go on from a checkpoint.
     """
 
-    def __init__(self, config: Config, task: Task, num_updates: int) -> None:
-        self._envs = Vectorize(task, config.num_envs)
-        self._layout = Layout(self._envs, num_updates)
-        self._eval_envs = Vectorize(task, config.eval_episodes) if config.eval_every else None
-        self.spec = Spec(self._envs.obs_shape, task.action_space, config.num_envs, num_updates)
-        loop.check_agent(config.agent, self.spec)
-        memory.check(config.agent, self.spec)
-        self._settings, self._seed = config.agent, np.uint32(config.seed)
-        self._agent = jax.tree.map(np.float32, config.agent)
+    longest_chunk, restorable = 2**30, True
+    _totals: Totals
+    _place: Any = None
+
+    def __init__(self, config: Config, spec: Spec) -> None:
+        self.config, self.spec = config, spec
+        self.members = population.members_of(config.seed, config.num_seeds, config.sweep)
+        for member in self.members[:: config.num_seeds]:
+            loop.check_agent(config.agent.replace(**member.settings), spec)
+        self.budget = memory.Budget(config.agent, spec, len(self.members))
+        self.budget.check()
+        self._agent, self._seed = population.stack(config.agent, self.members)
+        self._options = {"xla_gpu_deterministic_ops": True} if config.deterministic else None
+
+    @property
+    @abc.abstractmethod
+    def path(self) -> str:
+        """How the environments step. Asking compiles their kernels."""
+
+    @abc.abstractmethod
+    def start(self, step: int) -> LoopState:
+        """Compiles, and returns a first state. `step` is where the run is about to go on from."""
+
+    @abc.abstractmethod
+    def advance(
+        self, state: LoopState, totals: Totals, updates: int
+    ) -> tuple[LoopState, Totals, np.ndarray]:
+        """Runs `updates` updates, using `state` up. Also says whose weights are finite."""
+
+    @abc.abstractmethod
+    def evaluate(self, state: LoopState) -> Evaluation: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Ends what runs beside the programs."""
+
+    def no_totals(self) -> Totals:
+        zeros = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._totals)
+        return jax.device_put(zeros, self._place)
+
+    def split(self, tree: Any) -> list[Any]:
+        """Each member's part of replicated arrays, in NumPy."""
+        tree, size = jax.device_get(devices.local(tree)), len(self.members)
+        return (
+            [jax.tree.map(lambda a, k=k: a[k], tree) for k in range(size)] if size > 1 else [tree]
+        )
+
+    def policy(self, state: LoopState, member: int = 0) -> Policy:
+        """A copy, which outlives the donation of `state`."""
+        weights = devices.local(state.agent)
+        weights = (
+            _member(weights, member)
+            if len(self.members) > 1
+            else jax.device_put(weights, may_alias=False)
+        )
+        return Policy(
+            self.config.agent.replace(**self.members[member].settings), weights, self.spec
+        )
+
+    def transfer(self, state: LoopState, weights: Any) -> LoopState:
+        """Starts every member from another run's `weights`."""
+        transfer: Any = self.config.agent.transfer
+        transfer = jax.vmap(transfer, (0, None)) if len(self.members) > 1 else transfer
+        agent = jax.jit(transfer, out_shardings=self._place)(state.agent, jax.device_get(weights))
+        return state._replace(agent=agent)
+
+
+_member = jax.jit(take)
+
+
+class FusedEngine(Engine):
+    """Steps the environments and learns in one program."""
+
+    def __init__(self, config: Config, task: Task, num_updates: int, used: Sequence[Any]) -> None:
+        mesh = jax.sharding.Mesh(np.array(used), (devices.AXIS,)) if len(used) > 1 else None
+        envs = Vectorize(task, config.num_envs // len(used))
+        layout = programs.Layout(envs, num_updates, mesh=mesh)
+        super().__init__(config, layout.spec)
+        self._layout = layout._replace(population=len(self.members) > 1)
+        self._place = mesh and jax.NamedSharding(mesh, jax.P())
         self._programs: dict[str, Future[Any]] = {}
 
     @property
     def path(self) -> str:
-        """How the environments step. Asking compiles their kernels."""
-        return self._envs.path
+        count = self.spec.num_devices
+        return self._layout.envs.path + (f", over {count} devices" if count > 1 else "")
 
-    def start(self) -> LoopState:
-        """Compiles, and returns the first state. XLA compiles one program while the next is traced."""
-        pool = ThreadPoolExecutor(3)
+    def start(self, step: int) -> LoopState:
+        """XLA compiles one program while the next is traced."""
+        pool, layout = ThreadPoolExecutor(3), self._layout
 
         def build(name: str, function: Any, *args: Any) -> Any:
             lowered = function.lower(*args)
-            self._programs[name] = pool.submit(lowered.compile)
+            self._programs[name] = pool.submit(lowered.compile, self._options)
             return lowered.out_info
 
-        state = build("init", _init, self._layout, self._agent, self._seed)
-        self._totals = _step.eval_shape(self._layout, self._agent, state)[1]
-        build("chunk", _chunk, self._layout, self._agent, state, self._totals, np.int32(0))
-        if self._eval_envs is not None:
+        state = build("init", programs.init, layout, self._agent, self._seed)
+        self._totals = programs.totals_shape(layout, self._agent, state)
+        build("chunk", programs.chunk, layout, self._agent, state, self._totals, np.int32(0))
+        if self.config.eval_every and devices.is_leader():
+            alone = layout._replace(
+                envs=Vectorize(layout.envs.env, self.config.eval_episodes), mesh=None
+            )
             args = state.policy(self._agent), self._seed, state.updates
-            build("evaluate", _evaluate, self._eval_envs, *args)
+            args = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
+            build("evaluation", programs.evaluation, alone, *args)
         pool.shutdown(wait=False)
         self._programs["chunk"].result()
         return self._programs["init"].result()(self._agent, self._seed)
 
-    def no_totals(self) -> Totals:
-        return jax.device_put(jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._totals))
-
     def advance(
         self, state: LoopState, totals: Totals, updates: int
-    ) -> tuple[LoopState, Totals, bool]:
-        """Runs `updates` updates, using `state` up. Also says whether the weights are finite."""
+    ) -> tuple[LoopState, Totals, np.ndarray]:
         chunk = self._programs["chunk"].result()
         state, totals, finite = chunk(self._agent, state, totals, np.int32(updates))
-        return state, totals, bool(finite)
+        return state, totals, np.atleast_1d(devices.local(finite))
 
     def evaluate(self, state: LoopState) -> Evaluation:
-        program = self._programs["evaluate"].result()
-        return jax.device_get(program(state.policy(self._agent), self._seed, state.updates))
-
-    def policy(self, state: LoopState) -> Policy:
-        """A copy, which outlives the donation of `state`."""
-        return Policy(self._settings, jax.device_put(state.agent, may_alias=False), self.spec)
+        args = devices.local((state.policy(self._agent), self._seed, state.updates))
+        return self._programs["evaluation"].result()(*args)

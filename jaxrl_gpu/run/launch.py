@@ -3,47 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+import json
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxrl_gpu import loop
+from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.run import loggers, saved, settings, snapshot
+from jaxrl_gpu.run import devices, loggers, population, saved, settings, snapshot
 from jaxrl_gpu.run.checkpoints import Checkpoint, Checkpoints
+from jaxrl_gpu.run.collector import Collector
 from jaxrl_gpu.run.config import Config, checked
-from jaxrl_gpu.run.directory import Row, RunDirectory
-from jaxrl_gpu.run.engine import Engine
+from jaxrl_gpu.run.directory import RunDirectory
+from jaxrl_gpu.run.engine import Engine, FusedEngine
 from jaxrl_gpu.run.monitor import Monitor
+from jaxrl_gpu.run.result import Result, result_of
 from jaxrl_gpu.run.session import Callback, Session
 
 _MOST_UPDATES_PER_ROW = 10_000
 """The device sums a row's values in float32, which many more terms would blur."""
-
-
-@dataclass(frozen=True, repr=False)
-class Result:
-    """What `train` returns.
-
-    Attributes:
-        history: The rows of `metrics.jsonl`, those from before a resume included.
-        steps: The steps really taken.
-        path: How the environments were stepped: as a kernel or through XLA, and why.
-    """
-
-    policy: Policy
-    history: list[Row]
-    steps: int
-    run_dir: Path | None
-    path: str
-
-    def __repr__(self) -> str:
-        return f"Result({self.policy}, {self.steps:,} steps, {self.path}, run_dir={self.run_dir})"
 
 
 def launch(
@@ -57,69 +37,87 @@ def launch(
     """Trains. `started` is the reading of `time.monotonic` from which seconds count."""
     config, monitor = checked(config), monitor or Monitor()
     loop.check_settings(config.agent)
+    config = config.replace(sweep=population.checked_sweep(config.sweep, config.agent))
+    loggers.check(config)
+    devices.provide(config.num_devices or 1)
     directory = None if config.run_dir is None else RunDirectory(config.run_dir)
     before = directory.read_settings() if directory and resume else None
-    if directory:
-        directory.check_writable(fresh=not resume)
+    own = directory if devices.is_leader() else None
+    if own:
+        own.check_writable(fresh=not resume)
 
-    monitor.stage("Building the environment")
-    task = settings.make_task(config)
-    config, num_updates = _resolved(settings.describe_task(config, task), before)
-    monitor.stage("Tracing the environment")
-    engine = Engine(config, task, num_updates)
-    record = settings.record(config, engine.spec, config_file)
+    task, engine = _build(config, before, monitor)
+    config, record = engine.config, settings.record(engine.config, engine.spec, config_file)
     if before:
         settings.check_resumable(before, record, config.agent)
         if config_file is None:
             record |= {name: before[name] for name in ("config_file", "project")}
 
     with contextlib.ExitStack() as stack:
+        stack.callback(engine.close)
+        stack.enter_context(engine.budget.explaining())
         checkpoints = Checkpoints(directory.path, config.keep_checkpoints) if directory else None
-        if directory and resume:  # what it holds must not change while it is read
-            stack.enter_context(directory.locked())
-        checkpoint = checkpoints.newest() if checkpoints and resume else None
+        if own and resume:  # what it holds must not change while it is read
+            stack.enter_context(own.locked())
+        checkpoint = _newest(checkpoints) if checkpoints and resume else None
         step = _check_budget(config, checkpoint)
         weights = None
         if config.init_from is not None and checkpoint is None:
             weights = saved.weights_for(config.init_from, config.agent, engine.spec)
 
-        history: list[Row] = []
-        sinks: list[Callable[[Row], Any]] = [history.append, monitor.log]
-        if directory and checkpoints:
+        log = stack.enter_context(loggers.Log(monitor))
+        if own and checkpoints:
             if not resume:
-                stack.enter_context(directory.locked())
-                directory.check_fresh()
-            directory.write_settings(record)
+                stack.enter_context(own.locked())
+                own.check_fresh()
+            own.write_settings(record)
             checkpoints.clear_after(step)
-            history += directory.keep_rows(step)
-            board = loggers.Guarded(
-                "TensorBoard", functools.partial(loggers.TensorBoard, directory.path, step)
-            )
-            stack.callback(board.close)
-            sinks += [lambda row: directory.append_rows([row]), board.log]
+            log.write_to(own, step, config, record)
 
         monitor.stage("Compiling the environment's kernel")
         path = engine.path
-        if directory:
-            directory.write_settings(record | {"path": path})
+        if own:
+            own.write_settings(record | {"path": path})
         monitor.stage("Compiling the training step")
-        state, totals = engine.start(), engine.no_totals()
+        state, totals = engine.start(step), engine.no_totals()
         if checkpoint is not None:
             monitor.stage("Restoring the checkpoint")
-            state, totals = snapshot.restore(checkpoint, state, totals)
+            state, totals = snapshot.restore(checkpoint, state, totals, engine.restorable)
             started -= checkpoint.progress["seconds"]
         elif weights is not None:
-            agent = config.agent.transfer(state.agent, weights)
-            state = state._replace(agent=jax.device_put(agent, may_alias=False))
+            state = engine.transfer(state, weights)
 
-        session = Session(
-            config, engine, state, totals, checkpoints, started, sinks, monitor, callback
-        )
+        session = Session(engine, state, totals, step, checkpoints, started, log, callback)
         del state  # the session owns it now
         monitor.begin(config, path, session.step, session.total)
         session.run()
-    run_dir = directory.path if directory else None
-    return Result(engine.policy(session.state), history, session.step, run_dir, path)
+        result = result_of(session, path, directory and directory.path)
+    if own and config.report:
+        from jaxrl_gpu.report import write_final_report
+
+        monitor.stage("Writing the report")
+        write_final_report(own.path, result.policy, task)
+    return result
+
+
+def _build(config: Config, before: settings.Record | None, monitor: Monitor) -> tuple[Any, Engine]:
+    monitor.stage("Building the environment")
+    task = settings.make_task(config)
+    config, num_updates = _resolved(settings.describe_task(config, task), before)
+    monitor.stage("Tracing the environment")
+    if isinstance(task, HostTask) or config.env_device is not None:
+        return task, Collector(config, task, num_updates)
+    used = devices.for_training(config.num_devices, config.num_envs)
+    return task, FusedEngine(config, task, num_updates, used)
+
+
+def _newest(checkpoints: Checkpoints) -> Checkpoint | None:
+    """The leader reads every file to choose, and the other processes take its word."""
+    found = checkpoints.newest() if devices.is_leader() else None
+    if jax.process_count() == 1:
+        return found
+    name = json.loads(devices.from_leader(json.dumps(found and found.path.name)))
+    return name and Checkpoint(checkpoints.path / name)
 
 
 def _resolved(config: Config, before: settings.Record | None) -> tuple[Config, int]:

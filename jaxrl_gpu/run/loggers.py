@@ -1,16 +1,67 @@
-"""Copies of the metrics for other tools. A logger that fails is dropped, and the run goes on."""
+"""Where rows of metrics go. A logger that fails is dropped, and the run goes on."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import secrets
 import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxrl_gpu.run.directory import Row
+from jaxrl_gpu.envs.loading import require
+from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.run.config import Config
+from jaxrl_gpu.run.directory import Row, RunDirectory
+from jaxrl_gpu.run.monitor import Monitor
+
+
+def check(config: Config) -> None:
+    if config.wandb is not None:
+        require("wandb", "wandb")
+        if config.run_dir is None:
+            raise UsageError("Logging to Weights & Biases needs a run_dir.")
+
+
+class Log(contextlib.ExitStack):
+    """The history of a run, and the copies of it."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__()
+        self.monitor, self.history = monitor, list[Row]()
+        self._sinks: list[Callable[[list[Row]], None]] = [self.history.extend, monitor.log]
+
+    def write_to(self, directory: RunDirectory, step: int, config: Config, record: Any) -> None:
+        """Goes on from the rows up to `step` that the directory holds."""
+        self.history.extend(directory.keep_rows(step))
+        self._sinks.append(directory.append_rows)
+        starts: dict[str, Callable[[], Any]] = {}
+        if config.tensorboard:
+            starts["TensorBoard"] = functools.partial(TensorBoard, directory.path, step)
+        if config.wandb is not None:
+            starts["Weights & Biases"] = functools.partial(
+                WandB, directory.path, config.wandb, record
+            )
+        for name, start in starts.items():
+            self._sinks.append(self.enter_context(contextlib.closing(Guarded(name, start))).log)
+
+    def add(self, rows: list[Row]) -> None:
+        for sink in self._sinks:
+            sink(rows)
+
+
+def _values(rows: list[Row]) -> dict[str, float]:
+    """All members' values in one mapping."""
+    values = {}
+    for row in rows:
+        own = f"/member_{row['member']}" if "member" in row else ""
+        values |= {
+            k + own * ("second" not in k): v for k, v in row.items() if k not in ("step", "member")
+        }
+    return values
 
 
 class TensorBoard:
@@ -29,12 +80,38 @@ class TensorBoard:
         self._writer.write_event(self._events.Event(wall_time=time.time(), step=step, **content))
         self._writer.flush()
 
-    def log(self, row: Row) -> None:
-        values = [{"tag": k, "simple_value": v} for k, v in row.items() if k != "step"]
-        self._write(row["step"], summary={"value": values})
+    def log(self, rows: list[Row]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in _values(rows).items()]
+        self._write(rows[0]["step"], summary={"value": values})
 
     def close(self) -> None:
         self._writer.close()
+
+
+class WandB:
+    """A resumed run goes on under the same id. Steps are a metric, since they can go back."""
+
+    def __init__(self, run_dir: Path, project: str, record: Any) -> None:
+        wandb, name = require("wandb", "wandb"), run_dir / "wandb-id"
+        if not name.exists():
+            name.write_text(secrets.token_hex(6))
+        self._run = wandb.init(
+            project=project,
+            dir=run_dir,
+            id=name.read_text().strip(),
+            name=run_dir.name,
+            config=record["config"],
+            resume="allow",
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, rows: list[Row]) -> None:
+        self._run.log({"step": rows[0]["step"], **_values(rows)})
+
+    def close(self) -> None:
+        self._run.finish()
 
 
 class Guarded:
@@ -44,12 +121,12 @@ class Guarded:
         self._name, self._start, self._failed = name, start, False
         self._logger: Any = None
 
-    def log(self, row: Row) -> None:
+    def log(self, rows: list[Row]) -> None:
         if self._failed:
             return
         try:
             self._logger = self._logger or self._start()
-            self._logger.log(row)
+            self._logger.log(rows)
         except Exception as error:
             self._failed = True
             message = f"Logging to {self._name} failed, and the run goes on without it: {error}"

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxrl_gpu.agents import Agent, Spec
-from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.errors import TrainingError, UsageError
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -31,17 +33,42 @@ def _bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def check(agent: Agent, spec: Spec) -> None:
-    state, replay = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
-    rollout = 2 * _bytes(spec.obs) * spec.num_envs * agent.rollout_length
-    needs = {
-        ("The replay buffer needs", "buffer_size"): _bytes(replay),
-        ("The networks need", "hidden_sizes"): _bytes(state),
-        ("A rollout needs", "num_envs or rollout_length"): rollout,
-    }
-    if sum(needs.values()) > capacity():
-        (what, setting), size = max(needs.items(), key=lambda item: item[1])
-        raise UsageError(
-            f"{what} {size / 1e9:,.1f} GB, and the device has {capacity() / 1e9:,.1f} GB of "
-            f"memory in all. Lower {setting}."
-        )
+class Budget:
+    """What a run's largest parts need on one device, by the setting that decides each."""
+
+    def __init__(self, agent: Agent, spec: Spec, members: int) -> None:
+        state, replay = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+        rollout = 2 * _bytes(spec.obs) * spec.num_envs * agent.rollout_length
+        self._needs = {
+            ("The replay buffer needs", "buffer_size"): members * _bytes(replay),
+            ("The networks need", "hidden_sizes"): members * _bytes(state),
+            ("A rollout needs", "num_envs or rollout_length"): members * rollout,
+        }
+        self._others = ", or num_seeds" if members > 1 else ""
+        # Virtual CPU devices share one memory.
+        sharing = spec.num_devices // jax.process_count() if jax.default_backend() == "cpu" else 1
+        self._capacity = capacity() // sharing
+
+    def check(self) -> None:
+        if sum(self._needs.values()) > self._capacity:
+            (what, setting), size = max(self._needs.items(), key=lambda item: item[1])
+            raise UsageError(
+                f"{what} {size / 1e9:,.1f} GB, and the device has {self._capacity / 1e9:,.1f} GB "
+                f"of memory in all. Lower {setting}{self._others}."
+            )
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turns XLA's failure to allocate into advice."""
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+                raise
+            (_, setting), size = max(self._needs.items(), key=lambda item: item[1])
+            if size < self._capacity / 4:  # then it is the intermediate values that do not fit
+                setting = "num_envs, eval_episodes or the agent's batch_size"
+            raise TrainingError(
+                f"The device ran out of memory ({str(error).splitlines()[0].rstrip('.')}). "
+                f"Lower {setting}{self._others}."
+            ) from error

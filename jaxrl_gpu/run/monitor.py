@@ -21,5 +21,5 @@ class Monitor:
     def advance(self, step: int) -> None:
         """A chunk has ended."""
 
-    def log(self, row: Row) -> None:
-        """A row of metrics is complete."""
+    def log(self, rows: list[Row]) -> None:
+        """There is a new row of metrics for each member."""

@@ -10,12 +10,14 @@ import jax
 
 from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.errors import UsageError, choose
+from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.errors import UsageError, choose, whole
 from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.run import settings, snapshot
 from jaxrl_gpu.run.checkpoints import Checkpoint, Checkpoints, Damaged
 from jaxrl_gpu.run.config import absolute
 from jaxrl_gpu.run.directory import RunDirectory
+from jaxrl_gpu.trees import take
 
 Which = int | str
 
@@ -54,10 +56,14 @@ def open_checkpoint(run_dir: Path, which: Which) -> Checkpoint:
     return checkpoint
 
 
-def _read_state(checkpoint: Checkpoint, agent: Agent, spec: Spec) -> Any:
+def _read_state(checkpoint: Checkpoint, agent: Agent, spec: Spec, member: int, size: int) -> Any:
+    """The state of one of `size` members."""
     like = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec)[0])
     try:
-        return snapshot.read(checkpoint, "agent", like)
+        if size == 1:
+            return snapshot.read(checkpoint, "agent", like)
+        like = jax.tree.map(lambda a: jax.ShapeDtypeStruct((size, *a.shape), a.dtype), like)
+        return take(snapshot.read(checkpoint, "agent", like), member)
     except snapshot.Misfit as error:
         raise UsageError(
             f"The weights in {checkpoint.path} do not fit: {error}. The agent, its networks and "
@@ -65,10 +71,21 @@ def _read_state(checkpoint: Checkpoint, agent: Agent, spec: Spec) -> Any:
         ) from None
 
 
+def _choose_member(checkpoint: Checkpoint, size: int, member: int | None) -> int:
+    if member is None:
+        return checkpoint.progress["best_member"]
+    if whole("member", member, 0) >= size:
+        raise UsageError(f"member is {member}, but the run's members are 0 to {size - 1}.")
+    if member in checkpoint.progress["diverged"]:
+        raise UsageError(f"The weights of member {member} became NaN or infinite. Choose another.")
+    return int(member)
+
+
 def load_policy(
     run_dir: str | os.PathLike[str],
     *,
     checkpoint: Which = "newest",
+    member: int | None = None,
     trust: bool = False,
     agent: Agent | None = None,
 ) -> Policy:
@@ -76,19 +93,21 @@ def load_policy(
 
     Args:
         checkpoint: "newest", "best" by evaluation, or a step.
+        member: Which of a population. By default, the one with the best last evaluation.
         trust: Import the agent's class if it is not a built-in one, which runs its code.
         agent: The run's agent, in place of the recorded one. For a class that cannot be imported.
     """
     directory, checkpoint = locate(run_dir, checkpoint)
     record = directory.read_settings()
     agent = agent or settings.decode(record, "agent", trust)
-    spec = settings.spec_of(record)
-    return Policy(
-        agent, _read_state(open_checkpoint(directory.path, checkpoint), agent, spec), spec
-    )
+    spec, members = settings.spec_of(record), settings.members_of(record)
+    found = open_checkpoint(directory.path, checkpoint)
+    member = _choose_member(found, len(members), member)
+    state = _read_state(found, agent, spec, member, len(members))
+    return Policy(agent.replace(**members[member].settings), state, spec)
 
 
-def load_task(run_dir: str | os.PathLike[str], trust: bool) -> Task:
+def load_task(run_dir: str | os.PathLike[str], trust: bool) -> Task | HostTask:
     """The environment of a run."""
     record = locate(run_dir)[0].read_settings()
     return settings.make_task(settings.config_of(record, trust, agent=None))
@@ -97,5 +116,6 @@ def load_task(run_dir: str | os.PathLike[str], trust: bool) -> Task:
 def weights_for(run_dir: str | os.PathLike[str], agent: Agent, spec: Spec) -> Any:
     """Another run's agent state, for a new run of `agent` to start from."""
     directory, which = locate(run_dir)
-    directory.read_settings()
-    return _read_state(open_checkpoint(directory.path, which), agent, spec)
+    size = len(settings.members_of(directory.read_settings()))
+    found = open_checkpoint(directory.path, which)
+    return _read_state(found, agent, spec, _choose_member(found, size, None), size)

@@ -7,19 +7,23 @@ import math
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import numpy as np
+
+from jaxrl_gpu.envs.host.base import SimulatorError
 from jaxrl_gpu.errors import TrainingError
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.run import metrics, snapshot
+from jaxrl_gpu.run import devices, metrics, population, snapshot
 from jaxrl_gpu.run.checkpoints import Checkpoints
-from jaxrl_gpu.run.config import Config
 from jaxrl_gpu.run.directory import Row
 from jaxrl_gpu.run.engine import Engine
-from jaxrl_gpu.run.monitor import Monitor
+from jaxrl_gpu.run.loggers import Log
 
 Callback = Callable[[Row, Policy], bool | None]
 
@@ -33,26 +37,29 @@ _SAVE_SECONDS, _SAVE_SHARE = 60.0, 0.02
 class Session:
     """Trains from `state` to the end of the budget, or until told to stop.
 
+    Of several processes, the leader evaluates and logs, and all train and save.
+
     Attributes:
+        step: The steps that each member has taken.
         origin: The reading of `time.monotonic` at which the run's `seconds` were 0.
-        sinks: Each is given every row.
     """
 
-    config: Config
     engine: Engine
     state: LoopState
     totals: Totals
+    step: int
     checkpoints: Checkpoints | None
     origin: float
-    sinks: list[Callable[[Row], None]]
-    monitor: Monitor
+    log: Log
     callback: Callback | None
 
     def __post_init__(self) -> None:
+        self.config = self.engine.config
         self._per_update = self.config.num_envs * self.config.agent.rollout_length
-        self.step = self._saved_step = int(self.state.updates) * self._per_update
         self.total = self.engine.spec.num_updates * self._per_update
-        self._saved_at, self._score = time.monotonic(), None
+        self.diverged = {row["member"] for row in self.log.history if row.get("diverged")}
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self._score: float | None = None
         best = self.checkpoints and self.checkpoints.best()
         self._best = best.progress["score"] if best else -math.inf
         self._pace, self._timed_steps, self._timed_seconds = 1, 0, 0.0
@@ -60,13 +67,24 @@ class Session:
     def run(self) -> None:
         try:
             with _deferred_signals(self.checkpoints is not None) as signals:
-                stop = False
-                while self.step < self.total and not stop and not signals:
-                    stop = self._chunk()
+                while self.step < self.total and not self._chunk(signals):
+                    pass
                 self._save(wait=True)
+        except SimulatorError as error:
+            self._save(wait=True)
+            kept = (
+                f" The run is saved at step {self.step:,}."
+                if self.checkpoints and self.step
+                else ""
+            )
+            raise SimulatorError(f"{error}{kept}") from error.__cause__
         finally:
             if self.checkpoints is not None:
                 self.checkpoints.wait()
+
+    def best_member(self) -> int:
+        marks = [{"member": k, "diverged": 1} for k in self.diverged]
+        return population.best_member([*self.log.history, *marks], len(self.engine.members))
 
     def _next(self, every: int | None) -> float:
         """The step at which the next multiple of `every` has been reached."""
@@ -75,7 +93,7 @@ class Session:
         multiple = (self.step // every + 1) * every
         return min(-(-multiple // self._per_update) * self._per_update, self.total)
 
-    def _chunk(self) -> bool:
+    def _chunk(self, signals: list[int]) -> bool:
         """Trains up to the next thing that is due, and does it. True if the run is to stop."""
         config = self.config
         log, evaluate, save = map(
@@ -84,54 +102,85 @@ class Session:
         self._advance(
             min(self._pace, int(min(log, evaluate, save) - self.step) // self._per_update)
         )
-        row = self._row(self.step == evaluate) if self.step in (log, evaluate) else None
-        if self.step == save or self._is_best() or self._is_time_to_save():
+        rows = self._rows(self.step == evaluate) if self.step in (log, evaluate) else []
+        due = self.step == save or self._is_best() or self._is_time_to_save()
+        wishes = [self._call_back(rows), due, self._pace, *(signals[:1] or [0])]
+        stop, due, self._pace, number = devices.largest(wishes)
+        if number and not signals:  # another process was signalled
+            signals.append(number)
+        if due:
             self._save()
         if self.checkpoints is not None:
             self.checkpoints.check()
-        if row is None or self.callback is None:
-            return False
+        return bool(stop or number)
+
+    def _call_back(self, rows: list[Row]) -> bool:
+        stop = False
         try:
-            return bool(self.callback(dict(row), self.engine.policy(self.state)))
+            for member, row in enumerate(rows if self.callback else ()):
+                assert self.callback is not None
+                stop |= bool(self.callback(dict(row), self.engine.policy(self.state, member)))
         except Exception:
-            self._save()
+            if jax.process_count() == 1:  # the others would not join in
+                self._save()
             raise
+        return stop
 
     def _advance(self, updates: int) -> None:
         started = time.perf_counter()
         self.state, self.totals, finite = self.engine.advance(self.state, self.totals, updates)
         seconds, steps = time.perf_counter() - started, updates * self._per_update
-        if not finite:
+        if not finite.all():
+            self._mark(set(np.flatnonzero(~finite).tolist()), self.step + steps)
+        self.step, self._score = self.step + steps, None
+        self._timed_steps += steps * len(finite)
+        self._timed_seconds += seconds
+        fitting = int(updates * _CHUNK_SECONDS / seconds)
+        self._pace = max(1, min(8 * self._pace, fitting, self.engine.longest_chunk))
+        self.log.monitor.advance(self.step)
+
+    def _mark(self, diverged: set[int], until: int) -> None:
+        cause = f"became NaN or infinite between steps {self.step:,} and {until:,}."
+        if len(diverged) == len(self.engine.members):
             kept = (
                 " The last good checkpoint is kept."
                 if self._saved_step and self.checkpoints
                 else ""
             )
             raise TrainingError(
-                f"The weights became NaN or infinite between steps {self.step:,} and "
-                f"{self.step + steps:,}.{kept} Try a lower learning rate or a smaller reward scale."
+                f"The weights {cause}{kept} Try a lower learning rate or a smaller reward scale."
             )
-        self.step, self._score = self.step + steps, None
-        self._timed_steps += steps
-        self._timed_seconds += seconds
-        self._pace = max(1, min(8 * self._pace, int(updates * _CHUNK_SECONDS / seconds)))
-        self.monitor.advance(self.step)
+        for member in sorted(diverged - self.diverged) if devices.is_leader() else ():
+            warnings.warn(f"The weights of member {member} {cause} The others go on.", stacklevel=2)
+        self.diverged |= diverged
 
-    def _row(self, evaluate: bool) -> Row:
-        values = metrics.training_row(self.totals)
-        if evaluate:
-            values |= metrics.evaluation_row(self.engine.evaluate(self.state))
-        row = {
+    def _rows(self, evaluate: bool) -> list[Row]:
+        """Logs a row for each member."""
+        engine, totals = self.engine, self.totals
+        if not devices.is_leader():
+            self.totals = engine.no_totals()
+            return []
+        rows = list(map(metrics.training_row, engine.split(totals)))
+        for row, played in zip(
+            rows, engine.split(engine.evaluate(self.state)) if evaluate else (), strict=False
+        ):
+            row |= metrics.evaluation_row(played)
+        timing = {
             "step": self.step,
             "seconds": time.monotonic() - self.origin,
             "steps_per_second": self._timed_steps / self._timed_seconds,
-            **values,
         }
-        self.totals, self._timed_steps, self._timed_seconds = self.engine.no_totals(), 0, 0.0
-        self._score = row.get("eval/return")
-        for sink in self.sinks:
-            sink(row)
-        return row
+        rows = [
+            timing
+            | ({"member": k} if len(rows) > 1 else {})
+            | ({"diverged": 1} if k in self.diverged else row)
+            for k, row in enumerate(rows)
+        ]
+        self.totals, self._timed_steps, self._timed_seconds = engine.no_totals(), 0, 0.0
+        scores = [row["eval/return"] for row in rows if "eval/return" in row]
+        self._score = sum(scores) / len(scores) if scores else None
+        self.log.add(rows)
+        return rows
 
     def _is_best(self) -> bool:
         return (
@@ -157,11 +206,15 @@ class Session:
                 "step": self.step,
                 "seconds": self._saved_at - self.origin,
                 "score": self._score,
+                "best_member": self.best_member(),
+                "diverged": sorted(self.diverged),
             }
-            items = snapshot.items(self.state, self.totals, self.config.save_replay)
+            items = snapshot.items(
+                self.state, self.totals, self.config.save_replay, self.engine.restorable
+            )
             self.checkpoints.save(self.step, items, progress)
         if wait:
-            self.monitor.stage("Saving")
+            self.log.monitor.stage("Saving")
             self.checkpoints.wait()
 
 

@@ -16,29 +16,33 @@ import jaxrl_gpu
 from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.agents.base import is_float_field
 from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.registry import make
 from jaxrl_gpu.envs.trace import PHYSICS_PRECISION
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.run import project, records
+from jaxrl_gpu.run import population, project, records
 from jaxrl_gpu.run.config import Config
 
 Record = dict[str, Any]
 
 _LIBRARIES = "jax jaxlib flax optax orbax-checkpoint llvmlite numpy brax mujoco mujoco-mjx"
-_FIXED = ("env", "env_options", "episode_length", "action_repeat", "num_envs", "seed")
+_FIXED = ("env", "env_options", "episode_length", "action_repeat", "num_envs", "seed", "num_seeds")
 """With the agent's settings other than floats, these cannot change in a resumed run."""
 
 
-def make_task(config: Config) -> Task:
+def make_task(config: Config) -> Task | HostTask:
     settings = {"episode_length": config.episode_length, "action_repeat": config.action_repeat}
     settings["fuse"] = None if config.fuse else False
     given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     return make(config.env, **config.env_options | given)
 
 
-def describe_task(config: Config, task: Task) -> Config:
+def describe_task(config: Config, task: Task | HostTask) -> Config:
     """`config` with the environment spelled as the data that builds it again."""
+    built = task.num_envs if isinstance(task, HostTask) else None
     return config.replace(
+        num_envs=config.num_envs or built or (8 if isinstance(task, HostTask) else 1024),
+        eval_every=0 if built and config.eval_every is None else config.eval_every,
         env=task.source,
         env_options=dict(task.options),
         episode_length=task.episode_length,
@@ -47,11 +51,20 @@ def describe_task(config: Config, task: Task) -> Config:
     )
 
 
-def record(config: Config, spec: Spec, config_file: Path | None) -> Record:
-    versions = {"jaxrl-gpu": jaxrl_gpu.__version__, "python": platform.python_version()}
-    for name in _LIBRARIES.split():
+def installed(packages: str) -> dict[str, str]:
+    found = {}
+    for name in packages.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def versions() -> dict[str, str]:
+    ours = {"jaxrl-gpu": jaxrl_gpu.__version__, "python": platform.python_version()}
+    return ours | installed(_LIBRARIES)
+
+
+def record(config: Config, spec: Spec, config_file: Path | None) -> Record:
     names = [field.name for field in dataclasses.fields(config) if field.name != "run_dir"]
     return {
         "config": {name: records.encode(getattr(config, name)) for name in names},
@@ -66,7 +79,7 @@ def record(config: Config, spec: Spec, config_file: Path | None) -> Record:
         },
         "device": jax.local_devices()[0].device_kind,
         "physics_precision": PHYSICS_PRECISION,
-        "versions": versions,
+        "versions": versions(),
     }
 
 
@@ -74,6 +87,11 @@ def spec_of(saved: Record) -> Spec:
     spec = saved["spec"]
     obs, space = records.decode_shapes(spec["obs"]), records.decode_space(spec["action_space"])
     return Spec(obs, space, saved["config"]["num_envs"], spec["num_updates"])
+
+
+def members_of(saved: Record) -> list[population.Member]:
+    config = saved["config"]
+    return population.members_of(config["seed"], config["num_seeds"], config["sweep"])
 
 
 def decode(saved: Record, name: str, trust: bool) -> Any:
@@ -108,6 +126,7 @@ def check_resumable(saved: Record, now: Record, agent: Agent) -> None:
         return {
             "agent": own.pop("agent.$class"),
             **{k: config[k] for k in _FIXED if k in config},
+            "sweep": [[name, values] for name, values in config["sweep"].items()],  # in order
             **own,
         }
 
@@ -124,5 +143,5 @@ def check_resumable(saved: Record, now: Record, agent: Agent) -> None:
 def _unplaced(value: Any) -> Any:
     """A record with classes by name alone: a script's are in `__main__` only when it is run."""
     if isinstance(value, dict):
-        return {key: _unplaced(item) for key, item in value.items()}
+        return {key: _unplaced(item) for key, item in value.items() if key != "subprocesses"}
     return value.rpartition(":")[2] if isinstance(value, str) else value

@@ -42,10 +42,11 @@ def _parts(state: LoopState, totals: Totals) -> dict[str, Any]:
     }
 
 
-def items(state: LoopState, totals: Totals, save_replay: bool) -> dict[str, dict[str, Any]]:
-    parts = _parts(state, totals)
-    if not save_replay:
-        del parts["memory"]
+def items(
+    state: LoopState, totals: Totals, save_replay: bool, save_episodes: bool
+) -> dict[str, dict[str, Any]]:
+    left_out = {"memory": not save_replay, "episodes": not save_episodes}
+    parts = {item: part for item, part in _parts(state, totals).items() if not left_out.get(item)}
     return {
         item: {name: jax.random.key_data(a) if _is_key(a) else a for name, a in _flat(part).items()}
         for item, part in parts.items()
@@ -70,7 +71,7 @@ def read(checkpoint: Checkpoint, item: str, like: Any) -> Any:
     def fill(path: Any, leaf: Any) -> jax.Array:
         if not leaf.size:
             return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
-        array = jnp.asarray(arrays[_name(path)])
+        array = arrays[_name(path)] if leaf.sharding else jnp.asarray(arrays[_name(path)])
         return jax.random.wrap_key_data(array, impl=leaf.dtype._impl) if _is_key(leaf) else array
 
     return jax.tree.map_with_path(fill, like)
@@ -83,7 +84,10 @@ def interrupted(memory: Any) -> Any:
     def is_replay(node: Any) -> bool:
         return isinstance(node, Replay)
 
-    return jax.tree.map(lambda n: n.interrupt() if is_replay(n) else n, memory, is_leaf=is_replay)
+    def interrupt(replay: Replay) -> Replay:
+        return jax.vmap(interrupt)(replay) if replay.position.ndim else replay.interrupt()
+
+    return jax.tree.map(lambda n: interrupt(n) if is_replay(n) else n, memory, is_leaf=is_replay)
 
 
 _STARTS_AFRESH = {
@@ -92,14 +96,19 @@ _STARTS_AFRESH = {
 }
 
 
-def restore(checkpoint: Checkpoint, state: LoopState, totals: Totals) -> tuple[LoopState, Totals]:
+def restore(
+    checkpoint: Checkpoint, state: LoopState, totals: Totals, episodes: bool
+) -> tuple[LoopState, Totals]:
     """Overwrites a fresh state with all that the checkpoint holds, and uses the fresh one up."""
-    parts, restarted = _parts(state, totals), False
+    parts, restarted = _parts(state, totals), not episodes
+    if restarted:
+        warnings.warn("All is restored but the simulator, so the episodes restart.", stacklevel=2)
     if "memory" not in checkpoint.shapes and _flat(state.memory):
         warnings.warn("The checkpoint holds no replay buffer, so it fills again.", stacklevel=2)
     for item in checkpoint.shapes:
         like = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), parts[item]
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=getattr(a, "sharding", None)),
+            parts[item],
         )
         if item == "memory":  # there may be no room for two
             for leaf in jax.tree.leaves(parts[item]):

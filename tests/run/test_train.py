@@ -14,6 +14,8 @@ import pytest
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.run.directory import RunDirectory
+from jaxrl_gpu.run.loggers import Log
+from jaxrl_gpu.run.monitor import Monitor
 from jaxrl_gpu.run.session import Session
 from tests import probes
 from tests.commands import rows, untimed, weights
@@ -35,16 +37,13 @@ def test_the_budget_is_rounded_up_once(run):
 
 def test_steps_are_exact_past_32_bits():
     class Engine:
-        spec = jrl.agents.Spec(None, None, 2**20, 1000)
+        spec, longest_chunk = jrl.agents.Spec(None, None, 2**20, 1000), 1
+        config = jrl.Config(env=None, num_envs=2**20 + 1, log_every=0)
 
         def advance(self, state, totals, updates):
-            return state, totals, True
+            return state, totals, np.array([True])
 
-    class State:
-        updates = jnp.int32(300)
-
-    config = jrl.Config(env=None, num_envs=2**20 + 1, log_every=0)
-    session = Session(config, Engine(), State(), None, None, 0, [], jrl.run.session.Monitor(), None)
+    session = Session(Engine(), None, None, 300 * 16 * (2**20 + 1), None, 0, Log(Monitor()), None)
     session._advance(1)
     assert session.step == 301 * 16 * (2**20 + 1) > 2**32
 

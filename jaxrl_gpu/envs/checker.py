@@ -1,0 +1,95 @@
+"""`check_env`: finds the usual mistakes in a new environment."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_gpu.envs.agreement import check_fused
+from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.episodes import DIVERGED
+from jaxrl_gpu.envs.registry import make_pure
+from jaxrl_gpu.envs.trace import Traced
+from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.kernels import FuseWarning
+from jaxrl_gpu.spaces import Box
+from jaxrl_gpu.trees import where
+
+
+def check_env(env: Any, *, num_envs: int = 16, steps: int = 200, seed: int = 0) -> None:
+    """Plays random actions, and says what would go wrong in training.
+
+    Raises:
+        UsageError: `reset` and `step` disagree in structure, shape or dtype; Python branches on a
+            traced value; or a value is not finite.
+
+    Warns:
+        UserWarning: The actions are unbounded, no episode ends, or the functions are not pure.
+        FuseWarning: The step cannot be fused, or its kernel differs from XLA.
+    """
+    task, shape = make_pure(env), (whole("steps", steps), whole("num_envs", num_envs))
+    first, outcomes = _play(task, shape, seed)
+    _require_finite(f"{task.name}.reset gives an obs", jax.tree.map(lambda a: a[None], first))
+    _require_finite(f"{task.name}.step gives an outcome", outcomes)
+
+    def warn(text: str, category: type[Warning] = UserWarning) -> None:
+        warnings.warn(f"{task.name} {text}", category, stacklevel=3)
+
+    if isinstance(task.action_space, Box) and not task.action_space.bounded:
+        warn(
+            f"has unbounded actions, {task.action_space}. SAC needs finite bounds, and PPO does better."
+        )
+    if task.episode_length is None and not (outcomes.terminated | outcomes.truncated).any():
+        warn(f"has no episode_length, and no episode ended in {steps} steps. Set one.")
+    if not jax.tree.all(jax.tree.map(np.array_equal, (first, outcomes), _play(task, shape, seed))):
+        warn(
+            "gives other results when it is traced again. Python runs only once, so draw random "
+            "numbers from the key, and keep all that changes in the state."
+        )
+    try:
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            agreement = check_fused(dataclasses.replace(task, fuse=True), seed=seed)
+    except UsageError as error:
+        warn(str(error).removeprefix(f"{task.name} ") + " It will run through XLA.", FuseWarning)
+    else:
+        if not agreement:
+            warn(
+                f"will run through XLA: its kernel differs by {agreement.median:.1e}.", FuseWarning
+            )
+
+
+def _play(task: Task, shape: tuple[int, int], seed: int) -> Any:
+    """The first observations and the `[time, env]` outcomes, with no guard against NaN."""
+    traced = Traced(task)
+
+    def episodes(key: jax.Array) -> Any:
+        start, obs = traced.reset(key)
+
+        def step(state: Any, keys: jax.Array) -> Any:
+            state, outcome = traced.step(keys[0], state, task.action_space.sample(keys[1]))
+            return where(outcome.terminated | outcome.truncated, start, state), outcome
+
+        keys = jax.random.split(jax.random.fold_in(key, 2**20), (shape[0], 2))
+        return obs, jax.lax.scan(step, start, keys)[1]
+
+    keys = jax.random.split(jax.random.key(seed), shape[1])
+    return jax.device_get(jax.jit(jax.vmap(episodes, out_axes=(0, 1)))(keys))
+
+
+def _require_finite(subject: str, tree: Any) -> None:
+    found = []
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if len(places := np.argwhere(~(np.abs(leaf.astype(float)) < DIVERGED))):
+            time, _, *index = place = places[0].tolist()
+            name = jax.tree_util.keystr(path) + (str(index) if index else "")
+            found.append((time, f"{name} of {leaf[tuple(place)]}"))
+    if found:
+        time, what = min(found)
+        raise UsageError(
+            f"{subject}{what}{f' at step {time + 1}' if time else ''}. Look for a division by zero, "
+            "the root or logarithm of a negative number, or too long a time step."
+        )

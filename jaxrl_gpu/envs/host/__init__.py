@@ -1,0 +1,1 @@
+"""Simulators that are not written in JAX."""

@@ -1,0 +1,164 @@
+"""What a host simulator is, and the bookkeeping that makes a batch of them look like `Vectorize`."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_gpu.envs.episodes import DIVERGED, Episode, Transition
+from jaxrl_gpu.errors import TrainingError, UsageError
+from jaxrl_gpu.spaces import Space
+
+
+class SimulatorError(TrainingError):
+    """A simulator raised, or its process died."""
+
+
+class Step(NamedTuple):
+    """What a batch gave, in NumPy or JAX arrays that the simulator will not change later.
+
+    Attributes:
+        obs: The observation to act on next.
+        next_obs: The observation that the action led to.
+        length: How many of the simulator's own steps that took: 0 for a step that only reset it.
+        known: False where `next_obs` is needed and the simulator did not give it.
+    """
+
+    obs: Any
+    next_obs: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    length: Any = 1
+    known: Any = True
+
+
+class Simulator(abc.ABC):
+    """A batch of environments that reset themselves."""
+
+    @abc.abstractmethod
+    def reset(self, seeds: list[int]) -> Any:
+        """The first observations, given a seed for each environment."""
+
+    @abc.abstractmethod
+    def step(self, action: jax.Array) -> Step: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what the simulator holds."""
+
+
+@dataclass(frozen=True, eq=False)
+class HostTask:
+    """What `make` returns for a simulator on the host.
+
+    Attributes:
+        open: `open(task, num_envs)` builds a batch.
+        built: A batch that the user built, of which there is only that one.
+    """
+
+    name: str
+    open: Callable[[HostTask, int], Simulator] = field(repr=False)
+    obs_shape: Any
+    action_space: Space
+    episode_length: int | None = None
+    action_repeat: int = 1
+    fuse: bool = field(default=True, repr=False)
+    built: Any = field(default=None, repr=False)
+    source: Any = field(default=None, repr=False)
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def num_envs(self) -> int | None:
+        return None if self.built is None else getattr(self.built, "unwrapped", self.built).num_envs
+
+    def check(self, num_envs: int) -> None:
+        if self.num_envs not in (None, num_envs):
+            raise UsageError(f"num_envs is {num_envs}, but {self.name} has {self.num_envs}.")
+        if self.num_envs is not None and (self.episode_length or self.action_repeat > 1):
+            raise UsageError(
+                f"{self.name} is already built, so set its time limit and action repeat in it."
+            )
+
+
+class HostVectorize:
+    """The interface of `Vectorize` over a simulator. Its state is the episodes' sums.
+
+    Keys are given as their data, in NumPy. The simulator is built by the first `reset`.
+    """
+
+    restorable = False
+
+    def __init__(self, task: HostTask, num_envs: int) -> None:
+        task.check(num_envs)
+        self.env, self.num_envs, self.path = task, num_envs, "simulator on the host"
+        self.obs_shape, self.action_space = task.obs_shape, task.action_space
+        self._simulator: Simulator | None = None
+
+    def reset(self, key: np.ndarray) -> tuple[Episode, Any]:
+        # Simulators count on from one seed, so that seeds 0 and 1 would share all streams but one.
+        seeds = np.random.SeedSequence(key.tolist()).generate_state(self.num_envs) >> 1
+        with self._blamed():
+            self._simulator = self._simulator or self.env.open(self.env, self.num_envs)
+            obs = self._simulator.reset(seeds.tolist())
+        zeros = np.zeros(self.num_envs, np.int32)
+        return Episode(zeros.astype(np.float32), zeros, {}), _sound(jnp, obs)[1]
+
+    def step(self, key: np.ndarray, episode: Episode, action: Any) -> tuple[Episode, Transition]:
+        assert self._simulator is not None
+        with self._blamed():
+            step = self._simulator.step(action)
+        if isinstance(step.reward, np.ndarray):
+            return _account(np, episode, step)
+        return _account_on_device(episode, step)
+
+    def close(self) -> None:
+        simulator, self._simulator = self._simulator, None
+        if simulator is not None:
+            with contextlib.suppress(Exception):
+                simulator.close()
+
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError) as error:
+            raise SimulatorError(f"A worker process of {self.env.name} died.") from error
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".rstrip(".")
+            raise SimulatorError(f"The simulator {self.env.name} raised {cause}.") from error
+
+
+def _sound(xp: Any, tree: Any) -> tuple[Any, Any]:
+    """Which rows are finite, and `tree` with zeros for what is not."""
+    leaves, structure = jax.tree.flatten(tree)
+    sound = xp.ones(len(leaves[0]), bool)
+    for k, leaf in enumerate(leaves):
+        if leaf.dtype.kind == "f":
+            fine = abs(leaf) < DIVERGED
+            if xp is not np or not fine.all():
+                sound = sound & fine.reshape(len(leaf), -1).all(1)
+                leaves[k] = xp.where(fine, leaf, 0)
+    return sound, structure.unflatten(leaves)
+
+
+def _account(xp: Any, episode: Episode, step: Step) -> tuple[Episode, Transition]:
+    sound, (next_obs, reward) = _sound(xp, (step.next_obs, step.reward))
+    obs = next_obs if step.obs is step.next_obs else _sound(xp, step.obs)[1]
+    valid = sound & step.known & (step.length > 0)
+    terminated = step.terminated & valid
+    truncated = (step.truncated | ~valid) & ~terminated
+    sums = Episode(episode.reward + reward, episode.length + step.length, {})
+    going = ~(terminated | truncated)
+    transition = Transition(obs, next_obs, reward, terminated, truncated, valid, sums, ~sound)
+    return Episode(sums.reward * going, sums.length * going, {}), transition
+
+
+_account_on_device = jax.jit(functools.partial(_account, jnp))

@@ -1,0 +1,81 @@
+"""Writes a graph as an ONNX model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from jaxrl_gpu.export.graph import BATCH, Graph, Node, Port, Value
+
+_OPSET, _IR_VERSION = 18, 8
+
+
+def build(graph: Graph) -> Any:
+    nodes, constants = [], []
+    names: dict[Any, str] = {port.value: port.name for port in graph.inputs}
+
+    def name_of(value: Value) -> str:
+        if isinstance(value, str):
+            return names.get(value, f"/{value}")
+        constants.append(numpy_helper.from_array(value, f"/c{len(constants)}"))
+        return constants[-1].name
+
+    def add(op: str, inputs: list[Value], name: str, **attributes: Any) -> str:
+        nodes.append(
+            helper.make_node(op, list(map(name_of, inputs)), [name_of(name)], **attributes)
+        )
+        return name
+
+    def operands(node: Node) -> tuple[list[Value], dict[str, Any]]:
+        """ONNX takes most sizes as inputs, not attributes."""
+        op, inputs, given = node.op, list(node.inputs), node.attributes
+        if op == "Expand":
+            rows = add("Shape", [graph.inputs[0].value], f"{node.name}.rows", end=1)
+            sizes: list[Value] = [
+                rows if n == BATCH else np.array([n], np.int64) for n in given["shape"]
+            ]
+            return [*inputs, add("Concat", sizes, f"{node.name}.shape", axis=0)], {}
+        if op == "Reshape":
+            return [*inputs, np.array(given["shape"], np.int64)], {}
+        if op == "Slice":
+            return inputs + [
+                np.array([given[k]], np.int64) for k in ("start", "stop", "axis", "step")
+            ], {}
+        if op == "Pad":
+            return [inputs[0], np.array(given["padding"], np.int64).T.ravel(), inputs[1]], {}
+        if op.startswith("Reduce"):
+            return [*inputs, np.array(given["axes"], np.int64)], {
+                "keepdims": 0,
+                "noop_with_empty_axes": 1,
+            }
+        if op == "Cast":
+            return inputs, {"to": _type(given["to"])}
+        return inputs, given | ({"keepdims": 0} if op == "ArgMax" else {})
+
+    for node in graph.nodes:
+        inputs, attributes = operands(node)
+        add(node.op, inputs, node.name, **attributes)
+    for port in graph.outputs:
+        nodes.append(helper.make_node("Identity", [name_of(port.value)], [port.name]))
+    ports = [list(map(_describe, side)) for side in (graph.inputs, graph.outputs)]
+    model = helper.make_model(
+        helper.make_graph(nodes, "policy", ports[0], ports[1], constants),
+        producer_name="jaxrl-gpu",
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+    )
+    onnx.checker.check_model(model, full_check=True)
+    return model
+
+
+def _type(dtype: Any) -> int:
+    if dtype == "bfloat16":
+        return onnx.TensorProto.BFLOAT16
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _describe(port: Port) -> Any:
+    return helper.make_tensor_value_info(port.name, _type(port.dtype), ["batch", *port.shape])

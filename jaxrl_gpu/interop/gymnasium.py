@@ -1,0 +1,204 @@
+"""Our environments behind Gymnasium's interfaces."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_gpu.envs import Transition, make
+from jaxrl_gpu.envs.base import can_render
+from jaxrl_gpu.envs.loading import require
+from jaxrl_gpu.errors import UsageError, choose
+from jaxrl_gpu.interop.stepper import Stepper
+from jaxrl_gpu.spaces import Discrete, Space
+from jaxrl_gpu.trees import children
+
+gymnasium = require("gymnasium", "gymnasium")
+spaces, _Mode = gymnasium.spaces, gymnasium.vector.AutoresetMode
+
+
+def observation_space(shape: Any) -> Any:
+    if isinstance(shape, jax.ShapeDtypeStruct):
+        if shape.dtype == bool:
+            return spaces.Box(0, 1, shape.shape, bool)
+        whole = shape.dtype.kind in "iu"
+        low, high = (
+            (np.iinfo(shape.dtype).min, np.iinfo(shape.dtype).max) if whole else (-np.inf, np.inf)
+        )
+        return spaces.Box(low, high, shape.shape, shape.dtype)
+    parts = plain(shape, observation_space)
+    return spaces.Dict(parts) if isinstance(parts, dict) else spaces.Tuple(parts)
+
+
+def action_space(space: Space) -> Any:
+    return (
+        spaces.Discrete(space.n)
+        if isinstance(space, Discrete)
+        else spaces.Box(space.low, space.high)
+    )
+
+
+def plain(obs: Any, convert: Any) -> Any:
+    """`obs` in dicts and tuples, which are all that Gymnasium knows, with `convert` on its arrays."""
+    if hasattr(obs, "dtype"):
+        return convert(obs)
+    if type(obs) in (tuple, list):
+        return tuple(plain(part, convert) for part in obs)
+    parts = obs if isinstance(obs, Mapping) else children(obs)[0]
+    return {name: plain(part, convert) for name, part in parts.items()}
+
+
+def metadata(stepper: Stepper, render_mode: str | None) -> dict[str, Any]:
+    task = stepper.task
+    modes = ["rgb_array"] if can_render(task.env) else []
+    if render_mode not in (None, *modes):
+        raise UsageError(
+            f"The render_mode of {task.name} must be one of {[None, *modes]}, not {render_mode!r}."
+        )
+    return {"render_modes": modes, "render_fps": max(round(1 / (task.dt * task.action_repeat)), 1)}
+
+
+def _first_row(array: Any) -> Any:
+    return array[0, ...].copy()
+
+
+class GymnasiumEnv(gymnasium.Env):  # type: ignore[name-defined]
+    """One environment. The last step of an episode has the sums of its metrics in `info`.
+
+    Args:
+        env: Anything that `make` takes, with `options` for it.
+        device: Where it steps. None: JAX's default device.
+        jax_arrays: Observations are JAX arrays on that device, not NumPy's.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        device: Any = "cpu",
+        jax_arrays: bool = False,
+        render_mode: str | None = None,
+        **options: Any,
+    ) -> None:
+        self._stepper = stepper = Stepper(
+            make(env, **options), 1, "Disabled", device, not jax_arrays
+        )
+        self.metadata, self.render_mode = metadata(stepper, render_mode), render_mode
+        self.observation_space = observation_space(stepper.envs.obs_shape)
+        self.action_space = action_space(stepper.envs.action_space)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return plain(self._stepper.reset([self.np_random]), _first_row), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        t = self._stepper.step(action[None] if hasattr(action, "shape") else [action])
+        terminated, truncated, info = t.terminated.item(), t.truncated.item(), {}
+        if terminated or truncated:
+            info = {name: total.item() for name, total in ending(t).items()}
+        return plain(t.obs, _first_row), t.reward.item(), terminated, truncated, info
+
+    def render(self) -> np.ndarray | None:
+        return self._stepper.frames()[0] if self.render_mode else None
+
+
+def ending(transition: Transition) -> dict[str, Any]:
+    sums = {f"episode/{name}": total for name, total in transition.episode.metrics.items()}
+    return {"diverged": transition.diverged, **sums}
+
+
+class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[name-defined]
+    """A batch of environments.
+
+    Args:
+        env: Anything that `make` takes, with `options` for it.
+        autoreset_mode: An `AutoresetMode`, or "next_step", "same_step" or "disabled".
+        device: Where it steps. None: the CPU for one environment, else JAX's default device.
+        jax_arrays: Results are JAX arrays on that device. In same-step mode, `info["final_obs"]`
+            is then a whole batch in every step, so that nothing waits for the device.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "autoreset_mode": _Mode.NEXT_STEP}
+
+    def __init__(
+        self,
+        env: Any,
+        num_envs: int,
+        *,
+        autoreset_mode: Any = "next_step",
+        device: Any = None,
+        jax_arrays: bool = False,
+        render_mode: str | None = None,
+        **options: Any,
+    ) -> None:
+        given = getattr(autoreset_mode, "value", autoreset_mode)
+        mode: Any = choose("autoreset_mode", given, [each.value for each in _Mode])
+        device = "cpu" if device is None and num_envs == 1 else device
+        self._stepper = stepper = Stepper(
+            make(env, **options), num_envs, mode, device, not jax_arrays
+        )
+        self.metadata = metadata(stepper, render_mode) | {"autoreset_mode": _Mode(mode)}
+        self.num_envs, self.render_mode, self._on_host = (
+            stepper.num_envs,
+            render_mode,
+            not jax_arrays,
+        )
+        self.single_observation_space = observation_space(stepper.envs.obs_shape)
+        self.single_action_space = action_space(stepper.envs.action_space)
+        batch = gymnasium.vector.utils.batch_space
+        self.observation_space = batch(self.single_observation_space, self.num_envs)
+        self.action_space = batch(self.single_action_space, self.num_envs)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """`seed` is one for the batch or one for each. `options={"reset_mask": ...}` resets some."""
+        if np.ndim(seed) and len(seed) != self.num_envs:
+            raise UsageError(f"There are {len(seed)} seeds for {self.num_envs} environments.")
+        super().reset(seed=None if seed is None or np.ndim(seed) else int(seed))
+        random = list(map(np.random.default_rng, seed)) if np.ndim(seed) else [self.np_random]
+        if np.ndim(seed):
+            self.np_random = random[0]
+        return plain(self._stepper.reset(random, (options or {}).get("reset_mask")), self._give), {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        t, give = self._stepper.step(actions), self._give
+        return (
+            plain(t.obs, give),
+            give(t.reward),
+            give(t.terminated),
+            give(t.truncated),
+            self._info(t),
+        )
+
+    def render(self) -> tuple[np.ndarray, ...] | None:
+        return tuple(self._stepper.frames()) if self.render_mode else None
+
+    def _give(self, array: Any) -> Any:
+        return array.copy() if self._on_host else array
+
+    def _info(self, t: Transition) -> dict[str, Any]:
+        same_step = self.metadata["autoreset_mode"] == _Mode.SAME_STEP
+        if not self._on_host:
+            final = {"final_obs": plain(t.next_obs, self._give)} if same_step else {}
+            return {name: self._give(values) for name, values in ending(t).items()} | final
+        if not (done := t.done).any():
+            return {}
+        info = {
+            name: np.where(done, values, values.dtype.type(0)) for name, values in ending(t).items()
+        }
+        info |= {f"_{name}": done.copy() for name in info}
+        if not same_step:
+            return info
+        last = np.full(self.num_envs, None, object)
+        for row in np.flatnonzero(done):
+            last[row] = plain(t.next_obs, lambda a, row=row: a[row, ...].copy())
+        return {
+            "final_obs": last,
+            "_final_obs": done,
+            "final_info": info,
+            "_final_info": done.copy(),
+        }

@@ -1,0 +1,234 @@
+"""The engine for environments outside the agent's program: a Python loop builds the same rollout."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_gpu import loop
+from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.envs import Transition, Vectorize
+from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.host.base import HostTask, HostVectorize
+from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.evaluation import ENDLESS, Evaluation
+from jaxrl_gpu.loop import LoopState, Totals
+from jaxrl_gpu.policy import Policy
+from jaxrl_gpu.run import devices, programs
+from jaxrl_gpu.run.config import Config
+from jaxrl_gpu.run.engine import Engine
+from jaxrl_gpu.trees import all_finite, where
+
+_MOST_EVALUATION_ENVS = 16
+
+
+class _Elsewhere:
+    """JAX environments on a device of their own, behind the interface of `HostVectorize`."""
+
+    restorable = True
+
+    def __init__(self, task: Task, num_envs: int, device: Any) -> None:
+        self._envs, self._device, self.num_envs = Vectorize(task, num_envs), device, num_envs
+        self.obs_shape, self.action_space = self._envs.obs_shape, task.action_space
+        self._reset, self._step = jax.jit(self._envs.reset), jax.jit(self._envs.step)
+
+    @property
+    def path(self) -> str:
+        with jax.default_device(self._device):
+            return f"{self._envs.path}, on {self._device} beside the agent"
+
+    def reset(self, key: np.ndarray) -> tuple[Any, Any]:
+        with jax.default_device(self._device):
+            state, obs = self._reset(jax.device_put(key, self._device))
+        return state, jax.device_get(obs)
+
+    def step(self, key: np.ndarray, state: Any, action: jax.Array) -> tuple[Any, Transition]:
+        with jax.default_device(self._device):
+            state, transition = self._step(key, state, np.asarray(action))
+        return state, jax.tree.map(np.asarray, transition)
+
+    def close(self) -> None:
+        pass
+
+
+def _act(
+    tree: Any, explore: bool, leaves: list[Any], key: Any, carry: Any, obs: Any, done: Any
+) -> Any:
+    """The policy comes as flat leaves, which cost less to pass than its tree does."""
+    policy: Policy = tree.unflatten(leaves)
+    carry = where(done, policy.agent.initial_carry(len(done)), carry)
+    key = jax.random.wrap_key_data(key)
+    carry, action, extras = policy.agent.act(policy.state, key, carry, obs, explore)
+    return carry, action, extras, loop.for_environment(policy.spec, action)
+
+
+def _keys(agent: Agent, key: jax.Array, updates: jax.Array) -> jax.Array:
+    return jax.random.key_data(loop.update_keys(agent, key, updates))
+
+
+def _learn(
+    agent: Agent, state: LoopState, totals: Totals | None, key: Any, steps: Any, carry: Any
+) -> Any:
+    """Also gives the next update's keys."""
+    rollout, transitions = loop.rollout_row(*steps), steps[-1]
+    added = jax.vmap(loop.episode_totals)(transitions)
+    state, added = loop.learn(agent, state, jax.random.wrap_key_data(key), rollout, added)
+    carry = where(transitions.done[-1], agent.initial_carry(state.spec.num_envs), carry)
+    totals = added if totals is None else jax.tree.map(jnp.add, totals, added)
+    keys = _keys(agent, state.key, state.updates)
+    return state._replace(carry=carry), totals, all_finite(state.agent), keys
+
+
+def _stack(*rows: Any) -> Any:
+    on_host = isinstance(rows[0], np.ndarray) or rows[0].device.platform == "cpu"
+    return np.array([np.asarray(row) for row in rows]) if on_host else jnp.stack(rows)
+
+
+class Collector(Engine):
+    """Acts and learns on the default device, and steps the environments in between."""
+
+    longest_chunk = 1  # so that a simulator's failure leaves a state to save
+
+    def __init__(self, config: Config, task: Task | HostTask, num_updates: int) -> None:
+        several = {
+            "num_seeds": config.num_seeds > 1,
+            "sweep": any(len(values) > 1 for values in config.sweep.values()),
+            "num_devices": (config.num_devices or 1) > 1 or jax.process_count() > 1,
+        }
+        for name in filter(several.__getitem__, several):
+            cause = (
+                f"{task.name} runs on the host"
+                if isinstance(task, HostTask)
+                else "env_device is set"
+            )
+            raise UsageError(
+                f"{name} needs the environments inside the agent's program, but {cause}."
+            )
+        episodes = config.eval_episodes
+        self._envs: Any
+        self._eval_envs: Any
+        if isinstance(task, HostTask):
+            if config.env_device is not None:
+                raise UsageError(f"env_device is for JAX environments, and {task.name} is none.")
+            if task.num_envs is not None and config.eval_every:
+                raise UsageError(
+                    f"There is only one {task.name}, so evaluating would disturb training. Set "
+                    "eval_every to 0."
+                )
+            self._envs = HostVectorize(task, config.num_envs)
+            self._eval_envs = evaluation_envs(task, episodes, config.num_envs)
+        else:
+            device = devices.find(config.env_device)
+            self._envs, self._eval_envs = (
+                _Elsewhere(task, n, device) for n in (config.num_envs, episodes)
+            )
+        super().__init__(
+            config, Spec(self._envs.obs_shape, task.action_space, config.num_envs, num_updates)
+        )
+        self.restorable, self._keys = self._envs.restorable, None
+        self._place = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        self._agent = jax.device_put(self._agent, self._place)
+        self._act = jax.jit(_act, static_argnums=(0, 1), compiler_options=self._options)
+        self._learn = jax.jit(_learn, donate_argnums=1, compiler_options=self._options)
+
+    @property
+    def path(self) -> str:
+        return self._envs.path
+
+    def start(self, step: int) -> LoopState:
+        def init(agent: Agent, seed: jax.Array) -> tuple[LoopState, jax.Array]:
+            state, key = loop.init_agent(agent, self.spec, jax.random.key(seed))
+            return state, jax.random.key_data(key)
+
+        state, key = jax.jit(init, out_shardings=self._place)(self._agent, self._seed)
+        # A simulator that restarts must not play the run's first episodes again.
+        key = np.asarray(key) if self.restorable else np.append(key, np.uint32(divmod(step, 2**32)))
+        envs, obs = self._envs.reset(key)
+        state = state._replace(envs=envs, obs=obs)
+        self._totals = jax.eval_shape(self._dry_run, state)
+        return state
+
+    def _dry_run(self, state: LoopState) -> Totals:
+        """The totals of an update on blank steps, for their shapes."""
+        key, size = jnp.zeros(2, jnp.uint32), self.spec.num_envs
+        leaves, tree = jax.tree.flatten(state.policy(self._agent))
+        flag, episode = jnp.zeros(size, bool), getattr(state.envs, "episode", state.envs)
+        carry, action, extras, _ = _act(tree, True, leaves, key, state.carry, state.obs, flag)
+        transition = Transition(
+            state.obs, state.obs, episode.reward, flag, flag, flag, episode, flag
+        )
+        length = self.config.agent.rollout_length
+        steps = jax.tree.map(
+            lambda a: jnp.broadcast_to(a, (length, *a.shape)),
+            (state.obs, action, extras, transition),
+        )
+        return _learn(self._agent, state, None, key, steps, carry)[1]
+
+    def advance(
+        self, state: LoopState, totals: Totals, updates: int
+    ) -> tuple[LoopState, Totals, np.ndarray]:
+        keys = np.asarray(
+            _keys(self._agent, state.key, state.updates) if self._keys is None else self._keys
+        )
+        leaves, tree = jax.tree.flatten(state.policy(self._agent))
+        act = functools.partial(self._act, tree, True, leaves)
+        envs, obs, carry, done = (
+            state.envs,
+            state.obs,
+            state.carry,
+            np.zeros(self.spec.num_envs, bool),
+        )
+        obs, rows = jax.device_get(obs) if self.restorable else obs, []
+        for act_key, step_key in keys[1:].reshape(-1, 2, 2):
+            carry, action, extras, sent = act(act_key, carry, obs, done)
+            envs, transition = self._envs.step(step_key, envs, sent)
+            rows.append((obs, action, extras, transition._replace(obs=None)))
+            obs, done = transition.obs, transition.done
+        steps, state = jax.tree.map(_stack, *rows), state._replace(envs=None, obs=None)
+        state, totals, finite, self._keys = self._learn(
+            self._agent, state, totals, keys[0], steps, carry
+        )
+        return state._replace(envs=envs, obs=obs), totals, np.atleast_1d(finite)
+
+    def evaluate(self, state: LoopState) -> Evaluation:
+        key = programs.evaluation_key(self._seed, state.updates)
+        return play(state.policy(self._agent), self._eval_envs, key, self.config.eval_episodes)
+
+    def close(self) -> None:
+        self._envs.close()
+        self._eval_envs.close()
+
+
+def evaluation_envs(
+    task: HostTask, episodes: int, most: int = _MOST_EVALUATION_ENVS
+) -> HostVectorize:
+    sizes = [n for n in range(1, min(most, _MOST_EVALUATION_ENVS) + 1) if episodes % n == 0]
+    return HostVectorize(task, task.num_envs or sizes[-1])
+
+
+_evaluating = jax.jit(_act, static_argnums=(0, 1))
+
+
+def play(policy: Policy, envs: Any, key: jax.Array, episodes: int) -> Evaluation:
+    """`evaluate`, for environments that Python steps. Each plays its share of the `episodes`."""
+    size, quota = envs.num_envs, -(-episodes // envs.num_envs)
+    data, (leaves, tree) = np.asarray(jax.random.key_data(key)), jax.tree.flatten(policy)
+    random, found = np.random.default_rng(data), []
+    (state, obs), carry = envs.reset(data), policy.agent.initial_carry(size)
+    played, done, left = np.zeros(size, int), np.zeros(size, bool), quota * ENDLESS
+    while (played < quota).any():
+        carry, _, _, action = _evaluating(tree, False, leaves, data, carry, obs, done)
+        state, transition = envs.step(
+            random.integers(2**32, size=2, dtype=np.uint32), state, action
+        )
+        obs, done, left = transition.obs, transition.done, left - 1
+        ended = np.asarray(transition.completed | transition.diverged) | (left <= 0)
+        if (ended := ended & (played < quota)).any():
+            results = Evaluation(*transition.episode, ~transition.diverged)
+            found.append(jax.tree.map(lambda a, rows=ended: np.asarray(a)[rows], results))
+            played += ended
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
