@@ -156,3 +156,32 @@ def untrained(agent, envs):
     """The agent's first policy for `envs`."""
     spec = Spec(envs.obs_shape, envs.action_space, envs.num_envs, num_updates=1)
     return Policy(agent, jax.jit(type(agent).init)(agent, jax.random.key(0), spec)[0], spec)
+
+
+class Recall(Env):
+    """Shows one of two cues, then nothing for four steps, and pays 1 for naming it in the last."""
+
+    action_space = Discrete(2)
+
+    def reset(self, key):
+        cue = jax.random.randint(key, (), 0, 2)
+        return (cue, 0), jnp.array([2.0 * cue - 1, 0])
+
+    def step(self, key, state, action):
+        cue, time = state[0], state[1] + 1
+        obs = jnp.array([0.0, time == 4])
+        return (cue, time), Outcome(obs, (time == 5) & (action == cue), time == 5)
+
+
+class Spot(Env):
+    """One step: a bright pixel in a uint8 image. Pays for an action of the sign of its side."""
+
+    action_space = Box(-1.0, 1.0, (1,))
+
+    def reset(self, key):
+        row, column = jax.random.randint(key, (2,), 0, 6)
+        image = jnp.zeros((6, 6, 1), jnp.uint8).at[row, column].set(255)
+        return column, {"image": image, "speed": jnp.ones(2)}
+
+    def step(self, key, column, action):
+        return column, Outcome(self.reset(key)[1], jnp.sign(column - 2.5) * action[0], True)

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxrl_gpu import Discrete, Policy, UsageError
+from jaxrl_gpu import Box, Policy, UsageError
 from jaxrl_gpu.agents import PPO, Spec
-from tests.probes import Echo, Fixed, Noise, Remembering, batch, untrained
+from tests.probes import Echo, Noise, Remembering, batch, untrained
 
 
 @pytest.fixture(scope="module")
 def policy():
-    return untrained(PPO(hidden_sizes=(8,)), batch(Echo, 2))
+    return untrained(PPO(hidden_sizes=()), batch(Echo, 2))
 
 
 def test_actions_are_in_the_environments_units_and_within_its_bounds(policy):
@@ -50,14 +50,20 @@ def test_an_observation_of_the_wrong_kind_is_refused(policy, obs):
         policy(obs)
 
 
-def test_a_dict_observation_needs_every_key_and_one_batch_shape():
+def test_a_dict_observation_needs_the_entries_that_the_actor_reads_and_one_batch_shape():
     like = {"a": jax.ShapeDtypeStruct((), np.float32), "b": jax.ShapeDtypeStruct((2,), np.int32)}
-    spec = Spec(like, Discrete(2), 1, 1)
-    policy = Policy(Fixed(action=1.0), {"spec": spec}, spec)
-    assert_array_equal(policy({"a": [0, 0, 0], "b": np.zeros((3, 2))}), [1, 1, 1])
-    for obs in {"a": 0}, {"a": [0, 0, 0], "b": [0, 0]}:
+    spec, agent = (
+        Spec(like | {"privileged_state": like["a"]}, Box(-1, 1, (1,)), 1, 1),
+        PPO(hidden_sizes=()),
+    )
+    policy, obs = (
+        Policy(agent, agent.init(jax.random.key(0), spec)[0], spec),
+        {"a": [1, 2], "b": np.eye(2)},
+    )
+    assert_array_equal(policy(obs), policy(obs | {"privileged_state": [5, 6]}))
+    for wrong in {"a": 0}, {"a": [0, 0, 0], "b": [0, 0]}, obs | {"c": 0}:
         with pytest.raises(UsageError, match="observation"):
-            policy(obs)
+            policy(wrong)
 
 
 def test_a_recurrent_policy_is_stepped_with_its_carry():

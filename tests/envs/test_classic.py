@@ -6,10 +6,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxrl_gpu import Vectorize, make
+from jaxrl_gpu.envs import classic
 from tests.probes import play
 
 
-def follow(name, actions, to_state):
+def follow(name, actions, to_state, tolerance=1e-5):
     """Plays ours, checks every step against Gymnasium's, and returns what was played."""
     first, steps = play(Vectorize(make(f"classic/{name}"), actions.shape[1]), actions)
     before = np.concatenate([first[None], steps.obs[:-1]])
@@ -21,7 +22,7 @@ def follow(name, actions, to_state):
         obs, reward, terminated, _, _ = theirs.step(actions[at])
         expected.append([*obs, reward, terminated])
     found = np.dstack([steps.next_obs, steps.reward, steps.terminated])
-    assert_allclose(found.reshape(len(expected), -1), expected, rtol=1e-5, atol=1e-5)
+    assert_allclose(found.reshape(len(expected), -1), expected, rtol=tolerance, atol=tolerance)
     return steps
 
 
@@ -46,14 +47,33 @@ def test_pendulum_steps_as_gymnasiums_does():
     assert set(np.nonzero(steps.truncated)[0]) == {199}
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_acrobot_steps_as_gymnasiums_does():
+    # Pushing the way the first link swings pumps energy in, until episodes end.
+    actions = (np.sin(np.arange(300)[:, None] * np.linspace(0.4, 1.4, 8)) > 0) * 2
+    actions[::7] = 1
+
+    def to_state(obs):
+        return np.array([np.arctan2(obs[1], obs[0]), np.arctan2(obs[3], obs[2]), *obs[4:]])
+
+    assert follow("Acrobot-v1", actions, to_state, 1e-4).terminated.any()
+
+
+@pytest.mark.parametrize("name", ["MountainCar-v0", "MountainCarContinuous-v0"])
+def test_the_mountain_cars_step_as_gymnasiums_do(name):
+    push = np.sign(np.sin(np.arange(400)[:, None] * np.linspace(0.06, 0.09, 8)))
+    actions = 1.5 * push[..., None] if "Continuous" in name else np.int32(push + 1)
+    steps = follow(name, actions, lambda obs: obs)
+    assert steps.terminated.any() and steps.next_obs[..., 0].min() == np.float32(-1.2)
+
+
+@pytest.mark.parametrize("name", classic.names())
 def test_limits_actions_and_starts_are_gymnasiums(name):
     ours, theirs = make(f"classic/{name}"), gymnasium.make(name)
     assert ours.episode_length == theirs.spec.max_episode_steps
-    for bound in ("n",) if name == "CartPole-v1" else ("low", "high"):
+    for bound in ("n",) if hasattr(theirs.action_space, "n") else ("low", "high"):
         assert getattr(ours.action_space, bound) == getattr(theirs.action_space, bound)
     theirs.reset(seed=0)
     expected = np.array([theirs.reset()[0] for _ in range(4000)])
     found = play(Vectorize(ours, 4000), 1)[0]
     quantiles = [np.quantile(obs, [0, 0.25, 0.5, 0.75, 1], axis=0) for obs in (found, expected)]
-    assert_allclose(*quantiles, atol=0.1 * expected.max())
+    assert_allclose(*quantiles, atol=0.1 * np.ptp(expected, axis=0).max())

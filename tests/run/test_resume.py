@@ -18,7 +18,9 @@ from tests.commands import here, rows, saved_arrays, untimed, weights
 
 AGENT = SAC(hidden_sizes=(8,), batch_size=8, buffer_size=300, warmup_steps=16, n_steps=2)
 ENV = jrl.make("classic/Pendulum-v1", episode_length=7)
-SIZES = dict(total_steps=400, num_envs=4, eval_episodes=4, log_every=40, eval_every=80, report=False)
+SIZES = dict(
+    total_steps=400, num_envs=4, eval_episodes=4, log_every=40, eval_every=80, report=False
+)
 
 
 def stop_at(step):

@@ -1,0 +1,124 @@
+"""A user's own environments: `check_env`, the MJX base class and the two examples."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_gpu as jrl
+from envs.pup import Pup
+from envs.rocket_landing import RocketLanding
+from jaxrl_gpu.envs.mjx import MjxEnv
+from tests.commands import ROOT, elsewhere, here, rows
+
+
+def having(step, space=jrl.Box(-1.0, 1.0, (1,)), limit=10):  # noqa: B008
+    class Mine(jrl.Env):
+        action_space, episode_length = space, limit
+
+        def reset(self, key):
+            return jnp.ones(2), jnp.ones(2)
+
+        def step(self, key, state, action):
+            state = step(state)
+            return state, jrl.Outcome(state, 0.0)
+
+    return Mine()
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda s: s.astype(int), r"state is float32\[2\] after reset but int32\[2\]"),
+        (lambda s: {"x": s}, "after reset but missing"),
+        (lambda s: s if s[0] > 0 else -s, r"traced value.*test_own.py, line \d+"),
+        (lambda s: s.at[1].set(jnp.log(s[1] + 0.5)), r"obs\[1\] of nan at step 4"),
+    ],
+)
+def test_mistakes_are_named(step, message):
+    with pytest.raises(jrl.UsageError, match=message):
+        jrl.check_env(having(step), steps=10)
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (having(jnp.sin, space=jrl.Box(0, np.inf, (1,))), "unbounded actions"),
+        (having(jnp.sin, limit=None), "no episode ended"),
+        (having(lambda s: s * np.random.rand()), "draw random numbers from the key"),
+        (having(lambda s: jnp.fft.fft(s).real / 2), "cannot be fused because .*complex64"),
+    ],
+)
+def test_hazards_get_a_warning(env, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        jrl.check_env(env, steps=10)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("env", [RocketLanding, pytest.param(Pup, marks=pytest.mark.slow)])
+def test_the_examples_pass_without_a_warning(env):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert jrl.check_env(env, steps=50) is None
+
+
+@pytest.mark.slow
+def test_the_rocket_learns_to_land(tmp_path):
+    status, _, err = elsewhere(
+        "--config", ROOT / "configs/rocket_landing_ppo.py", "--run-dir", tmp_path
+    )
+    assert (status, err) == (0, "")
+    assert rows(tmp_path)[-1]["eval/metrics/landed"] >= 0.9
+
+
+PUCK = """<mujoco><!-- é --><option timestep="0.01"/><worldbody><geom type="plane" size="0 0 1"/>
+<body pos="0 0 1"><joint name="x" type="slide" axis="1 0 0"/>
+<geom size=".1" mass="2" contype="0" conaffinity="0"/>
+</body></worldbody><actuator><motor joint="x" ctrlrange="-4 4"/></actuator></mujoco>"""
+
+
+class Puck(MjxEnv):
+    def observe(self, data):
+        return data.qvel
+
+    def reward(self, data, action):
+        return data.qpos[0]
+
+
+def test_mass_and_friction_are_drawn_for_each_episode(tmp_path):
+    path = tmp_path / "my pück.xml"
+    path.write_bytes(PUCK.replace("\n", "\r\n").encode("utf-8-sig"))
+    puck = Puck(path, substeps=10, mass_range=(0.5, 2), friction_range=(0.1, 0.2), start_noise=0)
+    assert puck.action_space == jrl.Box([-4], [4])
+    envs = jrl.Vectorize(jrl.make(puck, episode_length=1), 8)
+    state, masses = envs.reset(jax.random.key(0))[0], []
+    for k in (1, 2):
+        state, transition = envs.step(jax.random.key(k), state, np.full((8, 1), 4.0))
+        masses += (4 * 0.1 / transition.next_obs[:, 0]).tolist()  # force × time / speed
+    assert len(set(masses)) == 16 and 1 <= min(masses) < 2 < max(masses) <= 4
+    friction = puck.randomize(jax.random.key(0))["geom_friction"]
+    assert (0.1 <= friction[:, 0]).all() and (friction[:, 0] <= 0.2).all()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "There is no MJCF file"),
+        (PUCK.replace("size=", "sise=").encode(), "MuJoCo cannot read .*sise"),
+        (PUCK.encode("utf-16"), "UTF-16"),
+        (PUCK.replace("timestep", 'solver="PGS" timestep').encode(), "feature that MJX lacks.*PGS"),
+        (b"<mujoco/>", "no actuator"),
+    ],
+)
+def test_a_model_that_cannot_be_loaded_gets_one_message(tmp_path, content, message):
+    if content:
+        (tmp_path / "model.xml").write_bytes(content)
+    with pytest.raises(jrl.UsageError, match=message):
+        Puck(tmp_path / "model.xml")
+
+
+def test_list_shows_environments_and_configs():
+    assert "brax/humanoid " in here("list", "Brax")[1].replace("\n", " ")
+    assert "rocket_landing_ppo" in here("list", "configs")[1]

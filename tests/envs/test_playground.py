@@ -1,0 +1,124 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_gpu as jrl
+from jaxrl_gpu.agents import PPO, SAC
+from jaxrl_gpu.envs.loading import quiet
+from tests.probes import play
+
+with quiet():
+    playground = pytest.importorskip("mujoco_playground")
+    import mujoco
+    from ml_collections import config_dict
+    from mujoco import mjx
+
+MODEL = """<mujoco><worldbody><body><joint type="slide" axis="1 0 0" damping="8"/><geom size=".1" mass="1"/>
+</body></worldbody><actuator><motor joint="j" gear="20"/></actuator></mujoco>""".replace(
+    "<joint", '<joint name="j"'
+)
+
+
+def default_config():
+    noise = config_dict.create(level=0.0)
+    return config_dict.create(ctrl_dt=0.1, sim_dt=0.05, episode_length=20, impl="warp", noise=noise)
+
+
+class Slider(playground.MjxEnv):
+    """As Playground's robots are: a dict observation, a key in `info`, and a nested config."""
+
+    xml_path, action_size, mj_model, mjx_model = "", 1, None, None
+
+    def __init__(self, config, config_overrides=None):
+        super().__init__(config, config_overrides)
+        self.mj_model = mujoco.MjModel.from_xml_string(MODEL)
+        self.mj_model.opt.timestep = self.sim_dt
+        self.mjx_model = mjx.put_model(self.mj_model, impl=config.impl)
+
+    def reset(self, rng):
+        rng, key = jax.random.split(rng)
+        data = mjx.make_data(self.mj_model, impl="jax").replace(qpos=jax.random.normal(key, (1,)))
+        zero = jnp.zeros(())
+        return playground.State(data, self._obs(data, rng), zero, zero, {"far": zero}, {"rng": rng})
+
+    def step(self, state, action):
+        data = playground.step(self.mjx_model, state.data, action, self.n_substeps)
+        state.info["rng"], key = jax.random.split(state.info["rng"])
+        state.metrics["far"] = jnp.abs(data.qpos[0])
+        return state.replace(data=data, obs=self._obs(data, key), reward=-state.metrics["far"])
+
+    def _obs(self, data, key):
+        noisy = data.qpos + self._config.noise.level * jax.random.normal(key)
+        return {"state": noisy, "privileged_state": jnp.append(data.qpos, data.qvel)}
+
+
+@pytest.fixture(scope="module")
+def slider():
+    playground.locomotion.register_environment("Slider", Slider, default_config)
+    return jrl.make("playground/slider", **{"noise.level": 0.05})
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        PPO(hidden_sizes=(16,), num_minibatches=2, rollout_length=8, gamma=0.8, learning_rate=0.01),
+        SAC(
+            hidden_sizes=(16,),
+            batch_size=64,
+            warmup_steps=500,
+            gamma=0.8,
+            learning_rate=0.01,
+            buffer_size=10**4,
+        ),
+    ],
+    ids=["PPO", "SAC"],
+)
+def test_a_robot_task_trains_with_a_privileged_critic(slider, agent):
+    result = jrl.train(
+        agent, slider, total_steps=20_000, num_envs=32, eval_every=20_000, eval_episodes=32
+    )
+    last = result.history[-1]
+    assert "fused" in result.path and last["eval/length"] == 20
+    assert (
+        last["eval/metrics/far"] == pytest.approx(-last["eval/return"]) and last["eval/return"] > -4
+    )
+    assert result.policy({"state": [1.0]}) < -0.5
+    params = result.policy.state.params
+    critic = params.get("critic") or params["critics"]
+    inputs = critic["params"]["head"]["hidden_0"]["kernel"].shape[-2]
+    assert inputs == 3 + isinstance(agent, SAC)
+
+
+def test_training_wrappers_come_off():
+    env = Slider(default_config(), {"impl": "jax"})
+    task = jrl.make(playground.wrapper.wrap_for_brax_training(env, 6, action_repeat=2))
+    assert (task.episode_length, task.action_repeat, task.env.env) == (6, 2, env)
+
+
+def test_a_task_steps_as_it_does_in_playground():
+    task = jrl.make("playground/CartpoleSwingup")
+    actions = np.random.default_rng(0).uniform(-1, 1, (30, 1, 1))
+    first, steps = play(jrl.Vectorize(task, 1), actions)
+    with quiet():
+        env = playground.registry.load("CartpoleSwingup", config_overrides={"impl": "jax"})
+    state, step = jax.jit(env.reset)(jax.random.PRNGKey(0)), jax.jit(env.step)
+    x, cos, sin, *speeds = first[0]
+    data = state.data.replace(qpos=jnp.array([x, np.arctan2(sin, cos)]), qvel=jnp.array(speeds))
+    state = state.replace(data=data)
+    for t, action in enumerate(actions):
+        state = step(state, action[0])
+        np.testing.assert_allclose(steps.reward[t, 0], state.reward, atol=1e-4)
+    np.testing.assert_allclose(steps.next_obs[-1, 0], state.obs, atol=1e-4)
+
+
+def test_options_are_checked_and_the_reachers_load():
+    with pytest.raises(jrl.UsageError, match="Did you mean 'ctrl_dt'"):
+        jrl.make("playground/PointMass", ctl_dt=0.1)
+    assert jrl.make("playground/ReacherEasy").action_space.shape == (2,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["CheetahRun", "WalkerWalk"])
+def test_solver_loops_fuse(name):
+    assert jrl.check_fused(f"playground/{name}", num_envs=16, steps=10)
