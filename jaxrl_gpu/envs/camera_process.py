@@ -53,7 +53,8 @@ def _camera(mujoco: Any, model: Any, data: Any) -> Any:
     else:
         camera.lookat, camera.elevation = data.xanchor[0] if model.njnt else 0, -35
     reach = np.linalg.norm(data.geom_xpos - camera.lookat, axis=1) + model.geom_rbound
-    camera.distance = 3.2 * reach[moving].max()
+    travel = np.abs(model.jnt_range[free & model.jnt_limited.astype(bool)]).max(initial=0)
+    camera.distance = 3.2 * reach[moving].max() + 1.8 * travel
     return camera
 
 

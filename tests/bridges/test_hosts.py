@@ -46,7 +46,10 @@ def pairs(seen, env=0, key=None):
 
 @pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 def test_the_reset_step_is_never_learned_from(mode):
-    env = Counter if mode is None else SyncVectorEnv([Counter] * 2, autoreset_mode=mode)
+    def copying():
+        return gymnasium.wrappers.TransformObservation(Counter(), np.copy, None)
+
+    env = Counter if mode is None else SyncVectorEnv([copying] * 2, autoreset_mode=mode)
     seen, row = watch(env)
     assert pairs(seen)[:6] == [(0, 1), (1, 2), (2, 3)] * 2
     assert (row["train/return"], row["train/length"], row["train/diverged"]) == (3, 3, 0)

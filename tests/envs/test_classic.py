@@ -1,6 +1,7 @@
 """The classic tasks against Gymnasium's, one step at a time from the same state."""
 
 import gymnasium
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -10,7 +11,7 @@ from jaxrl_gpu.envs import classic
 from tests.probes import play
 
 
-def follow(name, actions, to_state, tolerance=1e-5):
+def follow(name, actions, to_state):
     """Plays ours, checks every step against Gymnasium's, and returns what was played."""
     first, steps = play(Vectorize(make(f"classic/{name}"), actions.shape[1]), actions)
     before = np.concatenate([first[None], steps.obs[:-1]])
@@ -22,7 +23,7 @@ def follow(name, actions, to_state, tolerance=1e-5):
         obs, reward, terminated, _, _ = theirs.step(actions[at])
         expected.append([*obs, reward, terminated])
     found = np.dstack([steps.next_obs, steps.reward, steps.terminated])
-    assert_allclose(found.reshape(len(expected), -1), expected, rtol=tolerance, atol=tolerance)
+    assert_allclose(found.reshape(len(expected), -1), expected, rtol=1e-5, atol=1e-5)
     return steps
 
 
@@ -48,14 +49,18 @@ def test_pendulum_steps_as_gymnasiums_does():
 
 
 def test_acrobot_steps_as_gymnasiums_does():
-    # Pushing the way the first link swings pumps energy in, until episodes end.
-    actions = (np.sin(np.arange(300)[:, None] * np.linspace(0.4, 1.4, 8)) > 0) * 2
-    actions[::7] = 1
-
-    def to_state(obs):
-        return np.array([np.arctan2(obs[1], obs[0]), np.arctan2(obs[3], obs[2]), *obs[4:]])
-
-    assert follow("Acrobot-v1", actions, to_state, 1e-4).terminated.any()
+    ours, theirs = make("classic/Acrobot-v1"), gymnasium.make("Acrobot-v1").unwrapped
+    random, step, endings = np.random.default_rng(0), jax.jit(ours.step), 0
+    theirs.reset(seed=0)
+    for action in random.integers(3, size=500):
+        if random.random() < 0.1:  # random torques alone would never swing it high
+            theirs.state = random.uniform(-1, 1, 4) * [3, 3, 6, 12]
+        outcome = step(None, np.float32(theirs.state), action)[1]
+        obs, *expected, _, _ = theirs.step(action)
+        assert_allclose(outcome.obs, obs, atol=2e-4)
+        assert [outcome.reward, outcome.terminated] == expected
+        endings += expected[1]
+    assert endings > 10
 
 
 @pytest.mark.parametrize("name", ["MountainCar-v0", "MountainCarContinuous-v0"])

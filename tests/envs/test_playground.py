@@ -55,7 +55,8 @@ class Slider(playground.MjxEnv):
 
 @pytest.fixture(scope="module")
 def slider():
-    playground.locomotion.register_environment("Slider", Slider, default_config)
+    # The robots' own suite would fetch their models first.
+    playground.dm_control_suite.register_environment("Slider", Slider, default_config)
     return jrl.make("playground/slider", **{"noise.level": 0.05})
 
 

@@ -43,8 +43,8 @@ def unfinished(run, tmp_path):
 
 
 def test_a_report_opens_in_a_browser_and_shows_names_as_text(run, unfinished):
-    with pytest.warns(UserWarning, match="no video.*no checkpoint yet"):
-        assert here("report", run.run_dir, unfinished, "--output", unfinished / "both.html")[0] == 0
+    status, _, err = here("report", run.run_dir, unfinished, "--output", unfinished / "both.html")
+    assert status == 0 and "no video" in err and "no checkpoint yet" in err
     assert "<script" not in (unfinished / "both.html").read_text()
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):

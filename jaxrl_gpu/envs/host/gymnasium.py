@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import signal
 import sys
@@ -42,6 +43,7 @@ class _Guarded(gymnasium.Wrapper):  # type: ignore[name-defined]
             )
             truncated = truncated or not sound or self._steps >= self._limit
             if terminated or truncated:
+                obs = copy.deepcopy(obs)  # the reset may write into the same array
                 break
         length = self._steps - before
         return obs, total, terminated, truncated, {"jaxrl_gpu/length": length} if length > 1 else {}
