@@ -8,7 +8,10 @@ import sys
 
 from jaxrl_gpu.errors import UsageError, choose
 
-NAMES = ("stepping", "ppo", "headline", "sac", "replay")
+NAMES = (
+    "stepping ppo headline profile sac replay saving small scale bridges hosts resets precision "
+    "returns environments"
+).split()
 
 
 def main(name: str | None = None, *args: str) -> int:

@@ -30,12 +30,19 @@ class Run(NamedTuple):
         return next(reached, math.inf)
 
 
+def with_cache(folder: str | Path) -> dict[str, str]:
+    """Environment variables under which all that a run caches goes to `folder`."""
+    kept = {
+        name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"
+    }
+    return kept | {"JAXRL_GPU_CACHE": str(folder)}
+
+
 def train(folder: str | Path, config: str, *flags: object, cache: Path | None = None) -> Run:
     """Runs a config in a new directory under `folder`. Without a `cache`, the start is cold."""
     run_dir = Path(tempfile.mkdtemp(dir=folder))
     command = [sys.executable, "train.py", "--config", config, "--run-dir", run_dir, *flags]
-    environment = os.environ | {"JAXRL_GPU_CACHE": str(cache or tempfile.mkdtemp(dir=folder))}
-    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    environment = with_cache(cache or tempfile.mkdtemp(dir=folder))
     started = time.perf_counter()
     process = subprocess.Popen(
         list(map(str, command)), cwd=ROOT, env=environment, stdout=subprocess.DEVNULL

@@ -12,6 +12,9 @@ import jax
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import Agent
+from jaxrl_gpu.kernels.native import host
+from jaxrl_gpu.run import launch
+from jaxrl_gpu.run.monitor import Monitor
 
 Work = Callable[[], int]
 """Does some work, waits for it, and returns the steps that it took."""
@@ -21,7 +24,7 @@ ROUNDS = 5
 
 def machine() -> str:
     device = jax.devices()[0].device_kind
-    return f"JAX {jax.__version__} on {device}, {os.cpu_count()} cores"
+    return f"JAX {jax.__version__} on {device}, {os.cpu_count()} {host().cpu} cores, {host().width} lanes"
 
 
 def rates(contenders: Mapping[str, Work], seconds: float = 1.0) -> dict[str, list[float]]:
@@ -119,3 +122,21 @@ def training(
     return carried(
         lambda both: jrl.train_steps(agent, envs, both[0], updates), (state, blank), steps
     )
+
+
+def engine_of(config: jrl.Config) -> Any:
+    config = config.replace(eval_every=0, log_every=1, total_steps=10**9)
+    return launch.build(config, None, Monitor())[1]
+
+
+def running(config: jrl.Config, updates: int) -> Work:
+    """A run's own engine, for populations and host simulators too."""
+    engine = engine_of(config)
+    box, chunk = [engine.start(0), engine.no_totals()], min(updates, engine.longest_chunk)
+
+    def work() -> int:
+        for _ in range(updates // chunk):
+            box[:] = engine.advance(box[0], box[1], chunk)[:2]
+        return updates * config.num_envs * config.agent.rollout_length * config.num_seeds
+
+    return work

@@ -42,7 +42,7 @@ def joined(cluster: dict[str, Any] | None, num_devices: int | None) -> Iterator[
         return
     import jax
 
-    from jaxrl_gpu.run import devices
+    from jaxrl_gpu import devices
 
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
     try:

@@ -35,7 +35,7 @@ def main(args: list[str]) -> None:
     cluster = hosts.take_flags(args)
     config, config_file, resume = _parse(args)
 
-    from jaxrl_gpu.run import devices
+    from jaxrl_gpu import devices
     from jaxrl_gpu.run.launch import launch
 
     process.cache_compilations()

@@ -104,7 +104,7 @@ def _compile(episodes: Episodes) -> str | None:
     return episodes.step.refusal or episodes.reset.refusal
 
 
-def _differences(kernel: Any, xla: Any) -> np.ndarray:
+def differences(kernel: Any, xla: Any) -> np.ndarray:
     def rows(tree: Any) -> np.ndarray:
         return np.hstack([np.asarray(a, float).reshape(len(a), -1) for a in jax.tree.leaves(tree)])
 
@@ -127,9 +127,9 @@ def _compare(episodes: Episodes, size: int, steps: int, tolerance: float, seed: 
         action = episodes.task.action_space.sample(action_key, (size,))
         expected = on_xla(envs, step_key, index, action)[1]
         envs, transition = on_kernel(envs, step_key, index, action)
-        found.append(_differences(transition[1:6], expected[1:6]))
+        found.append(differences(transition[1:6], expected[1:6]))
     # An unsound environment is reset, so this step compares the resets.
     args = envs._replace(sound=jnp.zeros(size, bool)), reset_key, index, action
-    resets = _differences(on_kernel(*args)[1].obs, on_xla(*args)[1].obs)
+    resets = differences(on_kernel(*args)[1].obs, on_xla(*args)[1].obs)
     median = max(np.median(found), np.median(resets))
     return Agreement(float(median), float(max(np.max(found), resets.max())), tolerance)

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_gpu import devices
 from jaxrl_gpu.envs import Transition, Vectorize
 from jaxrl_gpu.envs.episodes import EnvState, Episodes
 from jaxrl_gpu.envs.trace import key_shape
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.direct import DirectCall
 from jaxrl_gpu.kernels.primitive import Program
-from jaxrl_gpu.run import devices
 from jaxrl_gpu.trees import where
 
 Mode = Literal["NextStep", "SameStep", "Disabled"]

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 import orbax.checkpoint as ocp
 
+from jaxrl_gpu import devices
 from jaxrl_gpu.errors import TrainingError, UsageError
-from jaxrl_gpu.run import devices
 from jaxrl_gpu.run.directory import FORMAT, check_format, write_whole
 
 Arrays = Mapping[str, Any]

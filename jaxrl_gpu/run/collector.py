@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_gpu import loop
+from jaxrl_gpu import devices, loop
 from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.envs import Transition, Vectorize
 from jaxrl_gpu.envs.base import Task
@@ -18,7 +18,7 @@ from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.evaluation import ENDLESS, Evaluation
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.run import devices, programs
+from jaxrl_gpu.run import programs
 from jaxrl_gpu.run.config import Config
 from jaxrl_gpu.run.engine import Engine
 from jaxrl_gpu.trees import all_finite, where

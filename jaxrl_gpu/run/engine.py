@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_gpu import loop
+from jaxrl_gpu import devices, loop
 from jaxrl_gpu.agents import Spec
 from jaxrl_gpu.envs import Vectorize
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.evaluation import Evaluation
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.run import devices, memory, population, programs
+from jaxrl_gpu.run import memory, population, programs
 from jaxrl_gpu.run.config import Config
 from jaxrl_gpu.trees import take
 

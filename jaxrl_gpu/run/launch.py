@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 
-from jaxrl_gpu import loop
+from jaxrl_gpu import devices, loop
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.run import devices, loggers, population, saved, settings, snapshot
+from jaxrl_gpu.run import loggers, population, saved, settings, snapshot
 from jaxrl_gpu.run.checkpoints import Checkpoint, Checkpoints
 from jaxrl_gpu.run.collector import Collector
 from jaxrl_gpu.run.config import Config, checked
@@ -46,7 +46,7 @@ def launch(
     if own:
         own.check_writable(fresh=not resume)
 
-    task, engine = _build(config, before, monitor)
+    task, engine = build(config, before, monitor)
     config, record = engine.config, settings.record(engine.config, engine.spec, config_file)
     if before:
         settings.check_resumable(before, record, config.agent)
@@ -100,7 +100,7 @@ def launch(
     return result
 
 
-def _build(config: Config, before: settings.Record | None, monitor: Monitor) -> tuple[Any, Engine]:
+def build(config: Config, before: settings.Record | None, monitor: Monitor) -> tuple[Any, Engine]:
     monitor.stage("Building the environment")
     task = settings.make_task(config)
     config, num_updates = _resolved(settings.describe_task(config, task), before)

@@ -17,11 +17,11 @@ import numpy as np
 
 from jaxrl_gpu import loop
 from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.devices import AXIS
 from jaxrl_gpu.envs import Vectorize
 from jaxrl_gpu.evaluation import Evaluation, evaluate
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.run.devices import AXIS
 from jaxrl_gpu.trees import all_finite
 
 _EVALUATION_STREAM = 2**32 - 1

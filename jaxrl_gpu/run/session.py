@@ -15,11 +15,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_gpu import devices
 from jaxrl_gpu.envs.host.base import SimulatorError
 from jaxrl_gpu.errors import TrainingError
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.run import devices, metrics, population, snapshot
+from jaxrl_gpu.run import metrics, population, snapshot
 from jaxrl_gpu.run.checkpoints import Checkpoints
 from jaxrl_gpu.run.directory import Row
 from jaxrl_gpu.run.engine import Engine
@@ -29,7 +30,7 @@ Callback = Callable[[Row, Policy], bool | None]
 
 _CHUNK_SECONDS = 0.5
 """The host takes over this often, to show progress and to notice a signal."""
-_SAVE_SECONDS, _SAVE_SHARE = 60.0, 0.02
+SAVE_SECONDS, SAVE_SHARE = 60.0, 0.02
 """By default a run saves every minute, or so rarely that saving takes this share of the time."""
 
 
@@ -192,7 +193,7 @@ class Session:
     def _is_time_to_save(self) -> bool:
         if self.checkpoints is None or self.config.checkpoint_every is not None:
             return False
-        interval = max(_SAVE_SECONDS, self.checkpoints.seconds / _SAVE_SHARE)
+        interval = max(SAVE_SECONDS, self.checkpoints.seconds / SAVE_SHARE)
         return time.monotonic() - self._saved_at > interval
 
     def _save(self, wait: bool = False) -> None:

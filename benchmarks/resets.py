@@ -1,0 +1,56 @@
+"""CheetahRun through XLA with fresh resets, beside Playground's wrappers, which reuse one start."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxrl_gpu as jrl
+from benchmarks import timing
+from jaxrl_gpu.envs.playground import playground
+
+_SIZE, _LENGTH = 1024, 10
+
+
+def _scanned(step: Any, state: Any, actions: jax.Array, length: int, outer: tuple[int, ...]) -> Any:
+    """Work for each state like `state`: `length` steps from it, with the batch split by `outer`."""
+
+    def split(a: jax.Array) -> jax.Array:
+        return a.reshape(*outer, _SIZE // math.prod(outer), *a.shape[1:])
+
+    def one(k: jax.Array, state: Any) -> Any:
+        keys = jax.random.split(jax.random.key(k), outer)
+        return (jax.vmap(step) if outer else step)(keys, state, split(actions[k % 16]))
+
+    run = jax.jit(
+        lambda state, length: jax.lax.fori_loop(0, length, one, jax.tree.map(split, state))
+    )
+    return lambda state=state, length=length: (
+        length * _SIZE * bool(jax.block_until_ready(run(state, length)))
+    )
+
+
+def main() -> None:
+    task = jrl.make("playground/CheetahRun", fuse=False)
+    theirs = playground.wrapper.wrap_for_brax_training(task.env.env)
+    actions = task.action_space.sample(jax.random.key(0), (16, _SIZE))
+    first = jax.jit(jrl.Vectorize(task, _SIZE).reset)(jax.random.key(0))[0]
+    their_first = jax.jit(theirs.reset)(jax.random.split(jax.random.PRNGKey(0), _SIZE))
+    # Every episode lasts 1,000 steps, and all end together. Timing that step apart gives the
+    # average over whole episodes without playing five of them.
+    last = first._replace(episode=first.episode._replace(length=jnp.full(_SIZE, 999)))
+
+    for label, outer in (("alone", ()), ("under an outer vmap", (4,))):
+        envs = jrl.Vectorize(task, _SIZE // math.prod(outer))
+        ours = _scanned(lambda *args, e=envs: e.step(*args)[0], first, actions, _LENGTH, outer)
+        peer = _scanned(lambda _, *args: theirs.step(*args), their_first, actions, _LENGTH, outer)
+        found = timing.rates(
+            {"going": ours, "ending": functools.partial(ours, last, 1), "Playground": peer}, 0.1
+        )
+        pairs = zip(found["going"], found["ending"], strict=True)
+        found["ours"] = [1000 / (999 / going + 1 / ending) for going, ending in pairs]
+        timing.compare(f"CheetahRun over whole episodes, {label}", found, "ours", "Playground", 0.9)

@@ -1,0 +1,38 @@
+"""What checkpoints at the default interval cost: ant_sac with its buffer of a million, full."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+
+from benchmarks import timing
+from jaxrl_gpu.run import project, snapshot
+from jaxrl_gpu.run.checkpoints import Checkpoints
+from jaxrl_gpu.run.session import SAVE_SECONDS, SAVE_SHARE
+
+
+def main() -> None:
+    engine = timing.engine_of(project.load_config(project.find_config("ant_sac")))
+    state, totals, seconds = engine.start(0), engine.no_totals(), []
+    # Orbax would skip writing blocks of zeros.
+    state = state._replace(memory=jax.tree.map(lambda a: a + 1 if a.ndim > 1 else a, state.memory))
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints = Checkpoints(Path(folder))
+        for step in range(timing.ROUNDS):
+            checkpoints.save(step, snapshot.items(state, totals, True, True), {"score": None})
+            started = time.perf_counter()
+            checkpoints.wait()
+            seconds.append(max(checkpoints.seconds, time.perf_counter() - started))
+    each = statistics.median(seconds)
+    share = 100 * each / max(SAVE_SECONDS, each / SAVE_SHARE)
+    timing.verdict(
+        f"A save takes {each:.2f} s. If training stood still for it all",
+        share,
+        3,
+        "%",
+        at_most=True,
+    )
