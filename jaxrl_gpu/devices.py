@@ -74,7 +74,7 @@ def largest(numbers: Sequence[int]) -> list[int]:
     """Each number's maximum over the processes, all of which must call this."""
     if jax.process_count() == 1:
         return list(numbers)
-    return multihost_utils.process_allgather(np.int32(numbers)).max(axis=0).tolist()
+    return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(axis=0).tolist()
 
 
 def from_leader(text: str) -> str:

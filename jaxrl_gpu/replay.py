@@ -68,7 +68,7 @@ class Replay:
     def create(cls, obs: Any, action: Any, capacity: int, num_envs: int) -> Replay:
         """An empty buffer. `obs` and `action` are pytrees of anything with a shape and a dtype."""
         capacity, num_envs = whole("capacity", capacity), whole("num_envs", num_envs)
-        number, flag = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), bool)
+        number, flag = jnp.zeros((), jnp.float32), jnp.zeros((), bool)
         like = _Rows(obs, action, number, obs, flag, flag, flag)
         leading = -(-capacity // num_envs), num_envs
         rows = jax.tree.map(lambda a: jnp.zeros((*leading, *a.shape), a.dtype), like)
@@ -139,7 +139,7 @@ class Replay:
         """How many steps ago, and in which environment. Invalid rows are drawn again."""
         length, num_envs = self.rows.valid.shape
 
-        def draw(loop: tuple[Array, ...]) -> tuple[Array, ...]:
+        def draw(loop: Any) -> Any:
             tries, age, env, found = loop
             size = jnp.maximum(self.size, 1)
             rank = jax.random.randint(jax.random.fold_in(key, tries), age.shape, 0, size, jnp.int32)

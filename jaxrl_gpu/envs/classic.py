@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -136,7 +136,7 @@ class Acrobot(Env):
 class MountainCar(Env):
     """Rock a weak car out of a valley (Moore, 1990). State: x, ẋ."""
 
-    action_space: ClassVar[Space] = Discrete(3)  # type: ignore[misc]
+    action_space = cast(Space, Discrete(3))
     episode_length = 200
     dt = 1 / 30
     _goal = 0.5

@@ -52,7 +52,7 @@ def load(name: str, options: dict[str, Any]) -> Env:
     """The options are entries of the task's config, with dots for nested ones."""
     config = playground.registry.get_default_config(name)
     known = dict(_dotted(config.to_dict()))
-    overrides = {"impl": "jax"} if "impl" in known else {}
+    overrides: dict[str, Any] = {"impl": "jax"} if "impl" in known else {}
     for option, value in _dotted(options):
         option = choose(f"option of playground/{name}", option, known)
         overrides[option] = list(value) if isinstance(known[option], list) else value

@@ -46,7 +46,7 @@ def unwrap(
     env: Any, replaced: tuple[type, ...], refused: tuple[type, ...]
 ) -> tuple[Any, dict[str, int]]:
     """`env` without the wrappers whose job `Vectorize` does, and the settings that they had."""
-    settings = {}
+    settings: dict[str, int] = {}
     while type(env) in replaced:
         settings |= {k: v for k, v in vars(env).items() if k in ("episode_length", "action_repeat")}
         env = env.env

@@ -62,8 +62,9 @@ class Graph:
         )
 
         def read(var: Any) -> Value:
+            dtype = var.aval.dtype
             return (
-                _constant(np.asarray(var.val, var.aval.dtype))
+                _constant(np.asarray(var.val, dtype))
                 if isinstance(var, core.Literal)
                 else values[var]
             )

@@ -14,7 +14,7 @@ _OPSET, _IR_VERSION = 18, 8
 
 
 def build(graph: Graph) -> Any:
-    nodes, constants = [], []
+    nodes, constants = list[Any](), list[Any]()
     names: dict[Any, str] = {port.value: port.name for port in graph.inputs}
 
     def name_of(value: Value) -> str:

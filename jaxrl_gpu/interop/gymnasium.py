@@ -124,6 +124,7 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[name-defin
     """
 
     metadata = {"render_modes": ["rgb_array"], "autoreset_mode": _Mode.NEXT_STEP}
+    np_random: np.random.Generator
 
     def __init__(
         self,

@@ -70,20 +70,21 @@ class Stepper:
         self._episodes, self._mode, space = Episodes.of(self.task), mode, self.envs.action_space
         self._action = jax.ShapeDtypeStruct((self.num_envs, *space.shape), space.dtype)
         self._state: Any = None
+        self._obs: Any = None
 
     @functools.cached_property
     def _programs(self) -> tuple[Any, Any, DirectCall | None]:
-        episodes, kernel, mode = self._episodes, None, self._mode
-        reset, step = (functools.partial(f, episodes, mode) for f in (_reset, _step))
+        episodes, kernel, direct = self._episodes, None, None
+        reset = functools.partial(_reset, episodes, self._mode)
+        step: Any = functools.partial(_step, episodes, self._mode)
         with jax.default_device(self.device):
             if self.envs.fused:
                 state = jax.eval_shape(reset, jnp.zeros(2, jnp.uint32))[0]
-                step = Program(step, (state, episodes.traced.action), self.task.name, loops=True)  # type: ignore[assignment]
-                kernel = step.kernel()  # type: ignore[attr-defined]
-        direct = None
+                step = Program(step, (state, episodes.traced.action), self.task.name, loops=True)
+                kernel = step.kernel()
         if kernel is not None and self._on_host and self.num_envs <= _MOST_DIRECT:
             direct = DirectCall(kernel, self.num_envs)
-            results = jax.tree.structure(step.out_shape).unflatten(direct.results)  # type: ignore[attr-defined]
+            results = jax.tree.unflatten(jax.tree.structure(step.out_shape), direct.results)
             self._buffers, self._transition = results
         return jax.jit(jax.vmap(reset)), jax.jit(jax.vmap(step), donate_argnums=0), direct
 
@@ -99,7 +100,7 @@ class Stepper:
             state = jax.device_get(state._replace(key=jax.random.key_data(state.key)))
         if mask is not None:
             self._require_reset()
-            state, obs = where(np.asarray(mask), (state, obs), (self._state, self._obs))
+            state, obs = where(jnp.asarray(mask), (state, obs), (self._state, self._obs))
         if direct is not None:
             jax.tree.map(np.copyto, self._buffers, jax.device_get(state))
         self._state = state if direct is None else self._buffers
@@ -112,10 +113,7 @@ class Stepper:
         if not isinstance(action, jax.Array):
             action = np.array(action, self._action.dtype)  # a copy: JAX may read it after we return
         if action.shape != self._action.shape:
-            if (
-                action.size != self._action.size
-                or action.squeeze().shape != np.empty(self._action.shape).squeeze().shape
-            ):
+            if [n for n in action.shape if n != 1] != [n for n in self._action.shape if n != 1]:
                 raise UsageError(
                     f"The actions must have shape {self._action.shape}, not {action.shape}."
                 )

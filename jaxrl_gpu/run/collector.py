@@ -146,7 +146,11 @@ class Collector(Engine):
 
         state, key = jax.jit(init, out_shardings=self._place)(self._agent, self._seed)
         # A simulator that restarts must not play the run's first episodes again.
-        key = np.asarray(key) if self.restorable else np.append(key, np.uint32(divmod(step, 2**32)))
+        key = (
+            np.asarray(key)
+            if self.restorable
+            else np.append(key, np.array(divmod(step, 2**32), np.uint32))
+        )
         envs, obs = self._envs.reset(key)
         state = state._replace(envs=envs, obs=obs)
         self._totals = jax.eval_shape(self._dry_run, state)
@@ -228,7 +232,7 @@ def play(policy: Policy, envs: Any, key: jax.Array, episodes: int) -> Evaluation
         obs, done, left = transition.obs, transition.done, left - 1
         ended = np.asarray(transition.completed | transition.diverged) | (left <= 0)
         if (ended := ended & (played < quota)).any():
-            results = Evaluation(*transition.episode, ~transition.diverged)
+            results = Evaluation._make((*transition.episode, ~transition.diverged))
             found.append(jax.tree.map(lambda a, rows=ended: np.asarray(a)[rows], results))
             played += ended
     return jax.tree.map(lambda *parts: np.concatenate(parts), *found)

@@ -91,7 +91,7 @@ def launch(
         del state  # the session owns it now
         monitor.begin(config, path, session.step, session.total)
         session.run()
-        result = result_of(session, path, directory and directory.path)
+        result = result_of(session, path, directory.path if directory else None)
     if own and config.report:
         from jaxrl_gpu.report import write_final_report
 

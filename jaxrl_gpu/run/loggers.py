@@ -55,7 +55,7 @@ class Log(contextlib.ExitStack):
 
 def _values(rows: list[Row]) -> dict[str, float]:
     """All members' values in one mapping."""
-    values = {}
+    values: dict[str, float] = {}
     for row in rows:
         own = f"/member_{row['member']}" if "member" in row else ""
         values |= {

@@ -75,7 +75,7 @@ class Layout(NamedTuple):
             return jax.P(*members, *axes)
 
         leaves, tree = jax.tree.flatten(part)
-        memory = tree.unflatten(map(divided, leaves, jax.tree.leaves(entire)))
+        memory = jax.tree.unflatten(tree, map(divided, leaves, jax.tree.leaves(entire)))
         by_env, same = jax.P(*members, AXIS), jax.P()
         return LoopState(spec, same, memory, by_env, by_env, by_env, same, same)  # type: ignore[arg-type]
 

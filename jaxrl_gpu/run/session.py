@@ -106,10 +106,10 @@ class Session:
         rows = self._rows(self.step == evaluate) if self.step in (log, evaluate) else []
         due = self.step == save or self._is_best() or self._is_time_to_save()
         wishes = [self._call_back(rows), due, self._pace, *(signals[:1] or [0])]
-        stop, due, self._pace, number = devices.largest(wishes)
+        stop, saving, self._pace, number = devices.largest(wishes)
         if number and not signals:  # another process was signalled
             signals.append(number)
-        if due:
+        if saving:
             self._save()
         if self.checkpoints is not None:
             self.checkpoints.check()

@@ -108,7 +108,7 @@ class HostVectorize:
         with self._blamed():
             self._simulator = self._simulator or self.env.open(self.env, self.num_envs)
             obs = self._simulator.reset(seeds.tolist())
-        zeros = np.zeros(self.num_envs, np.int32)
+        zeros: Any = np.zeros(self.num_envs, np.int32)
         return Episode(zeros.astype(np.float32), zeros, {}), _sound(jnp, obs)[1]
 
     def step(self, key: np.ndarray, episode: Episode, action: Any) -> tuple[Episode, Transition]:
@@ -146,7 +146,7 @@ def _sound(xp: Any, tree: Any) -> tuple[Any, Any]:
             if xp is not np or not fine.all():
                 sound = sound & fine.reshape(len(leaf), -1).all(1)
                 leaves[k] = xp.where(fine, leaf, 0)
-    return sound, structure.unflatten(leaves)
+    return sound, jax.tree.unflatten(structure, leaves)
 
 
 def _account(xp: Any, episode: Episode, step: Step) -> tuple[Episode, Transition]:

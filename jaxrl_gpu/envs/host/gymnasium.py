@@ -72,8 +72,8 @@ class Vector(Simulator):
         return self._obs(self.env.reset(seed=seeds if each else seeds[0])[0])
 
     def step(self, action: jax.Array) -> Step:
-        action = conversion.actions(self.env.single_action_space, action)
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        sent = conversion.actions(self.env.single_action_space, action)
+        obs, reward, terminated, truncated, info = self.env.step(sent)
         obs = next_obs = self._obs(obs)
         done, length = terminated | truncated, np.int32(~self._resetting)
         if not self._same_step:
