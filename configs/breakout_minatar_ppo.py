@@ -6,13 +6,12 @@ from jaxrl_gpu.agents import PPO
 config = Config(
     env="gymnax/Breakout-MinAtar",
     agent=PPO(
+        learning_rate=3e-3,
         gamma=0.99,
-        hidden_sizes=(128, 64),
-        rollout_length=32,
-        num_epochs=3,
+        rollout_length=64,
         entropy_bonus=0.01,
-        normalize_obs=False,
+        normalize_values=False,
     ),
-    num_envs=256,
-    total_steps=6_000_000,
+    num_envs=128,
+    total_steps=5_000_000,
 )

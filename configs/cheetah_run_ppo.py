@@ -16,5 +16,5 @@ config = Config(
         initial_log_std=-0.3,
     ),
     num_envs=512,
-    total_steps=16_000_000,
+    total_steps=8_000_000,
 )

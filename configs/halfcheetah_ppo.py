@@ -6,7 +6,8 @@ from jaxrl_gpu.agents import PPO
 config = Config(
     env="brax/halfcheetah",
     env_options={"backend": "spring"},
-    agent=PPO(gamma=0.97, num_epochs=3),
+    agent=PPO(num_epochs=3, initial_log_std=0.0, entropy_bonus=0.003),
     num_envs=1024,
-    total_steps=12_000_000,
+    total_steps=8_000_000,
+    stagger=True,
 )

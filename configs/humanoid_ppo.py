@@ -6,7 +6,7 @@ from jaxrl_gpu.agents import PPO
 config = Config(
     env="brax/humanoid",
     env_options={"backend": "spring"},
-    agent=PPO(learning_rate=1e-3, gamma=0.98, num_epochs=3),
+    agent=PPO(learning_rate=1e-3, num_epochs=3),
     num_envs=1024,
-    total_steps=10_000_000,
+    total_steps=6_000_000,
 )

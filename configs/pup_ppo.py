@@ -8,5 +8,5 @@ config = Config(
     env=Pup,
     agent=PPO(num_epochs=3),
     num_envs=1024,
-    total_steps=8_000_000,
+    total_steps=4_000_000,
 )

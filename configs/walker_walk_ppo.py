@@ -7,15 +7,14 @@ config = Config(
     env="playground/WalkerWalk",
     agent=PPO(
         learning_rate=1e-3,
-        gamma=0.98,
         hidden_sizes=(128, 128),
         rollout_length=32,
         num_epochs=5,
         num_minibatches=16,
-        entropy_bonus=0.003,
         initial_log_std=-0.3,
     ),
     num_envs=512,
-    total_steps=10_000_000,
+    total_steps=6_000_000,
     eval_every=2_000_000,
+    stagger=True,
 )

@@ -65,7 +65,8 @@ class Transition(NamedTuple):
     @property
     def completed(self) -> jax.Array:
         """Where `episode` holds the sums of a whole episode."""
-        return self.done & ~self.diverged & (self.episode.length > 0)
+        whole = (self.episode.length > 0) & (self.episode.reward == self.episode.reward)  # no NaN
+        return self.done & ~self.diverged & whole
 
 
 def _finite(tree: Any) -> jax.Array:

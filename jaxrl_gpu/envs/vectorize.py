@@ -76,6 +76,16 @@ class Vectorize:
         step = jax.vmap(self._episodes.step, (0, None, 0, 0))
         return step(state, typed_key(key), self._index(), action)
 
+    def stagger(self, state: EnvState) -> EnvState:
+        """Shortens the running episodes by different amounts, so that they stop ending together.
+
+        Their return becomes NaN, and `Transition.completed` leaves them out.
+        """
+        share = jnp.arange(self.num_envs) / self.num_envs
+        skipped = (share * min(self.env.episode_length or 0, 2**30)).astype(jnp.int32)
+        reward = jnp.where(skipped > 0, jnp.nan, state.episode.reward)
+        return state._replace(episode=state.episode._replace(reward=reward, length=skipped))
+
     def pose(self, state: EnvState) -> Any:
         """For each environment, what `env.render` draws."""
         return jax.vmap(self._episodes.traced.pose, axis_size=self.num_envs)(state.state)

@@ -95,6 +95,7 @@ class Collector(Engine):
 
     def __init__(self, config: Config, task: Task | HostTask, num_updates: int) -> None:
         several = {
+            "stagger": config.stagger,
             "num_seeds": config.num_seeds > 1,
             "sweep": any(len(values) > 1 for values in config.sweep.values()),
             "num_devices": (config.num_devices or 1) > 1 or jax.process_count() > 1,

@@ -24,6 +24,8 @@ class Config:
     """The time limit, in the environment's own steps. None: its usual one."""
     action_repeat: int | None = None
     """How many of those steps each action is held for. None: 1."""
+    stagger: bool = False
+    """Cut the first episodes short by different amounts, so that every rollout sees all phases."""
     fuse: bool = True
     """On a CPU, step the environments in one SIMD kernel and not through XLA."""
     agent: Agent = field(default_factory=PPO)

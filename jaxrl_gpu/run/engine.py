@@ -107,7 +107,7 @@ class FusedEngine(Engine):
     def __init__(self, config: Config, task: Task, num_updates: int, used: Sequence[Any]) -> None:
         mesh = jax.sharding.Mesh(np.array(used), (devices.AXIS,)) if len(used) > 1 else None
         envs = Vectorize(task, config.num_envs // len(used))
-        layout = programs.Layout(envs, num_updates, mesh=mesh)
+        layout = programs.Layout(envs, num_updates, mesh=mesh, stagger=config.stagger)
         super().__init__(config, layout.spec)
         self._layout = layout._replace(population=len(self.members) > 1)
         self._place = mesh and jax.NamedSharding(mesh, jax.P())

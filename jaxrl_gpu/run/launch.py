@@ -74,7 +74,7 @@ def launch(
             checkpoints.clear_after(step)
             log.write_to(own, step, config, record)
 
-        monitor.stage("Compiling the environment's kernel")
+        monitor.stage("Compiling and checking the environment's kernel")
         path = engine.path
         if own:
             own.write_settings(record | {"path": path})

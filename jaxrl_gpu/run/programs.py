@@ -40,6 +40,7 @@ class Layout(NamedTuple):
     num_updates: int
     population: bool = False
     mesh: Any = None
+    stagger: bool = False
 
     @property
     def spec(self) -> Spec:
@@ -84,7 +85,8 @@ class Layout(NamedTuple):
 def init(layout: Layout, agent: Agent, seed: jax.Array) -> LoopState:
     def one(agent: Agent, seed: jax.Array) -> LoopState:
         key, axis_name = jax.random.key(seed), layout.spec.axis_name
-        return loop.init(agent, layout.envs, key, layout.num_updates, axis_name)
+        state = loop.init(agent, layout.envs, key, layout.num_updates, axis_name)
+        return state._replace(envs=layout.envs.stagger(state.envs)) if layout.stagger else state
 
     return layout.per_device(layout.per_member(one), jax.P(), layout.partition(agent))(agent, seed)
 

@@ -90,6 +90,14 @@ def test_how_often_a_run_logs_evaluates_or_saves_changes_no_weight(run, tmp_path
     assert "eval/return" not in whole
 
 
+def test_staggered_episodes_end_in_turn_and_only_whole_ones_count():
+    agent, env = PPO(hidden_sizes=(), rollout_length=2, num_minibatches=1), probes.Counter(8)
+    sizes = dict(num_envs=4, total_steps=64, log_every=8, eval_every=64, eval_episodes=4)
+    history = jrl.train(agent, jrl.make(env, fuse=False), stagger=True, **sizes).history
+    assert [row["train/episodes"] for row in history] == [0, 0, 0, 1, 1, 1, 1, 1]
+    assert {row["train/return"] for row in history[3:]} == {8} == {history[-1]["eval/return"]}
+
+
 def test_seeds_differ(run):
     assert weights(jrl.train(AGENT, ENV, seed=1, **SIZES).policy) != weights(run.policy)
 
