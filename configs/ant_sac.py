@@ -19,5 +19,5 @@ config = Config(
         target_entropy=-0.5,
     ),
     num_envs=256,
-    total_steps=5_000_000,
+    total_steps=7_000_000,
 )
