@@ -80,7 +80,7 @@ class TD3(Agent):
 
         keys = jax.random.split(key, (self.updates_per_step * self.rollout_length, 2))
         state, losses = jax.lax.scan(update, state, keys)
-        return state, memory, {"critic_loss": losses.mean()}
+        return state, memory, {"critic_loss": losses.mean(), "active": ready}
 
     def _update(self, state: State, key: Array, batch: Sample) -> tuple[State, Array]:
         spec, mean = state.spec, state.spec.masked_mean(batch.valid)

@@ -153,14 +153,19 @@ class SAC(ActorCritic):
 
         def train(state: SACState) -> tuple[SACState, Metrics]:
             state, metrics = jax.lax.scan(update, state, jax.random.split(key, self._updates))
-            return state, jax.tree.map(jnp.mean, metrics)
+            more = {
+                "alpha": jnp.exp(state.params["log_alpha"]),
+                "active": jnp.ones((), jnp.float32),
+            }
+            return state, jax.tree.map(jnp.mean, metrics) | more
 
         def wait(state: SACState) -> tuple[SACState, Metrics]:
-            return state, dict.fromkeys(("critic_loss", "q", "entropy"), jnp.zeros((), jnp.float32))
+            names = "critic_loss", "q", "entropy", "alpha", "active"
+            return state, dict.fromkeys(names, jnp.zeros((), jnp.float32))
 
         warmup = min(-(-self.warmup_steps // (spec.num_envs * spec.num_devices)), 2**31 - 1)
         state, metrics = jax.lax.cond(memory.steps >= warmup, train, wait, state)
-        return state, memory, metrics | {"alpha": jnp.exp(state.params["log_alpha"])}
+        return state, memory, metrics
 
     def _update(self, state: SACState, key: Array, batch: Sample) -> tuple[SACState, Metrics]:
         """One gradient step of the critics, and if it is their turn, of the actor and temperature."""

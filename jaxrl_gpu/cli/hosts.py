@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,10 +60,13 @@ def joined(cluster: dict[str, Any] | None, num_devices: int | None) -> Iterator[
         yield
     except (UsageError, TrainingError) as error:
         _leave(str(error), 2 if isinstance(error, UsageError) else 1)
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        _leave(
-            f"Another process has probably failed, so this one stops. Resume them all. {error}", 1
-        )
+    except Exception as error:
+        if re.search(
+            "gloo|nccl|coordination|barrier|UNAVAILABLE|DEADLINE", str(error), re.IGNORECASE
+        ):
+            _leave(f"Another process has failed, so this one stops. Resume them all. {error}", 1)
+        traceback.print_exc()
+        _leave("This process failed as shown above.", 1)
 
 
 def _leave(message: str, status: int) -> None:

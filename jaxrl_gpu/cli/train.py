@@ -53,7 +53,9 @@ def main(args: list[str]) -> None:
                 script = sys.argv[0].endswith("train.py")
                 command = ["python", sys.argv[0]] if script else ["jaxrl-gpu", "train"]
                 command += ["--resume", display.run_dir or str(config.run_dir)]
-                print(f"Stopped. Continue with: {shlex.join(command)}", flush=True)
+                command += ["--distributed"] * (cluster == {})
+                again = " (on every host, with its cluster flags)" if cluster else ""
+                print(f"Stopped. Continue{again} with: {shlex.join(command)}", flush=True)
             raise
     returns = [row["eval/return"] for row in result.history if "eval/return" in row]
     ending = f" Evaluation return: {score(returns[-1])}." if returns else ""

@@ -96,9 +96,13 @@ class MjxEnv(Env):
         model = self.mj_model
         scalar = model.jnt_type >= mujoco.mjtJoint.mjJNT_SLIDE.value
         noise = self.start_noise * jax.random.uniform(key, (scalar.sum() + model.nv,), minval=-1)
-        qpos = jnp.asarray(model.key_qpos[0] if model.nkey else model.qpos0, float)
-        qpos = qpos.at[model.jnt_qposadr[scalar]].add(noise[model.nv :])
-        return data.replace(qpos=qpos, qvel=noise[: model.nv])
+        if model.nkey:
+            fields = {name: name for name in ("qpos", "qvel", "act", "ctrl")}
+            for name, short in (fields | {"mocap_pos": "mpos", "mocap_quat": "mquat"}).items():
+                value = getattr(model, f"key_{short}")[0].reshape(getattr(data, name).shape)
+                data = data.replace(**{name: jnp.asarray(value, float)})
+        qpos = jnp.asarray(data.qpos).at[model.jnt_qposadr[scalar]].add(noise[model.nv :])
+        return data.replace(qpos=qpos, qvel=data.qvel + noise[: model.nv])
 
     def reset(self, key: Array) -> tuple[Any, Any]:
         start_key, model_key = jax.random.split(key)

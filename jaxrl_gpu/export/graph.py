@@ -129,6 +129,7 @@ def graph_of(policy: Policy) -> Graph:
                 keys[1:] if keys[0] == "obs" and isinstance(keys[-1], str) and keys[1:] else keys,
             )
         )
+        name = f"obs/{name}" if keys[1:] and name in ("action", "carry", "next_carry") else name
         if used:
             graph.inputs.append(Port(name, f"x{len(graph.inputs)}", leaf.shape, leaf.dtype, keys))
     if not graph.inputs or len(closed.out_avals) > 2:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_gpu.envs import Transition, make
+from jaxrl_gpu.envs import Transition
 from jaxrl_gpu.envs.base import can_render
 from jaxrl_gpu.envs.loading import require
 from jaxrl_gpu.errors import UsageError, choose
@@ -70,7 +70,7 @@ class GymnasiumEnv(gymnasium.Env):  # type: ignore[name-defined]
 
     Args:
         env: Anything that `make` takes, with `options` for it.
-        device: Where it steps. None: JAX's default device.
+        device: Where it steps.
         jax_arrays: Observations are JAX arrays on that device, not NumPy's.
     """
 
@@ -85,9 +85,7 @@ class GymnasiumEnv(gymnasium.Env):  # type: ignore[name-defined]
         render_mode: str | None = None,
         **options: Any,
     ) -> None:
-        self._stepper = stepper = Stepper(
-            make(env, **options), 1, "Disabled", device, not jax_arrays
-        )
+        self._stepper = stepper = Stepper(env, 1, "Disabled", device, not jax_arrays, **options)
         self.metadata, self.render_mode = metadata(stepper, render_mode), render_mode
         self.observation_space = observation_space(stepper.envs.obs_shape)
         self.action_space = action_space(stepper.envs.action_space)
@@ -139,10 +137,7 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[name-defin
     ) -> None:
         given = getattr(autoreset_mode, "value", autoreset_mode)
         mode: Any = choose("autoreset_mode", given, [each.value for each in _Mode])
-        device = "cpu" if device is None and num_envs == 1 else device
-        self._stepper = stepper = Stepper(
-            make(env, **options), num_envs, mode, device, not jax_arrays
-        )
+        self._stepper = stepper = Stepper(env, num_envs, mode, device, not jax_arrays, **options)
         self.metadata = metadata(stepper, render_mode) | {"autoreset_mode": _Mode(mode)}
         self.num_envs, self.render_mode, self._on_host = (
             stepper.num_envs,

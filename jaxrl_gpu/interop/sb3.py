@@ -21,7 +21,7 @@ VecEnv = require("stable_baselines3.common.vec_env", "sb3").VecEnv
 from jaxrl_gpu.envs.host import tensors
 from jaxrl_gpu.envs.host.base import HostTask, HostVectorize
 from jaxrl_gpu.interop import gymnasium as bridge
-from jaxrl_gpu.interop.stepper import Stepper
+from jaxrl_gpu.interop.stepper import Stepper, choose_device
 
 _WIDEST_ACTION = 100.0
 """Stable-Baselines3 refuses infinite bounds, so they become this."""
@@ -66,7 +66,8 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc,valid-type]
         render_mode: str | None = None,
         **options: Any,
     ) -> None:
-        task, self.render_mode = make(env, **options), render_mode
+        with jax.default_device(device := choose_device(device, num_envs)):
+            task, self.render_mode = make(env, **options), render_mode
         self._stepper: Any
         if isinstance(task, HostTask) and tensors.owns(task.built):
             self._stepper, self._inner = (
@@ -76,7 +77,6 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc,valid-type]
             if render_mode is not None:
                 raise UsageError("A torch simulator draws itself. Leave render_mode at None.")
         else:
-            device = "cpu" if device is None and num_envs == 1 else device
             self._stepper, self._inner = Stepper(task, num_envs, "SameStep", device, True), task.env  # type: ignore[arg-type]
             metadata = bridge.metadata(self._stepper, render_mode)
         envs, space = self._stepper.envs, task.action_space

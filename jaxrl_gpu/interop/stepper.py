@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_gpu import devices
-from jaxrl_gpu.envs import Transition, Vectorize
+from jaxrl_gpu.envs import Transition, Vectorize, make
 from jaxrl_gpu.envs.episodes import EnvState, Episodes
 from jaxrl_gpu.envs.trace import key_shape
+from jaxrl_gpu.envs.vectorize import typed_key
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.direct import DirectCall
+from jaxrl_gpu.kernels.expand import is_key
 from jaxrl_gpu.kernels.primitive import Program
 from jaxrl_gpu.trees import where
 
@@ -58,14 +60,28 @@ def _step(
     )
 
 
+def choose_device(device: Any, num_envs: int | None) -> Any:
+    """By default the CPU for one environment, so that the caller's learner keeps the GPU."""
+    if device is None and num_envs != 1:
+        return jax.local_devices()[0]
+    return devices.find("cpu" if device is None else device)
+
+
+def _as_words(leaf: jax.Array) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf)
+
+
 class Stepper:
     """`reset` and `step` give new JAX arrays. With `on_host`, they give NumPy arrays that are only
     valid until the next call, so copy what you hand out.
     """
 
-    def __init__(self, env: Any, num_envs: int, mode: Mode, device: Any, on_host: bool) -> None:
-        self.device = jax.local_devices()[0] if device is None else devices.find(device)
-        self.envs, self._on_host = Vectorize(env, num_envs), on_host
+    def __init__(
+        self, env: Any, num_envs: int, mode: Mode, device: Any, on_host: bool, **options: Any
+    ) -> None:
+        self.device, self._on_host = choose_device(device, num_envs), on_host
+        with jax.default_device(self.device):
+            self.envs = Vectorize(make(env, **options), num_envs)
         self.task, self.num_envs = self.envs.env, self.envs.num_envs
         self._episodes, self._mode, space = Episodes.of(self.task), mode, self.envs.action_space
         self._action = jax.ShapeDtypeStruct((self.num_envs, *space.shape), space.dtype)
@@ -96,11 +112,12 @@ class Stepper:
             [each.integers(2**32, size=size, dtype=np.uint32) for each in random]
         )
         state, obs = reset(jax.device_put(words, self.device))
-        if direct is not None:
-            state = jax.device_get(state._replace(key=jax.random.key_data(state.key)))
+        self._like = jax.tree.map(jax.typeof, state)
+        state = state if direct is None else jax.tree.map(_as_words, state)
         if mask is not None:
             self._require_reset()
-            state, obs = where(jnp.asarray(mask), (state, obs), (self._state, self._obs))
+            with jax.default_device(self.device):
+                state, obs = where(jnp.asarray(mask), (state, obs), (self._state, self._obs))
         if direct is not None:
             jax.tree.map(np.copyto, self._buffers, jax.device_get(state))
         self._state = state if direct is None else self._buffers
@@ -132,14 +149,17 @@ class Stepper:
 
     def frames(self) -> list[np.ndarray]:
         self._require_reset()
-        poses = jax.device_get(self._pose(self._state.env))
+        poses = jax.device_get(self._pose(jax.device_put(self._state.env, self.device)))
         return [
             self.task.render(jax.tree.map(lambda a, k=k: a[k], poses)) for k in range(self.num_envs)
         ]
 
     @functools.cached_property
     def _pose(self) -> Any:
-        return jax.jit(self.envs.pose)
+        def typed(leaf: jax.Array, like: Any) -> jax.Array:
+            return typed_key(leaf) if is_key(like.dtype) else leaf
+
+        return jax.jit(lambda env: self.envs.pose(jax.tree.map(typed, env, self._like.env)))
 
     def _require_reset(self) -> None:
         if self._state is None:

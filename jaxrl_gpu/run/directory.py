@@ -7,6 +7,8 @@ import errno
 import fcntl
 import json
 import os
+import time
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -130,7 +132,14 @@ class RunDirectory:
 
     def keep_rows(self, step: int) -> list[Row]:
         """Drops the rows after `step`, which a resumed run writes again, and returns the rest."""
-        rows = [row for row in self.read_rows() if row["step"] <= step]
+        every = self.read_rows()
+        rows = [row for row in every if row["step"] <= step]
+        if every and not step:
+            kept = self._metrics.rename(self.path / f"metrics-{time.time_ns()}.jsonl")
+            warnings.warn(
+                f"There is no checkpoint, so the run starts again. Its rows are now in {kept}.",
+                stacklevel=2,
+            )
         write_whole(self._metrics, _lines(rows))
         return rows
 

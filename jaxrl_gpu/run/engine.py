@@ -41,7 +41,8 @@ class Engine(abc.ABC):
         self.members = population.members_of(config.seed, config.num_seeds, config.sweep)
         for member in self.members[:: config.num_seeds]:
             loop.check_agent(config.agent.replace(**member.settings), spec)
-        self.budget = memory.Budget(config.agent, spec, len(self.members))
+        saves_replay = config.save_replay and config.run_dir is not None
+        self.budget = memory.Budget(config.agent, spec, len(self.members), saves_replay)
         self.budget.check()
         self._agent, self._seed = population.stack(config.agent, self.members)
         self._options = {"xla_gpu_deterministic_ops": True} if config.deterministic else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,10 @@ def launch(
         settings.check_resumable(before, record, config.agent)
         if config_file is None:
             record |= {name: before[name] for name in ("config_file", "project")}
+        elif changed := settings.changes(before, record):  # perhaps only a flag was forgotten
+            warnings.warn(
+                f"The run goes on with other settings: {'; '.join(changed)}.", stacklevel=2
+            )
 
     with contextlib.ExitStack() as stack:
         stack.callback(engine.close)
@@ -63,21 +68,19 @@ def launch(
         step = _check_budget(config, checkpoint)
         weights = None
         if config.init_from is not None and checkpoint is None:
-            weights = saved.weights_for(config.init_from, config.agent, engine.spec)
+            weights = saved.weights_for(config, engine.spec)
 
         log = stack.enter_context(loggers.Log(monitor))
         if own and checkpoints:
             if not resume:
                 stack.enter_context(own.locked())
                 own.check_fresh()
-            own.write_settings(record)
+                own.write_settings(record)
             checkpoints.clear_after(step)
             log.write_to(own, step, config, record)
 
         monitor.stage("Compiling and checking the environment's kernel")
         path = engine.path
-        if own:
-            own.write_settings(record | {"path": path})
         monitor.stage("Compiling the training step")
         state, totals = engine.start(step), engine.no_totals()
         if checkpoint is not None:
@@ -86,6 +89,8 @@ def launch(
             started -= checkpoint.progress["seconds"]
         elif weights is not None:
             state = engine.transfer(state, weights)
+        if own:  # only now is it certain that a resumed run accepts them
+            own.write_settings(record | {"path": path})
 
         session = Session(engine, state, totals, step, checkpoints, started, log, callback)
         del state  # the session owns it now

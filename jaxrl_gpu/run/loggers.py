@@ -59,7 +59,9 @@ def _values(rows: list[Row]) -> dict[str, float]:
     for row in rows:
         own = f"/member_{row['member']}" if "member" in row else ""
         values |= {
-            k + own * ("second" not in k): v for k, v in row.items() if k not in ("step", "member")
+            k + own * (k not in ("seconds", "steps_per_second")): v
+            for k, v in row.items()
+            if k not in ("step", "member")
         }
     return values
 

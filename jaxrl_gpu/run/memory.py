@@ -36,11 +36,20 @@ def _bytes(tree: Any) -> int:
 class Budget:
     """What a run's largest parts need on one device, by the setting that decides each."""
 
-    def __init__(self, agent: Agent, spec: Spec, members: int) -> None:
+    def __init__(self, agent: Agent, spec: Spec, members: int, saves_replay: bool) -> None:
         state, replay = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
         rollout = 2 * _bytes(spec.obs) * spec.num_envs * agent.rollout_length
+        copied = saves_replay and jax.default_backend() == "cpu"  # a save takes a copy
+        memory = (
+            (
+                "The replay buffer needs, with its copy while saving,",
+                "buffer_size (or turn off save_replay)",
+            )
+            if copied
+            else ("The replay buffer needs", "buffer_size")
+        )
         self._needs = {
-            ("The replay buffer needs", "buffer_size"): members * _bytes(replay),
+            memory: (1 + copied) * members * _bytes(replay),
             ("The networks need", "hidden_sizes"): members * _bytes(state),
             ("A rollout needs", "num_envs or rollout_length"): members * rollout,
         }

@@ -18,7 +18,9 @@ def training_row(totals: Totals) -> Row:
     row: Row = {"train/episodes": episodes, "train/diverged": int(totals.diverged)}
     if episodes:
         row |= {f"train/{name}": float(total) / episodes for name, total in totals.episode.items()}
-    row |= {f"learn/{name}": float(total) / updates for name, total in totals.learner.items()}
+    learner = dict(totals.learner)
+    if active := float(learner.pop("active", updates)):
+        row |= {f"learn/{name}": float(total) / active for name, total in learner.items()}
     return _finite(row)
 
 

@@ -69,7 +69,7 @@ def decode(record: Any, trust: bool) -> Any:
     if "$opaque" in record:
         raise UsageError(
             f"The run used a {record['$opaque']} object, which its settings cannot rebuild. "
-            "Give it again: add --config to the command, or pass it in Python."
+            "Give it again: with --config when resuming, or as an argument in Python."
         )
     fields = {key: decode(item, trust) for key, item in record.items()}
     if "$float" in fields:
@@ -97,7 +97,7 @@ def _find(path: str, trust: bool) -> Any:
     except (ImportError, AttributeError) as error:
         raise UsageError(
             f"The run needs {path}, which cannot be imported ({error}). Work from its project's "
-            "folder, add --config to the command, or pass the object in Python."
+            "folder, add --config when resuming, or pass the object in Python."
         ) from error
     return found
 

@@ -13,9 +13,9 @@ from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError, choose, whole
 from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.run import settings, snapshot
+from jaxrl_gpu.run import records, settings, snapshot
 from jaxrl_gpu.run.checkpoints import Checkpoint, Checkpoints, Damaged
-from jaxrl_gpu.run.config import absolute
+from jaxrl_gpu.run.config import Config, absolute
 from jaxrl_gpu.run.directory import RunDirectory
 from jaxrl_gpu.trees import take
 
@@ -113,9 +113,19 @@ def load_task(run_dir: str | os.PathLike[str], trust: bool) -> Task | HostTask:
     return settings.make_task(settings.config_of(record, trust, agent=None))
 
 
-def weights_for(run_dir: str | os.PathLike[str], agent: Agent, spec: Spec) -> Any:
-    """Another run's agent state, for a new run of `agent` to start from."""
-    directory, which = locate(run_dir)
-    size = len(settings.members_of(directory.read_settings()))
-    found = open_checkpoint(directory.path, which)
-    return _read_state(found, agent, spec, _choose_member(found, size, None), size)
+def weights_for(config: Config, spec: Spec) -> Any:
+    """The agent's state in the run that `init_from` names."""
+    directory, which = locate(config.init_from or "")
+    record = directory.read_settings()
+    for name in ("activation", "actor_keys", "critic_keys"):  # these change no shape
+        now = records.encode(getattr(config.agent, name, None))
+        if (before := record["config"]["agent"].get(name, now)) != now:
+            raise UsageError(
+                f"The weights in {directory.path} are for agent.{name} {before!r}, not {now!r}."
+            )
+    if swept := [name for name in config.sweep if name.startswith("initial_")]:
+        raise UsageError(
+            f"init_from replaces {swept[0]} with the trained value, so it cannot be swept."
+        )
+    size, found = len(settings.members_of(record)), open_checkpoint(directory.path, which)
+    return _read_state(found, config.agent, spec, _choose_member(found, size, None), size)

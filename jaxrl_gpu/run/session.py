@@ -191,7 +191,11 @@ class Session:
         )
 
     def _is_time_to_save(self) -> bool:
-        if self.checkpoints is None or self.config.checkpoint_every is not None:
+        if (
+            self.checkpoints is None
+            or self.config.checkpoint_every is not None
+            or not devices.is_leader()
+        ):
             return False
         interval = max(SAVE_SECONDS, self.checkpoints.seconds / SAVE_SHARE)
         return time.monotonic() - self._saved_at > interval

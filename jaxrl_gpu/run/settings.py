@@ -97,15 +97,31 @@ def members_of(saved: Record) -> list[population.Member]:
 def decode(saved: Record, name: str, trust: bool) -> Any:
     """One setting of a saved run. With `trust`, the run's own classes are imported."""
     value = saved["config"][name]
-    with contextlib.suppress(UsageError):
+    try:
         return records.decode(value, trust=False)
-    if trust:
-        for folder in (Path.cwd(), Path(saved["project"])):
-            project.enter(folder)
-        source, loaded = saved["config_file"], sys.modules.get(project.CONFIG_MODULE)
-        if f"{project.CONFIG_MODULE}:" in str(value) and getattr(loaded, "__file__", 0) != source:
-            project.load_config(Path(source))
-    return records.decode(value, trust)
+    except UsageError:
+        if not trust:
+            raise
+    for folder in (Path.cwd(), Path(saved["project"])):
+        project.enter(folder)
+    source, loaded = saved["config_file"], sys.modules.get(project.CONFIG_MODULE)
+    if f"{project.CONFIG_MODULE}:" in str(value) and getattr(loaded, "__file__", 0) != source:
+        project.load_config(Path(source))
+    try:
+        return records.decode(value, trust)
+    except UsageError:
+        if source is None or not Path(source).is_file():
+            raise
+    # A lambda or a closure has no import path, but the config file builds it again.
+    found = getattr(project.load_config(Path(source)), name)
+    for field, setting in value.items() if name == "agent" else ():
+        with contextlib.suppress(UsageError):
+            found = (
+                found
+                if field == "$class"
+                else found.replace(**{field: records.decode(setting, False)})
+            )
+    return found
 
 
 def config_of(saved: Record, trust: bool, **given: Any) -> Config:
@@ -127,6 +143,8 @@ def check_resumable(saved: Record, now: Record, agent: Agent) -> None:
             "agent": own.pop("agent.$class"),
             **{k: config[k] for k in _FIXED if k in config},
             "sweep": [[name, values] for name, values in config["sweep"].items()],  # in order
+            "The observation": record["spec"]["obs"],
+            "The action space": record["spec"]["action_space"],
             **own,
         }
 
@@ -138,6 +156,21 @@ def check_resumable(saved: Record, now: Record, agent: Agent) -> None:
                 f"{name} was {before!r} and is now {current.get(name)!r}, which a resumed run "
                 "cannot change. Set it back, or start a new run with init_from."
             )
+
+
+def changes(saved: Record, now: Record) -> list[str]:
+    """The settings that differ, in words."""
+    before, after = (
+        record["config"]
+        | {f"agent.{k}": v for k, v in record["config"]["agent"].items()}
+        | {"agent": 0}
+        for record in (saved, now)
+    )
+    return [
+        f"{k} from {v} to {after[k]}"
+        for k, v in before.items()
+        if _unplaced(v) != _unplaced(after.get(k, v))
+    ]
 
 
 def _unplaced(value: Any) -> Any:

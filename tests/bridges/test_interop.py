@@ -116,6 +116,25 @@ def test_observations_handed_out_are_the_callers_own(name, size):
     assert (kept["wide"] == 1).all() and (obs["wide"] == 3).all() and (reward == 0.5).all()
 
 
+def test_a_state_may_hold_a_key():
+    class Keyed(probes.Noise):
+        def reset(self, key):
+            return key, jnp.zeros(1)
+
+        def step(self, key, own, action):
+            return jax.random.split(own)[0], jrl.Outcome(jax.random.uniform(own, (1,)), 0.0)
+
+        def render(self, pose):
+            return np.full((2, 2, 3), pose, np.uint8)
+
+        def pose(self, own):
+            return jax.random.randint(own, (), 1, 255)
+
+    env = GymnasiumEnv(probes.batch(Keyed(), 1).env, render_mode="rgb_array")
+    env.reset(seed=0)
+    assert len({env.step(0)[0].item() for _ in range(5)}) == 5 and env.render().all()
+
+
 def test_torch_tensors_follow_isaac_labs_convention():
     torch = pytest.importorskip("torch")
     envs = interop.TorchVectorEnv(COUNTER, 2)

@@ -144,6 +144,35 @@ def test_a_newer_format_is_refused(half, file):
             attempt()
 
 
+def test_a_changed_observation_is_refused_and_the_run_still_opens(tmp_path):
+    class Echo(probes.Echo):
+        def reset(self, key):
+            return None, jnp.zeros(3)
+
+        def step(self, key, state, action):
+            return None, jrl.Outcome(jnp.zeros(3), 0.0)
+
+    sizes = dict(total_steps=8, num_envs=2, eval_every=0, fuse=False, report=False)
+    jrl.train(PPO(hidden_sizes=()), probes.Echo, run_dir=tmp_path, **sizes)
+    Echo.__qualname__ = "Echo"
+    with pytest.raises(jrl.UsageError, match="The observation was"):
+        jrl.train(env=Echo, resume=tmp_path)
+    assert jrl.load_policy(tmp_path)([0, 0]).shape == (2,)
+
+
+def test_without_a_checkpoint_the_run_starts_again_and_keeps_its_old_rows(half, whole):
+    before = (half / "metrics.jsonl").read_bytes()
+    shutil.rmtree(half / "checkpoints")
+    with pytest.warns(UserWarning, match="no checkpoint, so the run starts again"):
+        jrl.train(env=ENV, resume=half)
+    assert_same(half, whole)
+    assert [path.read_bytes() for path in half.glob("metrics-*.jsonl")] == [before]
+
+
+def test_the_warm_up_is_left_out_of_the_learners_metrics(whole):
+    assert whole.history[0]["learn/alpha"] == pytest.approx(1, abs=0.01)
+
+
 def test_without_saved_replay_the_buffer_fills_again(tmp_path):
     jrl.train(AGENT, ENV, run_dir=tmp_path, save_replay=False, callback=stop_at(200), **SIZES)
     assert not any(name.startswith("memory") for name in saved_arrays(tmp_path))
@@ -166,6 +195,8 @@ def test_extending_a_run_moves_its_schedule_and_fine_tuning_restarts_it(tmp_path
         *(jax.tree.leaves(r.policy.state.params) for r in (tuned, longer)), strict=True
     ):
         np.testing.assert_allclose(a, b, atol=1e-4)
+    with pytest.raises(jrl.UsageError, match="for agent.activation 'relu', not 'tanh'"):
+        jrl.train(agent.replace(activation="tanh"), ENV, init_from=tmp_path, **sizes)
     with pytest.raises(jrl.UsageError, match="do not fit"):
         jrl.train(agent.replace(hidden_sizes=(4,)), ENV, init_from=tmp_path, **sizes)
 
@@ -199,3 +230,21 @@ def test_eval_prints_the_return_with_its_interval(whole):
     returns = np.float64(played.returns)
     assert status == 0
     assert f"Return {returns.mean():.2f} ± {3.182446 * returns.std(ddof=1) / 2:.2f}" in out
+
+
+def test_a_config_with_closures_is_run_again_to_resume_and_to_evaluate(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "mine.py").write_text(
+        "import flax.linen as nn, jaxrl_gpu as jrl\nfrom jaxrl_gpu.agents import PPO\n"
+        "agent = PPO(hidden_sizes=(), actor_network=nn.Sequential((nn.Dense(4), nn.relu)))\n"
+        "config = jrl.Config(env='classic/Pendulum-v1', agent=agent, num_envs=2, eval_every=0)"
+    )
+    run_dir, flags = tmp_path / "run", ("--config", tmp_path / "mine.py", "--no-report")
+    assert (
+        here("train", *flags, "--run-dir", run_dir, "--total-steps", 32, "--agent.gamma", 0.5)[0]
+        == 0
+    )
+    assert here("train", "--resume", run_dir, "--total-steps", 64)[::2] == (0, "")
+    assert jrl.load_policy(run_dir, trust=True).agent.gamma == 0.5
+    err = here("train", *flags, "--resume", run_dir, "--total-steps", 64)[2]
+    assert "other settings: agent.gamma from 0.5 to 0.98" in err

@@ -129,9 +129,10 @@ class HostVectorize:
     def _blamed(self) -> Iterator[None]:
         try:
             yield
-        except (EOFError, ConnectionError) as error:
-            raise SimulatorError(f"A worker process of {self.env.name} died.") from error
         except Exception as error:
+            lost = isinstance(error, EOFError | ConnectionError)
+            if lost and getattr(self._simulator, "has_workers", False):
+                raise SimulatorError(f"A worker process of {self.env.name} died.") from error
             cause = f"{type(error).__name__}: {error}".rstrip(".")
             raise SimulatorError(f"The simulator {self.env.name} raised {cause}.") from error
 

@@ -15,18 +15,17 @@ spaces = require("gymnasium", "gymnasium").spaces
 
 
 def action_space(space: Any) -> Space:
-    if isinstance(space, spaces.Discrete):
+    if isinstance(space, spaces.Discrete) and space.start == 0:
         return Discrete(int(space.n))
     if isinstance(space, spaces.Box) and space.dtype.kind == "f":
         return Box(space.low, space.high)
     raise UsageError(
-        f"Actions must be Discrete or a Box of floats, not {space}. Wrap the environment."
+        f"Actions must be Discrete from 0 or a Box of floats, not {space}. Wrap the environment."
     )
 
 
 def actions(space: Any, action: Any) -> np.ndarray:
-    action = np.array(action, space.dtype)
-    return action + space.start if isinstance(space, spaces.Discrete) else action
+    return np.array(action, space.dtype)
 
 
 def observations(space: Any, obs: Any) -> Any:

@@ -86,7 +86,9 @@ def load(name: str, options: dict[str, Any]) -> HostTask:
     from jaxrl_gpu.envs.host.gymnasium import from_factory
 
     options = dict(options)
-    apart = options.pop("subprocesses", False)
+    apart, _ = options.pop("subprocesses", False), _suite()
+    if name == "quadruped-escape" and sys.modules["dm_control._render"].BACKEND == "off":
+        raise UsageError("dm_control/quadruped-escape needs a GL library. Set MUJOCO_GL=egl.")
     try:
         example = _make(name, options)
     except (TypeError, ValueError) as error:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import multiprocessing
 import signal
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -27,6 +30,7 @@ class _Guarded(gymnasium.Wrapper):  # type: ignore[name-defined]
 
     def __init__(self, env: Any, limit: int | None, repeat: int) -> None:
         super().__init__(env)
+        self.metadata = dict(env.metadata)  # Gymnasium 1.3's vector environments write into it
         self._limit, self._repeat, self._steps = limit or np.inf, repeat, 0
 
     def reset(self, **options: Any) -> Any:
@@ -50,7 +54,7 @@ class _Guarded(gymnasium.Wrapper):  # type: ignore[name-defined]
 
 
 def _instance(factory: Callable[[], Any], limit: int | None, repeat: int, apart: bool) -> Any:
-    if apart and require("multiprocessing", "gymnasium").parent_process() is not None:
+    if apart and multiprocessing.parent_process() is not None:
         # A terminal or a scheduler signals every process. The trainer saves, and then ends them.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
@@ -89,22 +93,34 @@ class Vector(Simulator):
                 length = np.int32(np.maximum(length, part["jaxrl_gpu/length"]))
         return Step(obs, next_obs, np.float32(reward), terminated.copy(), truncated.copy(), length)
 
+    @property
+    def has_workers(self) -> bool:
+        return hasattr(self.env.unwrapped, "processes")
+
     def close(self) -> None:
-        if self._owned:
-            processes = getattr(self.env, "processes", ())
-            try:
-                if processes and not all(process.is_alive() for process in processes):
-                    self.env.closed = True  # asking the dead would only raise
-                else:
-                    self.env.close(**{"timeout": 5} if processes else {})
-            finally:
-                for process in processes:
-                    process.kill()
-                    process.join()
+        if self._owned and self.has_workers:
+            # Gymnasium's own close would wait for ever for a worker that is stuck.
+            self.env.closed = True
+            for pipe in filter(None, self.env.parent_pipes):
+                with contextlib.suppress(OSError):
+                    pipe.send(("close", None))
+            _end(self.env.processes, seconds=5)
+        elif self._owned:
+            self.env.close()
+
+
+def _end(processes: Iterable[Any], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+        process.kill()
+        process.join()
 
 
 def _mode(env: Any) -> Any:
-    return _Mode(env.metadata.get("autoreset_mode", _Mode.NEXT_STEP))
+    """The attribute comes first: in Gymnasium 1.3, batches of one class share their metadata."""
+    stated = env.metadata.get("autoreset_mode", _Mode.NEXT_STEP)
+    return _Mode(getattr(env.unwrapped, "autoreset_mode", stated))
 
 
 def _open(factory: Callable[[], Any], apart: bool, task: HostTask, num_envs: int) -> Simulator:
@@ -119,8 +135,14 @@ def _open(factory: Callable[[], Any], apart: bool, task: HostTask, num_envs: int
     ):  # a config file is a module that workers cannot import
         if getattr(module, "__name__", "") == "jaxrl_gpu_config":
             cloudpickle.register_pickle_by_value(module)
-    # JAX's threads do not survive a fork.
-    env = gymnasium.vector.AsyncVectorEnv(makers * num_envs, context="spawn", **options)
+    others = set(multiprocessing.active_children())
+    try:  # JAX's threads do not survive a fork
+        env = gymnasium.vector.AsyncVectorEnv(makers * num_envs, context="spawn", **options)
+    except BaseException as error:
+        _end(set(multiprocessing.active_children()) - others, seconds=0)
+        if isinstance(error, EOFError | ConnectionError):
+            raise RuntimeError("a worker process died as it started") from error
+        raise
     return Vector(env, owned=True)
 
 

@@ -26,7 +26,10 @@ def _to_jax(value: Any) -> Any:
     dtype = value.dtype if value.dtype in (torch.uint8, torch.bool) else torch.float32
     # The simulator writes into its tensors again, so JAX is handed a copy on the same device.
     copy = value.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
-    return jax.dlpack.from_dlpack(copy)
+    device = jax.local_devices()[0]  # the agent's, which DLPack reaches directly if it is the same
+    return jax.device_put(
+        jax.dlpack.from_dlpack(copy.cpu() if device.platform != "gpu" else copy), device
+    )
 
 
 @jax.jit
@@ -51,10 +54,7 @@ class _Tensors(Simulator):
         inner = _inner(self.env)
         tensor = self._torch.from_dlpack(action)
         dtype = tensor.dtype if tensor.is_floating_point() else self._torch.int64
-        tensor = tensor.to(inner.device, dtype, copy=True) + getattr(
-            inner.single_action_space, "start", 0
-        )
-        obs, *numbers, extras = self.env.step(tensor)
+        obs, *numbers, extras = self.env.step(tensor.to(inner.device, dtype, copy=True))
         final = extras.get("final_obs")
         return _assemble(
             _to_jax(obs), None if final is None else _to_jax(final), *map(_to_jax, numbers)
