@@ -148,6 +148,7 @@ def test_a_terminal_gets_a_progress_bar():
     assert re.search("━.*return .* steps/s .* left", shown.decode())
 
 
+@pytest.mark.slow
 def test_a_config_names_classes_of_its_project_and_the_run_resumes_from_anywhere(tmp_path):
     for folder in ("configs", "envs"):
         (tmp_path / "project" / folder).mkdir(parents=True)

@@ -137,6 +137,7 @@ def test_a_sweep_is_a_vmap_whose_members_equal_single_runs(envs):
             assert_allclose(np.asarray(a)[seed], b, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_later_return_can_be_differentiated_by_the_learning_rate(envs):
     agent = AGENT.replace(activation="tanh", clip=100.0)  # few kinks for the differences to cross
 

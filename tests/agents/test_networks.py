@@ -21,6 +21,7 @@ def final_return(agent, env, steps, **settings):
     return result.history[-1]["eval/return"]
 
 
+@pytest.mark.slow
 def test_only_recurrent_ppo_recalls_a_cue():
     # Rollouts of 7 cut the episodes of 5, so the carry must also cross from one to the next.
     agent = PPO(hidden_sizes=(16,), rollout_length=7, num_minibatches=2, learning_rate=0.01)
@@ -46,6 +47,7 @@ def test_the_loss_replays_the_carries_that_acted():
 
 
 @pytest.mark.parametrize("kind", [PPO, SAC])
+@pytest.mark.slow
 def test_an_encoder_learns_from_pixels_and_loads_from_data_alone(kind, tmp_path):
     own = {"num_minibatches": 2, "rollout_length": 4} if kind is PPO else OFF_POLICY
     agent = kind(
@@ -68,6 +70,7 @@ class Residual(nn.Module):
 
 
 @pytest.mark.parametrize("kind", [PPO, SAC])
+@pytest.mark.slow
 def test_own_networks_and_bfloat16_learn(kind):
     own = {"num_minibatches": 2, "rollout_length": 4} if kind is PPO else OFF_POLICY
     mixed = {"actor_network" if kind is PPO else "critic_network": Residual()}

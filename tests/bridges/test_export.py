@@ -148,6 +148,7 @@ for obs, expected in pickle.load(open("cases.pkl", "rb")):
 """
 
 
+@pytest.mark.slow
 def test_a_trained_policys_files_load_without_jax(tmp_path):
     agent = SAC(
         hidden_sizes=(8,), batch_size=8, buffer_size=100, warmup_steps=8, learning_rate=0.01

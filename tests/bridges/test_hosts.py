@@ -98,6 +98,7 @@ def test_a_failing_simulator_leaves_a_checkpoint_that_resumes(tmp_path, fault, a
     assert np.frombuffer(saved["memory/rows/truncated"], bool).reshape(-1, 2)[9].all()
 
 
+@pytest.mark.slow
 def test_ppo_learns_gymnasiums_cartpole_and_eval_reads_the_run(tmp_path):
     agent = PPO(rollout_length=32, num_epochs=6, num_minibatches=2)
     jrl.train(agent, "gymnasium/cartpole-v1", total_steps=20_000, eval_every=0, run_dir=tmp_path)

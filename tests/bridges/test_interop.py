@@ -146,6 +146,7 @@ def test_torch_tensors_follow_isaac_labs_convention():
     assert (obs[0], info["final_obs"][0], reward[0], terminated[0], truncated[0]) == (0, 3, 1, 0, 1)
 
 
+@pytest.mark.slow
 def test_sb3s_ppo_learns_cartpole():
     sb3 = pytest.importorskip("stable_baselines3")
     envs = interop.SB3VecEnv("classic/CartPole-v1", 16, render_mode="rgb_array")

@@ -75,6 +75,7 @@ def slider():
     ],
     ids=["PPO", "SAC"],
 )
+@pytest.mark.slow
 def test_a_robot_task_trains_with_a_privileged_critic(slider, agent):
     result = jrl.train(
         agent, slider, total_steps=20_000, num_envs=32, eval_every=20_000, eval_episodes=32
@@ -97,6 +98,7 @@ def test_training_wrappers_come_off():
     assert (task.episode_length, task.action_repeat, task.env.env) == (6, 2, env)
 
 
+@pytest.mark.slow
 def test_a_task_steps_as_it_does_in_playground():
     task = jrl.make("playground/CartpoleSwingup")
     actions = np.random.default_rng(0).uniform(-1, 1, (30, 1, 1))

@@ -35,6 +35,7 @@ def test_on_four_devices():
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.slow
 def test_the_flag_makes_virtual_devices(tmp_path):
     status, out, err = elsewhere(
         *TINY, "--total-steps", 128, "--num-devices", 2, "--run-dir", tmp_path, "--eval-every", 0

@@ -118,6 +118,7 @@ def test_pictures_follow_the_state(env, monkeypatch):
     assert (first != second).any(2).sum() > 100
 
 
+@pytest.mark.slow
 def test_a_missing_gl_library_is_named_and_the_report_goes_without_the_video(tmp_path, monkeypatch):
     class Filmed(classic.Pendulum):
         def render(self, pose):
@@ -150,6 +151,7 @@ def test_a_failing_logger_does_not_end_the_run(run, tmp_path, monkeypatch):
     assert result.steps == 1024 and len(caught) == 1
 
 
+@pytest.mark.slow
 def test_weights_and_biases_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

@@ -79,6 +79,7 @@ def test_the_whole_population_resumes_exactly(run, tmp_path):
     assert untimed(rows(tmp_path)) == untimed(run.history)
 
 
+@pytest.mark.slow
 def test_a_populations_buffers_are_written_in_place():
     def temporary(buffer_size):
         layout = programs.Layout(jrl.Vectorize(ENV, 4), 1, population=True)
@@ -116,6 +117,7 @@ def test_a_sweep_that_cannot_work_is_refused_by_name(tmp_path, flags, message):
     assert status == 2 and message in err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_ranking(tmp_path):
     flags = (
         "--total-steps 256 --num-seeds 2 --sweep.gamma 0.5 0.9 --sweep clip=0.1,0.3 --deterministic"

@@ -102,6 +102,7 @@ def test_a_failed_background_save_raises_and_leaves_the_older_ones(half, whole, 
     assert_same(half, whole)
 
 
+@pytest.mark.slow
 def test_a_write_that_the_system_refuses_inside_orbax_raises(tmp_path):
     script = (
         "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))\n"
@@ -232,6 +233,7 @@ def test_eval_prints_the_return_with_its_interval(whole):
     assert f"Return {returns.mean():.2f} ± {3.182446 * returns.std(ddof=1) / 2:.2f}" in out
 
 
+@pytest.mark.slow
 def test_a_config_with_closures_is_run_again_to_resume_and_to_evaluate(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     (tmp_path / "mine.py").write_text(
