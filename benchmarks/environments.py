@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import gc
 import json
-import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,13 +21,14 @@ import numpy as np
 
 import jaxrl_gpu as jrl
 from benchmarks import timing
-from benchmarks.runs import ROOT
+from benchmarks.runs import ROOT, with_cache
 from envs.pup import Pup
 from envs.rocket_landing import RocketLanding
 from jaxrl_gpu.envs import registry
 from jaxrl_gpu.envs.agreement import differences
 
 _SIZE = 1024
+_READY = "ready to time"
 _EXAMPLES = {"envs/rocket_landing.py": RocketLanding, "envs/pup.py": Pup}
 _HEAD = """# Every environment
 
@@ -34,7 +37,7 @@ _HEAD = """# Every environment
 Each row is 1,024 environments under random actions, with observation, reward and resets. The ratio
 is to the same step with `fuse=False`, as the median of five interleaved timings. The differences are
 those of [`check_fused`](fuse.md#checking-an-environment), over three steps from the same states.
-Compiling covers both kernels, with an empty cache.
+Compiling is the processor time for both kernels, with an empty cache.
 
 | Environment | Fused steps/s | Ratio to XLA | Median difference | Largest | Compiling, s |
 |---|--:|--:|--:|--:|--:|
@@ -57,14 +60,15 @@ def labels() -> list[str]:
 def measure(label: str) -> dict[str, Any]:
     name, _, backend = label.partition(" ")
     try:
-        task = jrl.make(_EXAMPLES.get(name, name), **({"backend": backend} if backend else {}))
+        options: dict[str, Any] = {"backend": backend} if backend else {}
+        task = jrl.make(_EXAMPLES.get(name, name), **options)
         envs = jrl.Vectorize(dataclasses.replace(task, checked=True), _SIZE)
     except jrl.UsageError as error:
         return {"note": f"Does not run: {str(error).split(' (/')[0]}"}
-    started = time.perf_counter()
+    started = time.process_time()
     if not envs.fused:
         return {"note": envs.path}
-    seconds, key = time.perf_counter() - started, jax.random.key(0)
+    seconds, key = time.process_time() - started, jax.random.key(0)
     on_xla, on_kernel = (
         jax.jit(jrl.Vectorize(jrl.make(task, fuse=False), _SIZE).step),
         jax.jit(envs.step),
@@ -92,6 +96,8 @@ def measure(label: str) -> dict[str, Any]:
 
         return work
 
+    print(_READY, flush=True)
+    sys.stdin.readline()  # the other worker has been paused
     found = timing.rates({"fused": stepping(on_kernel), "XLA": stepping(on_xla)}, 0.1)
     speed, ratio = statistics.median(found["fused"]), timing.ratio(found["fused"], found["XLA"])
     return dict(
@@ -108,21 +114,46 @@ def _line(label: str, row: dict[str, Any]) -> str:
     return f"| `{label}` | {cells.replace('0e+00', '0')} |\n"
 
 
+def _measure_all(every: list[str]) -> dict[str, Any]:
+    """Two workers compile side by side. While one is timed, the other is paused."""
+    rows, workers, alone = {}, set[Any](), threading.Lock()
+
+    def signal_others(own: Any, number: int) -> None:
+        for other in workers - {own}:
+            other.send_signal(number)
+
+    def work(group: list[str]) -> None:
+        with tempfile.TemporaryDirectory() as cache:
+            command = [sys.executable, "-m", "benchmarks.environments", *group]
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            with alone:
+                workers.add(
+                    child := subprocess.Popen(command, cwd=ROOT, env=with_cache(cache), **pipes)
+                )
+            assert child.stdout is not None
+            for line in child.stdout:
+                if line.strip() == _READY:
+                    with alone:
+                        signal_others(child, signal.SIGSTOP)
+                        print(file=child.stdin, flush=True)
+                        line = child.stdout.readline()
+                        signal_others(child, signal.SIGCONT)
+                label, row = json.loads(line)
+                rows[label] = row
+                print(_line(label, row), end="", flush=True)
+            if child.wait():
+                raise SystemExit(f"Measuring one of {group} failed.")
+
+    with ThreadPoolExecutor(2) as pool:  # a few at a time, since a process never frees a kernel
+        list(pool.map(work, [every[first : first + 6] for first in range(0, len(every), 6)]))
+    return {label: rows[label] for label in every}
+
+
 def main(*chosen: str) -> None:
     """With arguments, it measures only the labels that contain one of them, and writes no page."""
-    every, rows = [label for label in labels() if not chosen or any(c in label for c in chosen)], {}
-    for first in range(0, len(every), 8):  # a process never frees a kernel
-        with tempfile.TemporaryDirectory() as cache:
-            command = [sys.executable, "-m", "benchmarks.environments", *every[first : first + 8]]
-            environment = os.environ | {"JAXRL_GPU_CACHE": cache}
-            with subprocess.Popen(
-                command, cwd=ROOT, env=environment, stdout=subprocess.PIPE
-            ) as child:
-                for label, row in map(json.loads, child.stdout or ()):
-                    rows[label] = row
-                    print(_line(label, row), end="", flush=True)
-            if child.returncode:
-                raise SystemExit("A measurement failed.")
+    rows = _measure_all(
+        [label for label in labels() if not chosen or any(c in label for c in chosen)]
+    )
     if chosen:
         return
     page = _HEAD.format(machine=timing.machine()) + "".join(map(_line, rows, rows.values()))

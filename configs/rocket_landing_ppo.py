@@ -8,5 +8,5 @@ config = Config(
     env=RocketLanding,
     agent=PPO(gamma=0.995, rollout_length=32, num_epochs=4, entropy_bonus=0.003),
     num_envs=512,
-    total_steps=4_000_000,
+    total_steps=10_000_000,
 )
