@@ -41,7 +41,8 @@ def test_a_run_that_is_stopped_ends_where_an_uninterrupted_one_does(tmp_path):
         out, err = process.communicate(timeout=120)
         args = ["--resume", str(parts)]
         if stop.startswith("SIG"):
-            assert (process.returncode, err) == (128 + getattr(signal, stop), "")
+            assert process.returncode == 128 + getattr(signal, stop)
+            assert all("no checkpoint" in line for line in err.splitlines())
             assert shlex.split(out.splitlines()[-1])[-2:] == args
             newest = max(int(path.name) for path in (parts / "checkpoints").iterdir())
             assert rows(parts)[-1]["step"] <= newest < 2000

@@ -33,10 +33,7 @@ class _Pool(Simulator):
         self.close()  # a pool takes its seeds only as it is built
         with quiet():
             self._pool = self._make(seed=seeds)
-            self._spaces = (
-                self._pool.spec.gymnasium_observation_space,
-                self._pool.spec.gymnasium_action_space,
-            )
+            self._spaces = self._pool.observation_space, self._pool.action_space
         self._resetting = np.zeros(len(seeds), bool)
         obs, info = self._pool.reset()
         return self._ordered(conversion.observations(self._spaces[0], obs), info)
