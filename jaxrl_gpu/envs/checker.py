@@ -13,7 +13,7 @@ from jaxrl_gpu.envs.agreement import check_fused
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import DIVERGED
 from jaxrl_gpu.envs.registry import make_pure
-from jaxrl_gpu.envs.trace import Traced
+from jaxrl_gpu.envs.trace import Traced, key_shape
 from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.kernels import FuseWarning
 from jaxrl_gpu.spaces import Box
@@ -32,7 +32,8 @@ def check_env(env: Any, *, num_envs: int = 16, steps: int = 200, seed: int = 0) 
         FuseWarning: The step cannot be fused, or its kernel differs from XLA.
     """
     task, shape = make_pure(env), (whole("steps", steps), whole("num_envs", num_envs))
-    first, outcomes = _play(task, shape, seed)
+    program, key = _rollouts(task, shape), jax.random.key(seed)
+    first, outcomes = jax.device_get(program.compile()(key))
     _require_finite(f"{task.name}.reset gives an obs", jax.tree.map(lambda a: a[None], first))
     _require_finite(f"{task.name}.step gives an outcome", outcomes)
 
@@ -45,7 +46,7 @@ def check_env(env: Any, *, num_envs: int = 16, steps: int = 200, seed: int = 0) 
         )
     if task.episode_length is None and not (outcomes.terminated | outcomes.truncated).any():
         warn(f"has no episode_length, and no episode ended in {steps} steps. Set one.")
-    if not jax.tree.all(jax.tree.map(np.array_equal, (first, outcomes), _play(task, shape, seed))):
+    if program.as_text() != _rollouts(task, shape).as_text():
         warn(
             "gives other results when it is traced again. Python runs only once, so draw random "
             "numbers from the key, and keep all that changes in the state."
@@ -62,8 +63,8 @@ def check_env(env: Any, *, num_envs: int = 16, steps: int = 200, seed: int = 0) 
             )
 
 
-def _play(task: Task, shape: tuple[int, int], seed: int) -> Any:
-    """The first observations and the `[time, env]` outcomes, with no guard against NaN."""
+def _rollouts(task: Task, shape: tuple[int, int]) -> Any:
+    """A lowered program from a key to first observations and `[time, env]` outcomes, unguarded."""
     traced = Traced(task)
 
     def episodes(key: jax.Array) -> Any:
@@ -76,8 +77,8 @@ def _play(task: Task, shape: tuple[int, int], seed: int) -> Any:
         keys = jax.random.split(jax.random.fold_in(key, 2**20), (shape[0], 2))
         return obs, jax.lax.scan(step, start, keys)[1]
 
-    keys = jax.random.split(jax.random.key(seed), shape[1])
-    return jax.device_get(jax.jit(jax.vmap(episodes, out_axes=(0, 1)))(keys))
+    batch = jax.vmap(episodes, out_axes=(0, 1))
+    return jax.jit(lambda key: batch(jax.random.split(key, shape[1]))).lower(key_shape())
 
 
 def _require_finite(subject: str, tree: Any) -> None:
