@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
-import subprocess
 import sys
 
 from benchmarks import timing
-from benchmarks.peers import peer
+from benchmarks.peers import peer, served
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import PPO, SAC
 
@@ -16,17 +16,27 @@ import {}
 from benchmarks import timing
 from jaxrl_gpu import Config
 work = timing.running(Config(env="dm_control/cheetah-run", num_envs=8), 2)
-print(*timing.rates({{"": work}}, 0.5)[""])
+for _ in sys.stdin:
+    print(work(), flush=True)
 """
 
 
 def _import_order() -> None:
-    for order in ("jax, dm_control.suite", "dm_control.suite, jax"):
-        output = subprocess.check_output(
-            [sys.executable, "-W", "ignore", "-c", _ORDERED.format(order)]
-        )
-        speed = statistics.median(map(float, output.split()))
-        print(f"PPO on dm_control after import {order}: {speed:,.0f} steps/s")
+    orders = {
+        "JAX first": "sys, jax, dm_control.suite",
+        "dm_control first": "sys, dm_control.suite, jax",
+    }
+    with contextlib.ExitStack() as stack:
+        work = {
+            name: stack.enter_context(
+                served([sys.executable, "-W", "ignore", "-c", _ORDERED.format(order)])
+            )
+            for name, order in orders.items()
+        }
+        found = timing.rates(work, 0.5)
+    timing.compare(
+        "PPO on dm_control by the order of imports", found, "JAX first", "dm_control first", 0.9
+    )
 
 
 def main() -> None:

@@ -12,13 +12,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
-@contextlib.contextmanager
-def peer(name: str, *args: int) -> Iterator[Callable[[], int]]:
+def peer(name: str, *args: int) -> Any:
     """The work of the function `name` below. It is idle between calls."""
     python = sys.executable if name == "sb3_ppo" else os.environ.get("PEERS_PYTHON")
     if python is None:
         raise SystemExit(__doc__)
-    command = [python, "-P", __file__, name, *map(str, args)]
+    return served([python, "-P", __file__, name, *map(str, args)])
+
+
+@contextlib.contextmanager
+def served(command: list[str]) -> Iterator[Callable[[], int]]:
+    """The work of a process that answers each line with a number of steps."""
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
     ) as child:
@@ -110,6 +114,6 @@ def sbx_sac() -> Callable[[], int]:
 
 if __name__ == "__main__":
     answers, sys.stdout = sys.stdout, sys.stderr
-    served = globals()[sys.argv[1]](*map(int, sys.argv[2:]))
+    chosen = globals()[sys.argv[1]](*map(int, sys.argv[2:]))
     for _ in sys.stdin:
-        print(served(), file=answers, flush=True)
+        print(chosen(), file=answers, flush=True)

@@ -24,7 +24,7 @@ from jaxrl_gpu.trees import where
 Mode = Literal["NextStep", "SameStep", "Disabled"]
 """When an environment resets itself, by the values of Gymnasium's `AutoresetMode`."""
 
-_MOST_DIRECT = 32
+_MOST_DIRECT = 128
 """Up to this many environments, a call of XLA costs more than its second thread gains."""
 
 

@@ -154,24 +154,27 @@ class Collector(Engine):
         )
         envs, obs = self._envs.reset(key)
         state = state._replace(envs=envs, obs=obs)
-        self._totals = jax.eval_shape(self._dry_run, state)
+        self._compile(state)
         return state
 
-    def _dry_run(self, state: LoopState) -> Totals:
-        """The totals of an update on blank steps, for their shapes."""
-        key, size = jnp.zeros(2, jnp.uint32), self.spec.num_envs
+    def _compile(self, state: LoopState) -> None:
+        """On blank steps, so that the first real ones are timed without compilation."""
+        key, flag = (
+            np.asarray(_keys(self._agent, state.key, state.updates))[0],
+            np.zeros(self.spec.num_envs, bool),
+        )
         leaves, tree = jax.tree.flatten(state.policy(self._agent))
-        flag, episode = jnp.zeros(size, bool), getattr(state.envs, "episode", state.envs)
-        carry, action, extras, _ = _act(tree, True, leaves, key, state.carry, state.obs, flag)
-        transition = Transition(
-            state.obs, state.obs, episode.reward, flag, flag, flag, episode, flag
+        carry, action, extras, _ = self._act(tree, True, leaves, key, state.carry, state.obs, flag)
+        episode: Any = getattr(state.envs, "episode", state.envs)
+        fields: Any = None, state.obs, episode.reward, flag, flag, flag, episode, flag
+        row, length = (
+            (state.obs, action, extras, Transition(*fields)),
+            self.config.agent.rollout_length,
         )
-        length = self.config.agent.rollout_length
-        steps = jax.tree.map(
-            lambda a: jnp.broadcast_to(a, (length, *a.shape)),
-            (state.obs, action, extras, transition),
-        )
-        return _learn(self._agent, state, None, key, steps, carry)[1]
+        steps = jax.tree.map(lambda a: np.zeros((length, *a.shape), a.dtype), row)
+        state = state._replace(envs=None, obs=None)
+        self._totals = jax.eval_shape(_learn, self._agent, state, None, key, steps, carry)[1]
+        self._learn.lower(self._agent, state, self.no_totals(), key, steps, carry).compile()
 
     def advance(
         self, state: LoopState, totals: Totals, updates: int

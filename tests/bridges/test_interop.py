@@ -61,7 +61,7 @@ def test_one_environment_ends_on_its_last_observation(options):
     assert isinstance(first, jax.Array if "jax_arrays" in options else np.ndarray)
 
 
-@pytest.mark.parametrize("size", [3, 40], ids=["direct", "through XLA"])
+@pytest.mark.parametrize("size", [3, 130], ids=["direct", "through XLA"])
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 def test_both_auto_reset_modes_equal_gymnasiums_own(mode, size):
     ours = GymnasiumVectorEnv(COUNTER, size, autoreset_mode=mode)
@@ -101,7 +101,7 @@ def test_seeds_and_partial_resets():
 
 
 @pytest.mark.parametrize("name", ["GymnasiumVectorEnv", "SB3VecEnv", "TorchVectorEnv"])
-@pytest.mark.parametrize("size", [3, 40], ids=["direct", "through XLA"])
+@pytest.mark.parametrize("size", [3, 130], ids=["direct", "through XLA"])
 def test_observations_handed_out_are_the_callers_own(name, size):
     module = {"SB3VecEnv": "stable_baselines3", "TorchVectorEnv": "torch"}.get(name, "numpy")
     library = pytest.importorskip(module)

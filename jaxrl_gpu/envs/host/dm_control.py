@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_gpu.envs.camera import silent_mujoco
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.loading import require
 from jaxrl_gpu.errors import UsageError
@@ -77,8 +78,10 @@ def names() -> list[str]:
 
 
 def _make(name: str, options: dict[str, Any]) -> Any:
+    suite = _suite()
     # Some tasks draw their model as they are built. Every instance gets the same one.
-    return _Control(_suite().load(*name.split("-"), task_kwargs={"random": 0} | options))
+    with silent_mujoco():
+        return _Control(suite.load(*name.split("-"), task_kwargs={"random": 0} | options))
 
 
 def load(name: str, options: dict[str, Any]) -> HostTask:

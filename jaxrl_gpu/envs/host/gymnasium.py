@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_gpu.envs.camera import silent_mujoco
 from jaxrl_gpu.envs.episodes import DIVERGED
 from jaxrl_gpu.envs.host import conversion, tensors
 from jaxrl_gpu.envs.host.base import HostTask, Simulator, Step
@@ -161,7 +162,7 @@ def names() -> list[str]:
 
 
 def _make(spec: Any, options: dict[str, Any]) -> Any:
-    with quiet():
+    with quiet(), silent_mujoco():
         return gymnasium.make(spec, max_episode_steps=-1, disable_env_checker=True, **options)
 
 
