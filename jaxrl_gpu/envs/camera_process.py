@@ -19,9 +19,12 @@ def _answers() -> Iterator[Any]:
     quality = model.vis.quality
     quality.shadowsize, quality.offsamples, quality.numslices, quality.numstacks = 1024, 0, 16, 8
     model.vis.headlight.ambient, model.mat_reflectance = 0.35, 0
-    model.geom_size[model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE, :2] = (
-        0  # endless, as it collides
-    )
+    planes = model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE
+    for size, material in zip(model.geom_size[planes], model.geom_matid[planes], strict=True):
+        if material >= 0 and size[:2].all() and not model.mat_texuniform[material]:
+            model.mat_texrepeat[material] /= size[:2]
+            model.mat_texuniform[material] = True
+    model.geom_size[planes, :2] = 0  # drawn endless, as it collides
     data, renderer = mujoco.MjData(model), mujoco.Renderer(model, height, width)
     camera = _camera(mujoco, model, data)
     yield None
