@@ -11,6 +11,7 @@ from jaxrl_gpu.envs.agreement import choose_path, platform
 from jaxrl_gpu.envs.episodes import EnvState, Episodes, Transition
 from jaxrl_gpu.envs.registry import make_pure
 from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.kernels.expand import is_key
 
 
 class Vectorize:
@@ -96,5 +97,4 @@ class Vectorize:
 
 def typed_key(key: jax.Array) -> jax.Array:
     """Accepts the keys of `jax.random.PRNGKey` beside those of `jax.random.key`."""
-    typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    return key if typed else jax.random.wrap_key_data(key)
+    return key if is_key(key.dtype) else jax.random.wrap_key_data(key)

@@ -17,7 +17,7 @@ from jaxrl_gpu.envs.trace import key_shape
 from jaxrl_gpu.envs.vectorize import typed_key
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.direct import DirectCall
-from jaxrl_gpu.kernels.expand import is_key
+from jaxrl_gpu.kernels.expand import as_words, is_key
 from jaxrl_gpu.kernels.primitive import Program
 from jaxrl_gpu.trees import where
 
@@ -67,10 +67,6 @@ def choose_device(device: Any, num_envs: int | None) -> Any:
     return devices.find("cpu" if device is None else device)
 
 
-def _as_words(leaf: jax.Array) -> np.ndarray:
-    return np.asarray(jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf)
-
-
 class Stepper:
     """`reset` and `step` give new JAX arrays. With `on_host`, they give NumPy arrays that are only
     valid until the next call, so copy what you hand out.
@@ -113,7 +109,7 @@ class Stepper:
         )
         state, obs = reset(jax.device_put(words, self.device))
         self._like = jax.tree.map(jax.typeof, state)
-        state = state if direct is None else jax.tree.map(_as_words, state)
+        state = state if direct is None else jax.device_get(jax.tree.map(as_words, state))
         if mask is not None:
             self._require_reset()
             with jax.default_device(self.device):

@@ -34,6 +34,11 @@ def is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def as_words(array: Any) -> Any:
+    """A key's data, or any other array as it is."""
+    return jax.random.key_data(array) if is_key(array.dtype) else array
+
+
 @functools.cache
 def type_of(dtype: Any) -> str:
     """The graph's type for a JAX dtype. A threefry key is one 64-bit scalar."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl_gpu.kernels import native, rules  # noqa: F401  (importing the rules registers them)
 from jaxrl_gpu.kernels.emit import emit_tile
-from jaxrl_gpu.kernels.expand import Expander, Ids, is_key, type_of
+from jaxrl_gpu.kernels.expand import Expander, Ids, as_words, is_key, type_of
 from jaxrl_gpu.kernels.graph import KEY, U32, Unsupported
 from jaxrl_gpu.kernels.schedule import count, schedule
 from jaxrl_gpu.kernels.tiles import Layout, emit_batch
@@ -80,7 +80,7 @@ class Kernel:
 
     def __call__(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
         """Runs `size` instances. Each argument has a first axis of that length, or of 1."""
-        buffers = [jax.random.key_data(a) if is_key(a.dtype) else a for a in args if a.size]
+        buffers = [as_words(a) for a in args if a.size]
         shapes = [jax.ShapeDtypeStruct((size, *s), t) for s, t in self.stored[1]]
         filled = [shape for shape in shapes if shape.size]
         carried = [a for a in args[: self.carried] if a.size]

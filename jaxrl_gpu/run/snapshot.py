@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.kernels.expand import as_words, is_key
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.replay import Replay
 from jaxrl_gpu.run.checkpoints import Checkpoint
@@ -17,10 +18,6 @@ from jaxrl_gpu.run.checkpoints import Checkpoint
 
 class Misfit(UsageError):
     """Saved arrays do not have the names, shapes or dtypes that are wanted."""
-
-
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _name(path: Any) -> str:
@@ -48,8 +45,7 @@ def items(
     left_out = {"memory": not save_replay, "episodes": not save_episodes}
     parts = {item: part for item, part in _parts(state, totals).items() if not left_out.get(item)}
     return {
-        item: {name: jax.random.key_data(a) if _is_key(a) else a for name, a in _flat(part).items()}
-        for item, part in parts.items()
+        item: {name: as_words(a) for name, a in _flat(part).items()} for item, part in parts.items()
     }
 
 
@@ -57,7 +53,8 @@ def read(checkpoint: Checkpoint, item: str, like: Any) -> Any:
     """An item as a tree with the structure, shapes and placement of `like`."""
     saved, leaves = checkpoint.shapes.get(item, {}), _flat(like)
     stored = {
-        n: jax.eval_shape(jax.random.key_data, a) if _is_key(a) else a for n, a in leaves.items()
+        n: jax.eval_shape(jax.random.key_data, a) if is_key(a.dtype) else a
+        for n, a in leaves.items()
     }
     wanted = {name: [list(a.shape), str(a.dtype)] for name, a in stored.items()}
     for name in wanted | saved:
@@ -72,7 +69,9 @@ def read(checkpoint: Checkpoint, item: str, like: Any) -> Any:
         if not leaf.size:
             return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
         array = arrays[_name(path)] if leaf.sharding else jnp.asarray(arrays[_name(path)])
-        return jax.random.wrap_key_data(array, impl=leaf.dtype._impl) if _is_key(leaf) else array
+        return (
+            jax.random.wrap_key_data(array, impl=leaf.dtype._impl) if is_key(leaf.dtype) else array
+        )
 
     return jax.tree.map_with_path(fill, like)
 
