@@ -13,6 +13,8 @@ _FLOAT_INTRINSICS = {
     **{op: op for op in ("sqrt", "floor", "ceil", "rint", "round", "copysign", "fma")},
 }
 _INTEGER_INSTRUCTIONS = {"shr": "lshr", "sar": "ashr"}
+_LONGEST_BLOCK = 1500
+"""LLVM's time to schedule a basic block and allocate its registers grows with its length squared."""
 
 
 def _element(type_: str) -> str:
@@ -30,7 +32,7 @@ class _Emitter:
         self.lines: list[str] = []
         self.names: dict[int, str] = {}
         self.helpers: dict[str, str] = {}
-        self.label = "entry"
+        self.label, self.started = "entry", 0
         self.vectors = {t: f"<{width} x {_element(t)}>" for t in {n[1] for n in graph.nodes} - {""}}
         self.pending: dict[int, list[int]] = {}
         for a, offset in outputs:
@@ -77,6 +79,8 @@ class _Emitter:
         for item in block:
             if isinstance(item, int):
                 self.names[item] = self._add(self._instruction(item))
+                if len(self.lines) - self.started > _LONGEST_BLOCK:
+                    self._cut()
             elif isinstance(item, BranchBlock):
                 self._branch(item)
             else:
@@ -84,7 +88,14 @@ class _Emitter:
 
     def _start(self, label: str) -> None:
         self.lines.append(f"{label}:")
-        self.label = label
+        self.label, self.started = label, len(self.lines)
+
+    def _cut(self) -> None:
+        """Ends the basic block with a test that always passes, so that LLVM cannot join it up."""
+        tag, passes = f"cut{len(self.lines)}", self._add("icmp ne ptr %in, null")
+        self.lines.append(f"br i1 {passes}, label %{tag}, label %{tag}.never")
+        self.lines.append(f"{tag}.never:\nret void")
+        self._start(tag)
 
     def _if_any(self, go: int, yes: str, no: str, weights: str = "") -> None:
         bits = self._add(f"bitcast {self._typed(go)} to i{self.width}")

@@ -30,13 +30,9 @@ class Unsupported(Exception):
 
 @dataclass
 class Loop:
-    """Carries `params` start at `inits` and become `nexts`, for as long as any lane has `go`.
-
-    A `masked` loop tests `go` first and yields `params`; any other tests last and yields `nexts`.
-    """
+    """Carries `params` start at `inits` and become `nexts`, and again while any lane has `go`."""
 
     depth: int
-    masked: bool
     go: int = -1
     params: list[int] = field(default_factory=list)
     inits: list[int] = field(default_factory=list)
@@ -44,7 +40,7 @@ class Loop:
 
     @property
     def outs(self) -> list[int]:
-        return self.params if self.masked else self.nexts
+        return self.nexts
 
 
 @dataclass
@@ -168,12 +164,12 @@ class Graph:
         results = dict(zip(lazy, self._branches[key], strict=True))
         return [results.get(a, a) for a in outs]
 
-    def open_loop(self, inits: Sequence[int], masked: bool) -> tuple[int, list[int]]:
+    def open_loop(self, inits: Sequence[int]) -> tuple[int, list[int]]:
         """Starts a loop and returns its index and the nodes that stand for its carries."""
         self.depth += 1
         index = len(self.regions)
         params = [self.node("param", self.type(a), index, k) for k, a in enumerate(inits)]
-        self.regions.append(Loop(self.depth, masked, params=params, inits=list(inits)))
+        self.regions.append(Loop(self.depth, params=params, inits=list(inits)))
         return index, params
 
     def close_loop(self, index: int, go: int, nexts: Sequence[int]) -> list[int]:

@@ -165,7 +165,8 @@ end:
   ret ptr null
 }
 
-attributes #0 = { noinline nounwind "min-legal-vector-width"="$bits" "prefer-vector-width"="$bits" "probe-stack"="inline-asm" }
+; Without stackrealign, LLVM spills vectors across cache lines.
+attributes #0 = { noinline nounwind "stackrealign" "min-legal-vector-width"="$bits" "prefer-vector-width"="$bits" "probe-stack"="inline-asm" }
 
 ; Every task on the calling thread, for a caller that is not XLA.
 define void @alone(ptr %args, ptr %rets) #0 {

@@ -1,7 +1,8 @@
 """Turns a graph into nested blocks of live nodes, in the order in which to compute them.
 
-A node goes where it is needed and no further out: into a branch if only that branch reads it, and
-after a loop if only the last round's value is read. What a loop does not change goes before it.
+A node goes where it is needed and no further out: into a branch if only that branch reads it, after
+a loop if only the last round's value is read, and after the loop's test if only another round reads
+it. What a loop does not change goes before it.
 """
 
 from __future__ import annotations
@@ -177,7 +178,13 @@ class _Scheduler:
             return BranchBlock(region.go, self.block(outs, ready), results)
         carries = self.carries[index]
         nexts = [next_ for _, _, next_ in carries]
-        before = self.block([region.go] if region.masked else [*nexts, region.go], ready)
+
+        def missing(a: int) -> Sequence[int]:
+            return () if a in ready else self._all_needs(a)
+
+        either_way = _reach(nexts, missing) & _reach(outs, missing)
+        shared = self._outside_branches([*nexts, *outs], ready) & either_way
+        before = self.block([*(a for a in nexts if a in shared), *sorted(shared), region.go], ready)
         between = self.block(nexts, set(ready))
         return LoopBlock(region.go, carries, before, between, self.block(outs, ready), results)
 

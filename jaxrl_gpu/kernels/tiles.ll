@@ -13,6 +13,10 @@
 define internal void @move(ptr %buffers, ptr %layouts, i64 %count, i64 %first, ptr %scratch, i1 %back) #0 {
 entry:
   %rows = alloca <$width x ptr>
+  %first.end = add i64 %first, $width
+  %first.one = insertelement <$width x i64> poison, i64 %first, i32 0
+  %first.all = shufflevector <$width x i64> %first.one, <$width x i64> poison, <$width x i32> zeroinitializer
+  %wanted = add <$width x i64> %first.all, <$lanes>
   br label %test
 test:
   %k = phi i64 [0, %entry], [%k.next, %next]
@@ -29,19 +33,27 @@ buffer:
   %offset = extractvalue %Layout %layout, 2
   %stride = mul i64 %columns, %size
   %vectors = getelementptr i8, ptr %scratch, i64 %offset
-  br label %row
-row:
-  %lane = phi i64 [0, %buffer], [%lane.next, %row]
-  %wanted = add i64 %first, %lane
-  %index = call i64 @llvm.umin.i64(i64 %wanted, i64 %last)
-  %skip = mul i64 %index, %stride
+  %whole = icmp ule i64 %first.end, %height
+  %column = icmp eq i64 %columns, 1
+  %same = and i1 %whole, %column
+  br i1 %same, label %copy, label %choose
+copy:                                ; one column is already a vector
+  %skip = mul i64 %first, %size
   %start = getelementptr i8, ptr %data, i64 %skip
-  %row.place = getelementptr ptr, ptr %rows, i64 %lane
-  store ptr %start, ptr %row.place
-  %lane.next = add i64 %lane, 1
-  %lanes.left = icmp ult i64 %lane.next, $width
-  br i1 %lanes.left, label %row, label %choose
+  %source = select i1 %back, ptr %vectors, ptr %start
+  %target = select i1 %back, ptr %start, ptr %vectors
+  %bytes = mul i64 %size, $width
+  call void @llvm.memcpy.p0.p0.i64(ptr %target, ptr %source, i64 %bytes, i1 false)
+  br label %next
 choose:
+  %last.one = insertelement <$width x i64> poison, i64 %last, i32 0
+  %last.all = shufflevector <$width x i64> %last.one, <$width x i64> poison, <$width x i32> zeroinitializer
+  %indices = call <$width x i64> @llvm.umin.v${width}i64(<$width x i64> %wanted, <$width x i64> %last.all)
+  %stride.one = insertelement <$width x i64> poison, i64 %stride, i32 0
+  %stride.all = shufflevector <$width x i64> %stride.one, <$width x i64> poison, <$width x i32> zeroinitializer
+  %skips = mul <$width x i64> %indices, %stride.all
+  %starts = getelementptr i8, ptr %data, <$width x i64> %skips
+  store <$width x ptr> %starts, ptr %rows
   %words = icmp eq i64 %size, 4
   %wide = icmp ugt i64 %columns, 3
   %shuffle = and i1 %words, %wide

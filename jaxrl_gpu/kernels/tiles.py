@@ -31,6 +31,7 @@ def emit_batch(
     fields: dict[str, object] = {
         "width": width,
         "last_lane": width - 1,
+        "lanes": ", ".join(f"i64 {lane}" for lane in range(width)),
         "element_cases": " ".join(f"i64 {size}, label %size{size}" for size in sizes),
         "element_calls": "".join(f"size{s}:\n{call.format(s)}\nbr label %next\n" for s in sizes),
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxrl_gpu.kernels.expand import Expander, Ids, open_jaxpr, rule
-from jaxrl_gpu.kernels.graph import I32, Unsupported
+from jaxrl_gpu.kernels.graph import BOOL, I32, Unsupported
 from jaxrl_gpu.kernels.rules.indexing import read_window
 
 _UNROLL_SIZE = 4000
@@ -92,9 +93,8 @@ def _loop(
     x: Expander,
     inits: list[Ids],
     body: Callable[[list[Ids]], tuple[int, list[Ids]]],
-    masked: bool,
 ) -> list[Ids]:
-    """Builds a loop. `body(carries)` gives the node that says to go on, and the next carries.
+    """A loop of at least one round. `body(carries)` gives whether to go on, and the next carries.
 
     Constant elements of carried arrays are assumed to stay constant, which keeps structural zeros
     visible inside the loop. The body is expanded again while that proves wrong for some.
@@ -109,12 +109,9 @@ def _loop(
         return _unflatten(ids.tolist(), inits)
 
     while True:
-        index, params = graph.open_loop([starts[k] for k in moving], masked)
-        carries = fill(params)
-        go, arrays = body(carries)
+        index, params = graph.open_loop([starts[k] for k in moving])
+        go, arrays = body(fill(params))
         nexts = _flatten(arrays)
-        if masked:
-            nexts = list(map(functools.partial(graph.select, go), nexts, _flatten(carries)))
         results = graph.close_loop(index, go, [nexts[k] for k in moving])
         changed = {k for k, a in enumerate(starts) if nexts[k] != a}
         if changed.issubset(moving):
@@ -127,15 +124,27 @@ def _while(x: Expander, eqn: Any, *args: Ids) -> list[Ids]:
     p = eqn.params
     middle, end = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
 
-    def body(carries: list[Ids]) -> tuple[int, list[Ids]]:
-        (go,) = x.call(p["cond_jaxpr"], [*args[:middle], *carries])
-        nexts = x.call(p["body_jaxpr"], [*args[middle:end], *carries])
-        if go.ndim:  # a loop under an inner vmap has one condition per row
-            rows = [go.reshape(go.shape + (1,) * (a.ndim - go.ndim)) for a in nexts]
-            nexts = list(map(x.select, rows, nexts, carries))
-        return functools.reduce(lambda a, b: a | b, map(x.scalar, go.flat)).id, nexts
+    def going(carries: Sequence[Ids]) -> Ids:
+        """One condition, or under an inner vmap one for each row."""
+        return x.call(p["cond_jaxpr"], [*args[:middle], *carries])[0]
 
-    return _loop(x, list(args[end:]), body, masked=True)
+    def some(go: Ids) -> int:
+        return functools.reduce(operator.or_, map(x.scalar, go.flat)).id
+
+    def body(state: list[Ids]) -> tuple[int, list[Ids]]:
+        go, *carries = state
+        nexts = x.call(p["body_jaxpr"], [*args[middle:end], *carries])
+        rows = [go.reshape(go.shape + (1,) * (a.ndim - go.ndim)) for a in nexts]
+        nexts = list(map(x.select, rows, nexts, carries))
+        go = x.map("and", BOOL, go, going(nexts))
+        return some(go), [go, *nexts]
+
+    # With the test at the end, the last round skips what only another round would read.
+    inits = list(args[end:])
+    first = going(inits)
+    outs = _loop(x, [first, *inits], body)[1:]
+    outs = _unflatten(x.graph.branch(some(first), _flatten(outs)), outs)
+    return list(map(functools.partial(x.select, some(first)), outs, inits))
 
 
 @rule("scan")
@@ -168,4 +177,4 @@ def _scan(x: Expander, eqn: Any, *args: Ids) -> list[Ids]:
             results[j] = x.select(here, results[j], y)
         return (count + 1 < length).id, [np.asarray((count + 1).id), *results]
 
-    return _loop(x, [x.lift(0, I32), *carries, *ys], body, masked=False)[1:]
+    return _loop(x, [x.lift(0, I32), *carries, *ys], body)[1:]
