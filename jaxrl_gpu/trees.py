@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -42,4 +43,10 @@ def children(tree: Any) -> tuple[dict[str, Any], Any]:
 
 def all_finite(tree: Any) -> jax.Array:
     floats = [a for a in jax.tree.leaves(tree) if jnp.issubdtype(a.dtype, jnp.floating)]
-    return jnp.all(jnp.array([jnp.isfinite(a).all() for a in floats], bool))
+    return jnp.concatenate([jnp.ones(0, bool), *(jnp.isfinite(a).ravel() for a in floats)]).all()
+
+
+def reduce_together(reduce: Callable[[jax.Array], jax.Array], tree: T) -> T:
+    """`reduce` of each leaf, as one reduction: XLA compiles and launches several kernels for each."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, jax.vmap(reduce)(jnp.stack(jnp.broadcast_arrays(*leaves))))

@@ -7,7 +7,9 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from jaxrl_gpu.agents.base import Agent, Spec
 from jaxrl_gpu.errors import UsageError, choose, whole
@@ -20,6 +22,12 @@ ADAM = optax.scale_by_adam(eps_root=1e-16)
 def adam_step(params: Any, grads: Any, moments: Any, rate: Any) -> tuple[Any, Any]:
     steps, moments = ADAM.update(grads, moments)
     return jax.tree.map(lambda weight, step: weight - rate * step, params, steps), moments
+
+
+def clip_norm(grads: Any, limit: Any) -> Any:
+    """As optax's `clip_by_global_norm`, with one reduction in place of several for each array."""
+    squares = jnp.sum((ravel_pytree(grads)[0] / limit) ** 2)
+    return jax.tree.map(lambda grad: grad * jax.lax.rsqrt(jnp.maximum(squares, 1)), grads)
 
 
 class ActorCritic(Agent):

@@ -7,9 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from jaxrl_gpu.agents.actor_critic import ADAM, ActorCritic, adam_step
+from jaxrl_gpu.agents.actor_critic import ADAM, ActorCritic, adam_step, clip_norm
 from jaxrl_gpu.agents.base import Metrics, Rollout, Spec
 from jaxrl_gpu.agents.returns import gae, next_values
 from jaxrl_gpu.agents.shuffle import permutation
@@ -18,7 +17,7 @@ from jaxrl_gpu.errors import UsageError, whole, within
 from jaxrl_gpu.networks import MLP, Memory, Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import merge_leading, swap_leading, take, where
+from jaxrl_gpu.trees import merge_leading, reduce_together, swap_leading, take, where
 
 Array = jax.Array
 
@@ -162,10 +161,7 @@ class PPO(ActorCritic):
         def descend(state: PPOState, rows: Array) -> tuple[PPOState, Metrics]:
             gradient, minibatch = jax.grad(self._loss, has_aux=True), take((batch, carry), rows)
             grads, metrics = state.spec.mean(gradient(state.params, state.spec, *minibatch))
-            grads, _ = optax.clip_by_global_norm(self.max_grad_norm).update(
-                grads, optax.EmptyState()
-            )
-            rate = self._rate(state)
+            grads, rate = clip_norm(grads, self.max_grad_norm), self._rate(state)
             params, adam = adam_step(state.params, grads, state.adam, rate)
             return state._replace(params=params, adam=adam), metrics | {"learning_rate": rate}
 
@@ -174,7 +170,7 @@ class PPO(ActorCritic):
         state, metrics = jax.lax.scan(
             descend, state, order.reshape(-1, size // self.num_minibatches)
         )
-        metrics = jax.tree.map(jnp.mean, metrics)
+        metrics = reduce_together(jnp.mean, metrics)
 
         if self.schedule == "adaptive":
             error = metrics["kl"] / self.target_kl
@@ -237,17 +233,15 @@ class PPO(ActorCritic):
         log_ratio = jnp.minimum(policy.log_prob(batch.action) - batch.log_prob, 20)
         ratio = jnp.exp(log_ratio)
         clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
-        policy_loss = -mean(jnp.minimum(ratio * batch.advantage, clipped * batch.advantage))
-        value_loss = mean((self._value(params, carry, batch.obs) - batch.target) ** 2)
-        entropy = mean(policy.entropy())
-        metrics = {
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
-            "entropy": entropy,
-            "kl": mean(ratio - 1 - log_ratio),
-            "clip_fraction": mean(ratio != clipped),
+        rows = {
+            "policy_loss": -jnp.minimum(ratio * batch.advantage, clipped * batch.advantage),
+            "value_loss": (self._value(params, carry, batch.obs) - batch.target) ** 2,
+            "entropy": policy.entropy(),
+            "kl": ratio - 1 - log_ratio,
+            "clip_fraction": ratio != clipped,
         }
-        return policy_loss + self.value_weight * value_loss - self.entropy_bonus * entropy, metrics
+        loss = rows["policy_loss"] + self.value_weight * rows["value_loss"]
+        return mean(loss - self.entropy_bonus * rows["entropy"]), reduce_together(mean, rows)
 
     def _rate(self, state: PPOState) -> Array:
         if self.schedule == "anneal":
