@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_gpu.envs.vectorize import Vectorize, typed_key
+from jaxrl_gpu.envs.vectorize import Vectorize
 from jaxrl_gpu.errors import whole
+from jaxrl_gpu.kernels.keys import typed_key
 from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.trees import where
 

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 
 from jaxrl_gpu.agents.base import Agent, Metrics, Rollout, Spec
 from jaxrl_gpu.envs.episodes import Transition
-from jaxrl_gpu.envs.vectorize import Vectorize, typed_key
+from jaxrl_gpu.envs.vectorize import Vectorize
 from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.kernels.keys import typed_key
 from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.trees import where
+from jaxrl_gpu.trees import reduce_together, where
 
 
 class LoopState(NamedTuple):
@@ -49,6 +50,15 @@ class Totals(NamedTuple):
     episode: dict[str, jax.Array]
     diverged: jax.Array
     learner: Metrics
+
+
+class Step(NamedTuple):
+    """What the agent saw and did, and what came of it, without the observation to act on next."""
+
+    obs: Any
+    action: jax.Array
+    extras: Any
+    transition: Transition
 
 
 def check_agent(agent: Agent, spec: Spec) -> None:
@@ -108,12 +118,12 @@ def train_step(agent: Agent, envs: Vectorize, state: LoopState) -> tuple[LoopSta
         carry, action, extras = agent.act(state.agent, keys[0], carry, obs, True)
         env_state, transition = envs.step(keys[1], env_state, for_environment(state.spec, action))
         carry = where(transition.done, agent.initial_carry(envs.num_envs), carry)
-        row = rollout_row(obs, action, extras, transition)
-        return (env_state, transition.obs, carry), (row, episode_totals(transition))
+        row = Step(obs, action, extras, transition._replace(obs=None))
+        return (env_state, transition.obs, carry), row
 
     before = state.envs, state.obs, state.carry
-    (env_state, obs, carry), (rollout, totals) = jax.lax.scan(step, before, keys[1:].reshape(-1, 2))
-    state, totals = learn(agent, state, keys[0], rollout, totals)
+    (env_state, obs, carry), steps = jax.lax.scan(step, before, keys[1:].reshape(-1, 2))
+    state, totals = learn(agent, state, keys[0], steps)
     return _settled(state._replace(envs=env_state, obs=obs, carry=carry)), totals
 
 
@@ -127,16 +137,15 @@ def for_environment(spec: Spec, action: jax.Array) -> jax.Array:
     return spec.action_space.from_agent(jnp.where(jnp.isnan(action), 0, action))
 
 
-def learn(
-    agent: Agent, state: LoopState, key: jax.Array, rollout: Rollout, totals: Totals
-) -> tuple[LoopState, Totals]:
-    """The update after a rollout that began at `state`. `totals` has an entry for each step."""
-    rollout = rollout._replace(carry=state.carry)
+def learn(agent: Agent, state: LoopState, key: jax.Array, steps: Step) -> tuple[LoopState, Totals]:
+    """The update after the `[time, env]` steps that began at `state`."""
+    obs, action, extras, t = steps
+    flags = t.terminated, t.truncated, t.valid
+    rollout = Rollout(obs, action, t.reward, t.next_obs, *flags, extras, state.carry)
     learned, memory, metrics = agent.learn(state.agent, state.memory, key, rollout)
-    totals = state.spec.sum(jax.tree.map(lambda a: a.sum(0, dtype=a.dtype), totals))
     metrics = state.spec.mean({k: jnp.asarray(v, jnp.float32) for k, v in metrics.items()})
-    state = state._replace(agent=learned, memory=memory, updates=state.updates + 1)
-    return _settled(state), totals._replace(updates=jnp.ones((), jnp.int32), learner=metrics)
+    totals = Totals(jnp.ones((), jnp.int32), *state.spec.sum(_episode_sums(t)), metrics)
+    return _settled(state._replace(agent=learned, memory=memory, updates=state.updates + 1)), totals
 
 
 def train_steps(
@@ -146,22 +155,13 @@ def train_steps(
     return jax.lax.scan(lambda state, _: train_step(agent, envs, state), state, length=num_updates)
 
 
-def rollout_row(obs: Any, action: jax.Array, extras: Any, transition: Transition) -> Rollout:
-    t = transition
-    return Rollout(obs, action, t.reward, t.next_obs, t.terminated, t.truncated, t.valid, extras)
-
-
-def episode_values(transition: Transition) -> dict[str, jax.Array]:
-    episode = transition.episode
-    metrics = {f"metrics/{name}": value for name, value in episode.metrics.items()}
-    return {"return": episode.reward, "length": episode.length.astype(jnp.float32), **metrics}
-
-
-def episode_totals(transition: Transition) -> Totals:
-    ended = transition.completed
-    sums = {k: jnp.where(ended, v, 0).sum() for k, v in episode_values(transition).items()}
-    episodes, diverged = ended.sum(dtype=jnp.uint32), transition.diverged.sum(dtype=jnp.uint32)
-    return Totals(jnp.zeros((), jnp.int32), episodes, sums, diverged, {})
+def _episode_sums(transition: Transition) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
+    """The fields of `Totals` from `episodes` to `diverged`."""
+    episode, ended = transition.episode, transition.completed
+    values = {"return": episode.reward, "length": episode.length.astype(jnp.float32)}
+    values |= {f"metrics/{name}": value for name, value in episode.metrics.items()}
+    sums = reduce_together(lambda a: jnp.where(ended, a, 0).sum(), values)
+    return ended.sum(dtype=jnp.uint32), sums, transition.diverged.sum(dtype=jnp.uint32)
 
 
 def _on_this_device(key: jax.Array, spec: Spec) -> jax.Array:

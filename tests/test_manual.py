@@ -35,7 +35,7 @@ def test_the_api_page_lists_exactly_the_public_names():
 
 
 LAYERS = [
-    "errors trees kernels",
+    "errors files trees kernels",
     "spaces distributions normalizer networks replay",
     "agents envs",
     "policy loop evaluation video devices",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jaxrl_gpu.cli import flags
-from jaxrl_gpu.cli.output import checked, replacing
+from jaxrl_gpu.cli.output import checked, writing
 from jaxrl_gpu.errors import choose
 
 _SUFFIXES = {"onnx": (".onnx",), "torch": (".pt", ".pt2")}
@@ -40,5 +40,5 @@ def export_run(
     )
     policy = saved.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
     path = checked(output or saved.locate(run_dir)[0].path / f"policy{suffixes[0]}", suffixes)
-    with replacing(path) as partial:
+    with writing(path) as partial:
         (export.to_onnx if partial.suffix == ".onnx" else export.to_torch)(policy, partial)

@@ -7,6 +7,7 @@ import shutil
 
 from jaxrl_gpu.cli import flags
 from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.files import absolute
 
 
 def main(args: list[str]) -> None:
@@ -19,7 +20,6 @@ def copy_starter(directory: str, /) -> None:
     Args:
         directory: Where to. No file in it is overwritten.
     """
-    from jaxrl_gpu.run.config import absolute
     from jaxrl_gpu.run.project import starter
 
     source, target = starter(), absolute(directory)

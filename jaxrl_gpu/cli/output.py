@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.files import absolute, replacing, why_unwritable
 
 
 def checked(name: str | Path, suffixes: Sequence[str]) -> Path:
-    path = Path(os.path.abspath(os.path.expanduser(name)))
+    path = absolute(name)
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise UsageError(
             f"The output must be a file that ends in {' or '.join(suffixes)}, not {name}."
         )
-    nearest = next(folder for folder in path.parents if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UsageError(f"{path} cannot be written: {nearest} is no writable directory.")
+    if cause := why_unwritable(path.parent):
+        raise UsageError(f"{path} cannot be written: {cause}.")
     return path
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A name to write to. It takes the place of `path` only if all goes well."""
-    partial = path.with_name(f".partial-{os.getpid()}{path.suffix.lower()}")
+def writing(path: Path) -> Iterator[Path]:
+    """`replacing`, which also makes the folder and tells the user how it went."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        partial.replace(path)
+        with replacing(path) as partial:
+            yield partial
     except OSError as error:
         raise UsageError(f"{path} cannot be written: {error.strerror or error}.") from error
-    finally:
-        partial.unlink(missing_ok=True)
     print(f"Wrote {path}")

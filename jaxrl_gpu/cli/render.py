@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 
 from jaxrl_gpu.cli import flags, process
-from jaxrl_gpu.cli.output import checked, replacing
+from jaxrl_gpu.cli.output import checked, writing
 from jaxrl_gpu.errors import whole, within
 
 
@@ -47,7 +47,7 @@ def render_run(
     film = Film(
         policy, saved.load_task(run_dir, trust), seconds, 25 if gif else 34, whole("seed", seed, 0)
     )
-    with replacing(path) as partial:
+    with writing(path) as partial:
         if gif:
             partial.write_bytes(film.animation("GIF"))
         else:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_gpu.cli import flags, process
-from jaxrl_gpu.cli.output import checked, replacing
+from jaxrl_gpu.cli.output import checked, writing
 from jaxrl_gpu.errors import UsageError
 
 
@@ -45,5 +45,5 @@ def write_report(
         report.read_run(d.path, functools.partial(load, d.path) if video else None)
         for d in directories
     ]
-    with replacing(path) as partial:
+    with writing(path) as partial:
         partial.write_text(report.page(runs), encoding="utf-8")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.kernels import cache
 
 TOLERANCE = 1e-3
+_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
 class Agreement(NamedTuple):
@@ -115,7 +117,7 @@ def _compare(episodes: Episodes, size: int, steps: int, tolerance: float, seed: 
     index, program = jnp.arange(size, dtype=jnp.uint32), episodes.step
     on_kernel = jax.jit(jax.vmap(program, (0, None, 0, 0)))
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=_QUICK_TO_COMPILE)
     def on_xla(envs: Any, key: jax.Array, *args: Any) -> Any:
         results = program.on_xla(size, jax.tree.leaves((envs, key[None], args)))
         return jax.tree.unflatten(jax.tree.structure(program.out_shape), results)

@@ -11,7 +11,7 @@ from jaxrl_gpu.envs.agreement import choose_path, platform
 from jaxrl_gpu.envs.episodes import EnvState, Episodes, Transition
 from jaxrl_gpu.envs.registry import make_pure
 from jaxrl_gpu.errors import UsageError, whole
-from jaxrl_gpu.kernels.expand import is_key
+from jaxrl_gpu.kernels.keys import typed_key
 
 
 class Vectorize:
@@ -93,8 +93,3 @@ class Vectorize:
 
     def _index(self) -> jax.Array:
         return jnp.arange(self.num_envs, dtype=jnp.uint32)
-
-
-def typed_key(key: jax.Array) -> jax.Array:
-    """Accepts the keys of `jax.random.PRNGKey` beside those of `jax.random.key`."""
-    return key if is_key(key.dtype) else jax.random.wrap_key_data(key)

@@ -168,10 +168,8 @@ def _dot(g: Graph, eqn: Any, a: Value, b: Value) -> Value:
     )
     if (*summed, *shared) == ((left - 1,), (0,), (), ()) and right == 2:
         return g.add("MatMul", a, b)
-    ours, theirs = (
-        list(string.ascii_lowercase[:left]),
-        list(string.ascii_lowercase[left : left + right]),
-    )
+    letters = list(string.ascii_lowercase)
+    ours, theirs = letters[:left], letters[left : left + right]
     for i, j in (*zip(*summed, strict=True), *zip(*shared, strict=True)):
         theirs[j] = ours[i]
     result = [ours[i] for i in shared[0]] + [

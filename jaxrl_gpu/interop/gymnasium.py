@@ -25,20 +25,17 @@ def observation_space(shape: Any) -> Any:
         if shape.dtype == bool:
             return spaces.Box(0, 1, shape.shape, bool)
         whole = shape.dtype.kind in "iu"
-        low, high = (
-            (np.iinfo(shape.dtype).min, np.iinfo(shape.dtype).max) if whole else (-np.inf, np.inf)
-        )
+        low = np.iinfo(shape.dtype).min if whole else -np.inf
+        high = np.iinfo(shape.dtype).max if whole else np.inf
         return spaces.Box(low, high, shape.shape, shape.dtype)
     parts = plain(shape, observation_space)
     return spaces.Dict(parts) if isinstance(parts, dict) else spaces.Tuple(parts)
 
 
 def action_space(space: Space) -> Any:
-    return (
-        spaces.Discrete(space.n)
-        if isinstance(space, Discrete)
-        else spaces.Box(space.low, space.high)
-    )
+    if isinstance(space, Discrete):
+        return spaces.Discrete(space.n)
+    return spaces.Box(space.low, space.high)
 
 
 def plain(obs: Any, convert: Any) -> Any:
@@ -139,11 +136,8 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[name-defin
         mode: Any = choose("autoreset_mode", given, [each.value for each in _Mode])
         self._stepper = stepper = Stepper(env, num_envs, mode, device, not jax_arrays, **options)
         self.metadata = metadata(stepper, render_mode) | {"autoreset_mode": _Mode(mode)}
-        self.num_envs, self.render_mode, self._on_host = (
-            stepper.num_envs,
-            render_mode,
-            not jax_arrays,
-        )
+        self.num_envs, self.render_mode = stepper.num_envs, render_mode
+        self._on_host = not jax_arrays
         self.single_observation_space = observation_space(stepper.envs.obs_shape)
         self.single_action_space = action_space(stepper.envs.action_space)
         batch = gymnasium.vector.utils.batch_space
@@ -162,13 +156,8 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[name-defin
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         t, give = self._stepper.step(actions), self._give
-        return (
-            plain(t.obs, give),
-            give(t.reward),
-            give(t.terminated),
-            give(t.truncated),
-            self._info(t),
-        )
+        reward, terminated, truncated = map(give, (t.reward, t.terminated, t.truncated))
+        return plain(t.obs, give), reward, terminated, truncated, self._info(t)
 
     def render(self) -> tuple[np.ndarray, ...] | None:
         return tuple(self._stepper.frames()) if self.render_mode else None

@@ -70,10 +70,8 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc,valid-type]
             task, self.render_mode = make(env, **options), render_mode
         self._stepper: Any
         if isinstance(task, HostTask) and tensors.owns(task.built):
-            self._stepper, self._inner = (
-                _Simulated(task, num_envs or task.num_envs or 0),
-                task.built,
-            )
+            self._stepper = _Simulated(task, num_envs or task.num_envs or 0)
+            self._inner = task.built
             if render_mode is not None:
                 raise UsageError("A torch simulator draws itself. Leave render_mode at None.")
         else:

@@ -14,10 +14,9 @@ from jaxrl_gpu import devices
 from jaxrl_gpu.envs import Transition, Vectorize, make
 from jaxrl_gpu.envs.episodes import EnvState, Episodes
 from jaxrl_gpu.envs.trace import key_shape
-from jaxrl_gpu.envs.vectorize import typed_key
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.direct import DirectCall
-from jaxrl_gpu.kernels.expand import as_words, is_key
+from jaxrl_gpu.kernels.keys import as_words, is_key, typed_key
 from jaxrl_gpu.kernels.primitive import Program
 from jaxrl_gpu.trees import where
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxrl_gpu.kernels.graph import KEY, TYPES, Graph, Unsupported
+from jaxrl_gpu.kernels.keys import is_key
 from jaxrl_gpu.kernels.scalar import Scalar
 
 Ids = np.ndarray
@@ -28,15 +29,6 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
-
-
-def is_key(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-
-
-def as_words(array: Any) -> Any:
-    """A key's data, or any other array as it is."""
-    return jax.random.key_data(array) if is_key(array.dtype) else array
 
 
 @functools.cache

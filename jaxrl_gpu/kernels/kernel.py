@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxrl_gpu.kernels import native, rules  # noqa: F401  (importing the rules registers them)
 from jaxrl_gpu.kernels.emit import emit_tile
-from jaxrl_gpu.kernels.expand import Expander, Ids, as_words, is_key, type_of
+from jaxrl_gpu.kernels.expand import Expander, Ids, type_of
 from jaxrl_gpu.kernels.graph import KEY, U32, Unsupported
+from jaxrl_gpu.kernels.keys import as_words, is_key
 from jaxrl_gpu.kernels.schedule import count, schedule
 from jaxrl_gpu.kernels.tiles import Layout, emit_batch
 

@@ -74,11 +74,8 @@ def _differentiate(args: Sequence[Array], tangents: Sequence[Any]) -> tuple[Arra
     changes = [tangents[k] if moves[k] else jnp.zeros_like(args[k]) for k in chosen]
 
     def push(*operands: Array) -> Array:
-        inputs, weights, changes = (
-            operands[:depth],
-            operands[depth : 2 * depth],
-            operands[2 * depth :],
-        )
+        inputs, weights = operands[:depth], operands[depth : 2 * depth]
+        changes = operands[2 * depth :]
         change: Any = changes[0] if to_input else None
         for k in range(depth):
             carried = (

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from jaxrl_gpu.files import write_whole
 from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.report.page import Run, page
-from jaxrl_gpu.run.directory import RunDirectory, write_whole
+from jaxrl_gpu.run.directory import RunDirectory
 from jaxrl_gpu.video import Film, can_film
 
 _SECONDS, _FPS = 4, 20

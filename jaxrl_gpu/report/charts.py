@@ -79,10 +79,8 @@ def chart(title: str, across: str, curves: Sequence[Curve]) -> str:
     for curve in curves:
         shown = np.unique(np.linspace(0, len(curve.x) - 1, _MOST_POINTS).round().astype(int))
         x, (low, line, high) = curve.x[shown], curve.y[:, shown]
-        colour, tip = (
-            COLOURS[curve.index % len(COLOURS)],
-            escape(f"{curve.label}: {number(line[-1])}"),
-        )
+        colour = COLOURS[curve.index % len(COLOURS)]
+        tip = escape(f"{curve.label}: {number(line[-1])}")
         if (low != high).any():
             edge = f"{points(x, low)} {points(x[::-1], high[::-1])}"
             parts.append(f'<polygon class="band" points="{edge}" fill="{colour}" opacity="0.2"/>')

@@ -21,7 +21,8 @@ import orbax.checkpoint as ocp
 
 from jaxrl_gpu import devices
 from jaxrl_gpu.errors import TrainingError, UsageError
-from jaxrl_gpu.run.directory import FORMAT, check_format, write_whole
+from jaxrl_gpu.files import write_whole
+from jaxrl_gpu.run.directory import FORMAT, check_format
 
 Arrays = Mapping[str, Any]
 

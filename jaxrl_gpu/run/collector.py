@@ -16,7 +16,7 @@ from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask, HostVectorize
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.evaluation import ENDLESS, Evaluation
-from jaxrl_gpu.loop import LoopState, Totals
+from jaxrl_gpu.loop import LoopState, Step, Totals
 from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.run import programs
 from jaxrl_gpu.run.config import Config
@@ -41,7 +41,8 @@ class _Elsewhere:
         with jax.default_device(self._device):
             return f"{self._envs.path}, on {self._device} beside the agent"
 
-    def reset(self, key: np.ndarray) -> tuple[Any, Any]:
+    def reset(self, key: np.ndarray, step: int = 0) -> tuple[Any, Any]:
+        """A resumed run replaces the result with its checkpoint's, so `step` has no part in it."""
         with jax.default_device(self._device):
             state, obs = self._reset(jax.device_put(key, self._device))
         return state, jax.device_get(obs)
@@ -71,20 +72,19 @@ def _keys(agent: Agent, key: jax.Array, updates: jax.Array) -> jax.Array:
 
 
 def _learn(
-    agent: Agent, state: LoopState, totals: Totals | None, key: Any, steps: Any, carry: Any
+    agent: Agent, state: LoopState, totals: Totals | None, key: Any, steps: Step, carry: Any
 ) -> Any:
     """Also gives the next update's keys."""
-    rollout, transitions = loop.rollout_row(*steps), steps[-1]
-    added = jax.vmap(loop.episode_totals)(transitions)
-    state, added = loop.learn(agent, state, jax.random.wrap_key_data(key), rollout, added)
-    carry = where(transitions.done[-1], agent.initial_carry(state.spec.num_envs), carry)
+    state, added = loop.learn(agent, state, jax.random.wrap_key_data(key), steps)
+    carry = where(steps.transition.done[-1], agent.initial_carry(state.spec.num_envs), carry)
     totals = added if totals is None else jax.tree.map(jnp.add, totals, added)
     keys = _keys(agent, state.key, state.updates)
     return state._replace(carry=carry), totals, all_finite(state.agent), keys
 
 
 def _stack(*rows: Any) -> Any:
-    on_host = isinstance(rows[0], np.ndarray) or rows[0].device.platform == "cpu"
+    """By the last row, since the first observation may come from a checkpoint."""
+    on_host = isinstance(rows[-1], np.ndarray) or rows[-1].device.platform == "cpu"
     return np.array([np.asarray(row) for row in rows]) if on_host else jnp.stack(rows)
 
 
@@ -101,11 +101,8 @@ class Collector(Engine):
             "num_devices": (config.num_devices or 1) > 1 or jax.process_count() > 1,
         }
         for name in filter(several.__getitem__, several):
-            cause = (
-                f"{task.name} runs on the host"
-                if isinstance(task, HostTask)
-                else "env_device is set"
-            )
+            on_host = isinstance(task, HostTask)
+            cause = f"{task.name} runs on the host" if on_host else "env_device is set"
             raise UsageError(
                 f"{name} needs the environments inside the agent's program, but {cause}."
             )
@@ -146,31 +143,20 @@ class Collector(Engine):
             return state, jax.random.key_data(key)
 
         state, key = jax.jit(init, out_shardings=self._place)(self._agent, self._seed)
-        # A simulator that restarts must not play the run's first episodes again.
-        key = (
-            np.asarray(key)
-            if self.restorable
-            else np.append(key, np.array(divmod(step, 2**32), np.uint32))
-        )
-        envs, obs = self._envs.reset(key)
+        envs, obs = self._envs.reset(np.asarray(key), step)
         state = state._replace(envs=envs, obs=obs)
         self._compile(state)
         return state
 
     def _compile(self, state: LoopState) -> None:
         """On blank steps, so that the first real ones are timed without compilation."""
-        key, flag = (
-            np.asarray(_keys(self._agent, state.key, state.updates))[0],
-            np.zeros(self.spec.num_envs, bool),
-        )
+        key = np.asarray(_keys(self._agent, state.key, state.updates))[0]
+        flag, length = np.zeros(self.spec.num_envs, bool), self.config.agent.rollout_length
         leaves, tree = jax.tree.flatten(state.policy(self._agent))
         carry, action, extras, _ = self._act(tree, True, leaves, key, state.carry, state.obs, flag)
         episode: Any = getattr(state.envs, "episode", state.envs)
         fields: Any = None, state.obs, episode.reward, flag, flag, flag, episode, flag
-        row, length = (
-            (state.obs, action, extras, Transition(*fields)),
-            self.config.agent.rollout_length,
-        )
+        row = Step(state.obs, action, extras, Transition(*fields))
         steps = jax.tree.map(lambda a: np.zeros((length, *a.shape), a.dtype), row)
         state = state._replace(envs=None, obs=None)
         self._totals = jax.eval_shape(_learn, self._agent, state, None, key, steps, carry)[1]
@@ -184,17 +170,12 @@ class Collector(Engine):
         )
         leaves, tree = jax.tree.flatten(state.policy(self._agent))
         act = functools.partial(self._act, tree, True, leaves)
-        envs, obs, carry, done = (
-            state.envs,
-            state.obs,
-            state.carry,
-            np.zeros(self.spec.num_envs, bool),
-        )
-        obs, rows = jax.device_get(obs) if self.restorable else obs, []
+        envs, obs, carry = state.envs, state.obs, state.carry
+        done, rows = np.zeros(self.spec.num_envs, bool), []
         for act_key, step_key in keys[1:].reshape(-1, 2, 2):
             carry, action, extras, sent = act(act_key, carry, obs, done)
             envs, transition = self._envs.step(step_key, envs, sent)
-            rows.append((obs, action, extras, transition._replace(obs=None)))
+            rows.append(Step(obs, action, extras, transition._replace(obs=None)))
             obs, done = transition.obs, transition.done
         steps, state = jax.tree.map(_stack, *rows), state._replace(envs=None, obs=None)
         state, totals, finite, self._keys = self._learn(

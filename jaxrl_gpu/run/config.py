@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from jaxrl_gpu.agents import PPO, Agent
 from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.files import absolute
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +104,3 @@ def checked(config: Config) -> Config:
         if getattr(config, name) is not None:
             changes[name] = str(absolute(getattr(config, name)))
     return config.replace(**changes)
-
-
-def absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))

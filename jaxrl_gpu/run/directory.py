@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_gpu.errors import TrainingError, UsageError
-from jaxrl_gpu.run.config import absolute
+from jaxrl_gpu.files import absolute, why_unwritable, write_whole
 
 FORMAT = 1
 """The version of everything in a run directory. Every later release reads this one."""
@@ -30,19 +30,6 @@ def check_format(record: Any, path: Path) -> None:
         )
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Replaces a file so that a crash leaves the old content or the new."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = absolute(path)
@@ -53,11 +40,8 @@ class RunDirectory:
 
     def check_writable(self, fresh: bool) -> None:
         """Raises `UsageError` unless a run could be written here. Writes nothing."""
-        nearest = next(p for p in (self.path, *self.path.parents) if os.path.lexists(p))
-        if not nearest.is_dir():
-            raise self._unwritable(f"{nearest} is not a directory")
-        if not os.access(nearest, os.W_OK | os.X_OK):
-            raise self._unwritable(f"there is no permission to write in {nearest}")
+        if cause := why_unwritable(self.path):
+            raise self._unwritable(cause)
         if (self.path / ".lock").exists():
             with self.locked():
                 pass

@@ -41,10 +41,8 @@ class Log(contextlib.ExitStack):
         starts: dict[str, Callable[[], Any]] = {}
         if config.tensorboard:
             starts["TensorBoard"] = functools.partial(TensorBoard, directory.path, step)
-        if config.wandb is not None:
-            starts["Weights & Biases"] = functools.partial(
-                WandB, directory.path, config.wandb, record
-            )
+        if (project := config.wandb) is not None:
+            starts["Weights & Biases"] = functools.partial(WandB, directory.path, project, record)
         for name, start in starts.items():
             self._sinks.append(self.enter_context(contextlib.closing(Guarded(name, start))).log)
 

@@ -40,14 +40,12 @@ class Budget:
         state, replay = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
         rollout = 2 * _bytes(spec.obs) * spec.num_envs * agent.rollout_length
         copied = saves_replay and jax.default_backend() == "cpu"  # a save takes a copy
-        memory = (
-            (
-                "The replay buffer needs, with its copy while saving,",
+        memory = "The replay buffer needs", "buffer_size"
+        if copied:
+            memory = (
+                f"{memory[0]}, with its copy while saving,",
                 "buffer_size (or turn off save_replay)",
             )
-            if copied
-            else ("The replay buffer needs", "buffer_size")
-        )
         self._needs = {
             memory: (1 + copied) * members * _bytes(replay),
             ("The networks need", "hidden_sizes"): members * _bytes(state),

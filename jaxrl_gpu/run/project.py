@@ -14,7 +14,8 @@ from typing import Any
 
 from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.run.config import Config, absolute
+from jaxrl_gpu.files import absolute
+from jaxrl_gpu.run.config import Config
 
 CONFIG_MODULE = "jaxrl_gpu_config"
 """The module that a config file runs as."""

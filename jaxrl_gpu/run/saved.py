@@ -12,10 +12,11 @@ from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.files import absolute
 from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.run import records, settings, snapshot
 from jaxrl_gpu.run.checkpoints import Checkpoint, Checkpoints, Damaged
-from jaxrl_gpu.run.config import Config, absolute
+from jaxrl_gpu.run.config import Config
 from jaxrl_gpu.run.directory import RunDirectory
 from jaxrl_gpu.trees import take
 

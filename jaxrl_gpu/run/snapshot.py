@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.kernels.expand import as_words, is_key
+from jaxrl_gpu.kernels.keys import as_words, is_key
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.replay import Replay
 from jaxrl_gpu.run.checkpoints import Checkpoint

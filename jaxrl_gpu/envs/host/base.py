@@ -102,9 +102,11 @@ class HostVectorize:
         self.obs_shape, self.action_space = task.obs_shape, task.action_space
         self._simulator: Simulator | None = None
 
-    def reset(self, key: np.ndarray) -> tuple[Episode, Any]:
+    def reset(self, key: np.ndarray, step: int | None = None) -> tuple[Episode, Any]:
+        """A run gives its `step`, so that it does not play its first episodes again on resuming."""
+        entropy = key.tolist() + ([] if step is None else [*divmod(step, 2**32)])
         # Simulators count on from one seed, so that seeds 0 and 1 would share all streams but one.
-        seeds = np.random.SeedSequence(key.tolist()).generate_state(self.num_envs) >> 1
+        seeds = np.random.SeedSequence(entropy).generate_state(self.num_envs) >> 1
         with self._blamed():
             self._simulator = self._simulator or self.env.open(self.env, self.num_envs)
             obs = self._simulator.reset(seeds.tolist())

@@ -131,11 +131,8 @@ def _open(factory: Callable[[], Any], apart: bool, task: HostTask, num_envs: int
         return Vector(gymnasium.vector.SyncVectorEnv(makers * num_envs, **options), owned=True)
     import cloudpickle
 
-    for module in list(
-        sys.modules.values()
-    ):  # a config file is a module that workers cannot import
-        if getattr(module, "__name__", "") == "jaxrl_gpu_config":
-            cloudpickle.register_pickle_by_value(module)
+    if config := sys.modules.get("jaxrl_gpu_config"):  # a config file, which workers cannot import
+        cloudpickle.register_pickle_by_value(config)
     others = set(multiprocessing.active_children())
     try:  # JAX's threads do not survive a fork
         env = gymnasium.vector.AsyncVectorEnv(makers * num_envs, context="spawn", **options)

@@ -1,0 +1,21 @@
+"""Between JAX's typed PRNG keys and the 32-bit words that buffers and checkpoints hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+
+def is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def as_words(array: Any) -> Any:
+    """A key's data, or any other array as it is."""
+    return jax.random.key_data(array) if is_key(array.dtype) else array
+
+
+def typed_key(key: jax.Array) -> jax.Array:
+    """Accepts the keys of `jax.random.PRNGKey` beside those of `jax.random.key`."""
+    return key if is_key(key.dtype) else jax.random.wrap_key_data(key)
