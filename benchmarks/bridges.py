@@ -16,10 +16,8 @@ from jaxrl_gpu import interop
 
 def _looped(env: Any, convert: Callable[[Any], Any] = np.asarray) -> timing.Work:
     env.reset(seed=0)
-    size, actions = (
-        getattr(env, "num_envs", None),
-        [convert(env.action_space.sample()) for _ in range(16)],
-    )
+    size = getattr(env, "num_envs", None)
+    actions = [convert(env.action_space.sample()) for _ in range(16)]
 
     def work() -> int:
         for action in actions:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import gc
-import json
 import signal
 import statistics
 import subprocess
@@ -13,10 +12,12 @@ import tempfile
 import threading
 import time
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxrl_gpu as jrl
@@ -27,17 +28,20 @@ from envs.rocket_landing import RocketLanding
 from jaxrl_gpu.envs import registry
 from jaxrl_gpu.envs.agreement import differences
 
-_SIZE = 1024
+_SIZE, _SETTLING_STEPS, _PER_PROCESS = 1024, 30, 6
 _READY = "ready to time"
 _EXAMPLES = {"envs/rocket_landing.py": RocketLanding, "envs/pup.py": Pup}
+_PAGE = ROOT / "docs/environment-table.md"
 _HEAD = """# Every environment
 
-`python -m benchmarks environments` writes this page. {machine}.
+`python -m benchmarks environments` writes this page, and with parts of names after it, only their
+rows. {machine}.
 
-Each row is 1,024 environments under random actions, with observation, reward and resets. The ratio
-is to the same step with `fuse=False`, as the median of five interleaved timings. The differences are
-those of [`check_fused`](fuse.md#checking-an-environment), over three steps from the same states.
-Compiling is the processor time for both kernels, with an empty cache.
+Each row is 1,024 environments in a compiled loop, with observation, reward and resets, from the
+state that 30 random actions led to. The ratio is to the same loop with `fuse=False`, as the median
+of five interleaved timings. The differences are those of
+[`check_fused`](fuse.md#checking-an-environment), over the 1,024 single steps from that state.
+Compiling is the processor time for the kernels of step and reset, with an empty cache.
 
 | Environment | Fused steps/s | Ratio to XLA | Median difference | Largest | Compiling, s |
 |---|--:|--:|--:|--:|--:|
@@ -45,145 +49,147 @@ Compiling is the processor time for both kernels, with an empty cache.
 
 
 def labels() -> list[str]:
-    brax = registry.adapter("brax")
-    found = [f"brax/{n} {b}" for b in brax.BACKENDS for n in brax.names() if n != "fast"]
-    found += [f"classic/{name}" for name in registry.adapter("classic").names()]
-    found += [
-        f"playground/{n}"
-        for n in registry.adapter("playground").playground.dm_control_suite.ALL_ENVS
+    brax, classic, playground, gymnax = map(
+        registry.adapter, ("brax", "classic", "playground", "gymnax")
+    )
+    return [
+        *(f"brax/{n} {backend}" for backend in brax.BACKENDS for n in brax.names() if n != "fast"),
+        *(f"playground/{n}" for n in playground.playground.dm_control_suite.ALL_ENVS),
+        *(f"classic/{n}" for n in classic.names()),
+        *(f"gymnax/{n}" for n in gymnax.names() if not n.endswith("-misc") and "MNIST" not in n),
+        *_EXAMPLES,
     ]
-    names = registry.adapter("gymnax").names()
-    found += [f"gymnax/{n}" for n in names if not n.endswith("-misc") and "MNIST" not in n]
-    return [*found, *_EXAMPLES]
 
 
-def measure(label: str) -> dict[str, Any]:
+def _loop(envs: jrl.Vectorize) -> Any:
+    """`(state, steps) -> (state, last transition)`. XLA compiles it once for any number of steps."""
+    key = jax.random.key(0)
+    actions = envs.action_space.sample(key, (64, _SIZE))
+
+    def run(state: Any, steps: jax.Array) -> Any:
+        def step(k: jax.Array, carry: Any) -> Any:
+            return envs.step(jax.random.fold_in(key, k), carry[0], actions[(k + steps) % 64])
+
+        shape = jax.eval_shape(envs.step, key, state, actions[0])[1]
+        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shape)
+        return jax.lax.fori_loop(0, steps, step, (state, blank))
+
+    return jax.jit(run)
+
+
+def _work(loop: Any, state: Any) -> timing.Work:
+    """Enough steps for 50 ms, so that the call from Python does not count."""
+    started = time.perf_counter()
+    jax.block_until_ready(loop(state, 1))
+    steps = int(np.clip(0.05 / (time.perf_counter() - started), 1, 200))
+    return lambda: steps * _SIZE * bool(jax.block_until_ready(loop(state, steps)))
+
+
+def measure(label: str) -> list[str]:
+    """The cells of its row."""
     name, _, backend = label.partition(" ")
     try:
         options: dict[str, Any] = {"backend": backend} if backend else {}
         task = jrl.make(_EXAMPLES.get(name, name), **options)
         envs = jrl.Vectorize(dataclasses.replace(task, checked=True), _SIZE)
     except jrl.UsageError as error:
-        return {"note": f"Does not run: {str(error).split(' (/')[0]}"}
+        return [f"Does not run: {str(error).split(' (/')[0]}"]
     started = time.process_time()
     if not envs.fused:
-        return {"note": envs.path}
-    seconds, key = time.process_time() - started, jax.random.key(0)
-    on_xla, on_kernel = (
-        jax.jit(jrl.Vectorize(jrl.make(task, fuse=False), _SIZE).step),
-        jax.jit(envs.step),
-    )
-    state, gaps = jax.jit(envs.reset)(key)[0], []
-    for step in range(13):
-        args = (
-            (key := jax.random.fold_in(key, step)),
-            state,
-            envs.action_space.sample(key, (_SIZE,)),
-        )
-        state, transition = on_kernel(*args)
-        if step >= 10:
-            gaps.append(differences(transition[1:6], on_xla(*args)[1][1:6]))
-    actions = list(envs.action_space.sample(key, (16, _SIZE)))
-    keys = list(jax.random.split(key, 1000))
-
-    def stepping(function: Any) -> timing.Work:
-        """Both from Python, so that XLA compiles once. It costs the fastest kernels a little."""
-        box = [state, 0]
-
-        def work() -> int:
-            box[:] = function(keys[box[1] % 1000], box[0], actions[box[1] % 16])[0], box[1] + 1
-            return _SIZE if jax.block_until_ready(box[0]) else 0
-
-        return work
+        return [envs.path]
+    seconds = time.process_time() - started
+    fused, xla = _loop(envs), _loop(jrl.Vectorize(jrl.make(task, fuse=False), _SIZE))
+    state = fused(jax.jit(envs.reset)(jax.random.key(1))[0], _SETTLING_STEPS)[0]
+    gaps = differences(*(loop(state, 1)[1][1:6] for loop in (fused, xla)))
 
     print(_READY, flush=True)
     sys.stdin.readline()  # the other worker has been paused
-    found = timing.rates({"fused": stepping(on_kernel), "XLA": stepping(on_xla)}, 0.1)
-    speed, ratio = statistics.median(found["fused"]), timing.ratio(found["fused"], found["XLA"])
-    return dict(
-        speed=speed, ratio=ratio, median=np.median(gaps), largest=np.max(gaps), seconds=seconds
-    )
+    found = timing.rates({"fused": _work(fused, state), "XLA": _work(xla, state)}, 0.1, warm_ups=0)
+    return [
+        f"{statistics.median(found['fused']):,.0f}",
+        f"{timing.ratio(found['fused'], found['XLA']):.1f}",
+        *(f"{gap:.0e}" if gap else "0" for gap in (np.median(gaps), gaps.max())),
+        f"{seconds:.1f}",
+    ]
 
 
-def _line(label: str, row: dict[str, Any]) -> str:
-    if "note" in row:
-        return f"| `{label}` | {row['note']} | | | | |\n"
-    cells = "{speed:,.0f} | {ratio:.1f} | {median:.0e} | {largest:.0e} | {seconds:.1f}".format(
-        **row
-    )
-    return f"| `{label}` | {cells.replace('0e+00', '0')} |\n"
+def _cells(line: str) -> tuple[str, list[str]]:
+    label, *cells = (cell.strip() for cell in line.split("|")[1:-1])
+    return label.strip("`"), [cell for cell in cells if cell]
 
 
-def _measure_all(every: list[str]) -> dict[str, Any]:
-    """Two workers compile side by side. While one is timed, the other is paused."""
-    rows, workers, alone = {}, set[Any](), threading.Lock()
+def _line(label: str, cells: list[str]) -> str:
+    return f"| `{label}` | {' | '.join(cells)} |{' |' * (5 - len(cells))}\n"
 
-    def signal_others(own: Any, number: int) -> None:
-        for other in workers - {own}:
-            other.send_signal(number)
 
-    def work(group: list[str]) -> None:
+class _Workers:
+    """Processes that compile side by side. While one is timed, the others are paused."""
+
+    def __init__(self) -> None:
+        self._children, self._alone = set[Any](), threading.Lock()
+
+    def lines(self, group: list[str]) -> Iterator[str]:
         with tempfile.TemporaryDirectory() as cache:
             command = [sys.executable, "-m", "benchmarks.environments", *group]
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            with alone:
-                workers.add(
-                    child := subprocess.Popen(command, cwd=ROOT, env=with_cache(cache), **pipes)
-                )
+            with self._alone:
+                child = subprocess.Popen(command, cwd=ROOT, env=with_cache(cache), **pipes)
+                self._children.add(child)
             assert child.stdout is not None
             for line in child.stdout:
                 if line.strip() == _READY:
-                    with alone:
-                        signal_others(child, signal.SIGSTOP)
+                    with self._alone:
+                        self._signal_others(child, signal.SIGSTOP)
                         print(file=child.stdin, flush=True)
                         line = child.stdout.readline()
-                        signal_others(child, signal.SIGCONT)
-                label, row = json.loads(line)
-                rows[label] = row
-                print(_line(label, row), end="", flush=True)
+                        self._signal_others(child, signal.SIGCONT)
+                if line.startswith("|"):
+                    yield line
             if child.wait():
                 raise SystemExit(f"Measuring one of {group} failed.")
 
-    with ThreadPoolExecutor(2) as pool:  # a few at a time, since a process never frees a kernel
-        list(pool.map(work, [every[first : first + 6] for first in range(0, len(every), 6)]))
-    return {label: rows[label] for label in every}
+    def _signal_others(self, own: Any, number: int) -> None:
+        for other in self._children - {own}:
+            other.send_signal(number)
 
 
-def main(*chosen: str) -> None:
-    """With arguments, it measures only the labels that contain one of them, and writes no page."""
-    rows = _measure_all(
-        [label for label in labels() if not chosen or any(c in label for c in chosen)]
-    )
-    if chosen:
-        return
-    page = _HEAD.format(machine=timing.machine()) + "".join(map(_line, rows, rows.values()))
-    (ROOT / "docs/environment-table.md").write_text(page)
+def _judge(rows: dict[str, list[str]]) -> None:
+    def column(index: int, *parts: str) -> list[float]:
+        fused = {label: cells for label, cells in rows.items() if len(cells) > 1}
+        return [float(cells[index]) for k, cells in fused.items() if any(p in k for p in parts)]
 
-    def ratios(*parts: str) -> list[float]:
-        return [r["ratio"] for k, r in rows.items() if "ratio" in r and any(p in k for p in parts)]
+    mean, verdict = statistics.geometric_mean, timing.verdict
+    verdict("Least on spring and positional", min(column(1, " spring", " positional")), 40, "×")
+    verdict("MJX and Playground, geometric mean", mean(column(1, " mjx", "playground/")), 25, "×")
+    verdict("Generalized, geometric mean", mean(column(1, " generalized")), 8, "×")
+    verdict("Least of all", min(column(1, "")), 1, "×")
+    verdict("Longest compilation", max(column(4, "")), 60, " s", at_most=True)
 
-    timing.verdict("Least on spring and positional", min(ratios(" spring", " positional")), 40, "×")
-    timing.verdict(
-        "MJX and Playground, geometric mean",
-        statistics.geometric_mean(ratios(" mjx", "playground/")),
-        25,
-        "×",
-    )
-    timing.verdict(
-        "Generalized, geometric mean", statistics.geometric_mean(ratios(" generalized")), 8, "×"
-    )
-    timing.verdict("Least of all", min(ratios("")), 1, "×")
-    timing.verdict(
-        "Longest compilation",
-        max(r.get("seconds", 0) for r in rows.values()),
-        60,
-        " s",
-        at_most=True,
-    )
+
+def main(*parts: str) -> None:
+    every, workers, writing = labels(), _Workers(), threading.Lock()
+    chosen = [label for label in every if not parts or any(part in label for part in parts)]
+    old = _PAGE.read_text().splitlines() if parts and _PAGE.exists() else []
+    rows = dict(_cells(line) for line in old if line.startswith("| `"))
+
+    def work(group: list[str]) -> None:
+        for line in workers.lines(group):
+            with writing:
+                print(line, end="", flush=True)
+                rows.update([_cells(line)])
+                table = "".join(_line(label, rows[label]) for label in every if label in rows)
+                _PAGE.write_text(_HEAD.format(machine=timing.machine()) + table)
+
+    # A few to a process, since it never frees a kernel.
+    groups = [chosen[k : k + _PER_PROCESS] for k in range(0, len(chosen), _PER_PROCESS)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, groups))
+    if set(every) <= set(rows):
+        _judge(rows)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     gc.set_threshold(100_000, 20, 20)
     for each in sys.argv[1:]:
-        print(json.dumps([each, measure(each)]), flush=True)
+        print(_line(each, measure(each)), end="", flush=True)

@@ -35,12 +35,18 @@ def main() -> None:
         cases.append((*state, np.float32(random.uniform(-1, 1, (64, 17)))))
         state = kernel(*cases[-1])
     args = [np.concatenate(column) for column in zip(*cases, strict=True)]
-    found = {"kernel": kernel(*args)[:2], "XLA": xla(*args)[:2]}
+    found = {"kernel": kernel(*args), "XLA": xla(*args)}
     with jax.enable_x64():
         exact = jax.jit(jax.vmap(_stepper()[1]))
-        found["float64"] = exact(*map(np.float64, args))[:2]
+        found["float64"] = exact(*map(np.float64, args))
         nudged = [np.float64(a) * (1 + 6e-8 * random.uniform(-1, 1, a.shape)) for a in args]
-        found["float64 from inputs off by one rounding"] = exact(*nudged)[:2]
+        found["float64 from inputs off by one rounding"] = exact(*nudged)
+    sizes = [np.median(np.abs(np.asarray(a)).max(1)) for a in found["float64"]]
+    print("The largest position, velocity and acceleration: {:.3g}, {:.3g}, {:.3g}".format(*sizes))
     for a, b in [("kernel", "XLA"), *((name, "float64") for name in found if name != "float64")]:
-        gaps = np.percentile(differences(found[a], found[b]), [50, 90, 99])
-        print("{} against {}: median {:.0e}, 90% {:.0e}, 99% {:.0e}".format(a, b, *gaps))
+        pairs = zip(*jax.device_get((found[a], found[b])), strict=True)
+        absolute = [np.median(np.abs(ours - theirs).max(1)) for ours, theirs in pairs]
+        relative = np.percentile(differences(found[a][:2], found[b][:2]), [50, 99])
+        print(f"{a} against {b}")
+        print("  median absolute difference in each: {:.0e}, {:.0e}, {:.0e}".format(*absolute))
+        print("  relative, in the first two: median {:.0e}, 99% {:.0e}".format(*relative))

@@ -31,19 +31,9 @@ def _start_up() -> None:
     print(f"Importing the dependencies alone: {time.perf_counter() - started:.1f} s")
     with tempfile.TemporaryDirectory() as folder:
         for name in ("cold", "warm"):
-            command = [
-                sys.executable,
-                "train.py",
-                "--config",
-                "ant_ppo",
-                "--total-steps",
-                "1",
-                "--run-dir",
-                f"{folder}/{name}",
-            ]
-            output = subprocess.check_output(
-                command, cwd=runs.ROOT, env=runs.with_cache(folder), text=True
-            )
+            flags = "--config", "ant_ppo", "--total-steps", "1", "--run-dir", f"{folder}/{name}"
+            command, variables = [sys.executable, "train.py", *flags], runs.with_cache(folder)
+            output = subprocess.check_output(command, cwd=runs.ROOT, env=variables, text=True)
             print(name, *(line for line in output.splitlines() if line.startswith("[")), sep="\n  ")
 
 

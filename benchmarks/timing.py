@@ -27,9 +27,11 @@ def machine() -> str:
     return f"JAX {jax.__version__} on {device}, {os.cpu_count()} {host().cpu} cores, {host().width} lanes"
 
 
-def rates(contenders: Mapping[str, Work], seconds: float = 1.0) -> dict[str, list[float]]:
+def rates(
+    contenders: Mapping[str, Work], seconds: float = 1.0, warm_ups: int = 2
+) -> dict[str, list[float]]:
     """Steps per second in each round. Two calls come first: some peers compile twice."""
-    for work in (*contenders.values(), *contenders.values()):
+    for work in [*contenders.values()] * warm_ups:
         work()
     found: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
