@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.metadata
 import subprocess
 import sys
 
@@ -18,9 +18,9 @@ def main(name: str | None = None, *args: str) -> int:
     if name is None:  # a process each, so that none inherits another's memory or threads
         return max(subprocess.call([sys.executable, "-m", "benchmarks", each]) for each in NAMES)
     importlib.import_module(f"benchmarks.{choose('benchmark', name, NAMES)}").main(*args)
-    from benchmarks.timing import machine
+    from benchmarks.timing import hardware
 
-    print(f"({name}: {machine()})")
+    print(f"({name}: JAX {importlib.metadata.version('jax')} on {hardware()})")
     return 0
 
 

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -35,7 +35,9 @@ _PAGE = ROOT / "docs/environment-table.md"
 _HEAD = """# Every environment
 
 `python -m benchmarks environments` writes this page, and with parts of names after it, only their
-rows. {machine}.
+rows. It ran on {machine}.
+gymnax needs a JAX below 0.12, and some MJX tasks can [hang in XLA](fuse.md#limits-and-fall-backs) there,
+so each row gives its version.
 
 Each row is 1,024 environments in a compiled loop, with observation, reward and resets, from the
 state that 30 random actions led to. The ratio is to the same loop with `fuse=False`, as the median
@@ -43,22 +45,31 @@ of five interleaved timings. The differences are those of
 [`check_fused`](fuse.md#checking-an-environment), over the 1,024 single steps from that state.
 Compiling is the processor time for the kernels of step and reset, with an empty cache.
 
-| Environment | Fused steps/s | Ratio to XLA | Median difference | Largest | Compiling, s |
-|---|--:|--:|--:|--:|--:|
+| Environment | Fused steps/s | Ratio to XLA | Median difference | Largest | Compiling, s | JAX |
+|---|--:|--:|--:|--:|--:|---|
 """
 
 
-def labels() -> list[str]:
-    brax, classic, playground, gymnax = map(
-        registry.adapter, ("brax", "classic", "playground", "gymnax")
-    )
-    return [
-        *(f"brax/{n} {backend}" for backend in brax.BACKENDS for n in brax.names() if n != "fast"),
-        *(f"playground/{n}" for n in playground.playground.dm_control_suite.ALL_ENVS),
-        *(f"classic/{n}" for n in classic.names()),
-        *(f"gymnax/{n}" for n in gymnax.names() if not n.endswith("-misc") and "MNIST" not in n),
-        *_EXAMPLES,
-    ]
+def _names(family: str) -> list[str]:
+    if family == "brax":
+        brax = registry.adapter(family)
+        return [f"{n} {backend}" for backend in brax.BACKENDS for n in brax.names() if n != "fast"]
+    if family == "playground":
+        return registry.adapter(family).playground.dm_control_suite.ALL_ENVS
+    names = registry.adapter(family).names()
+    return [name for name in names if not name.endswith("-misc") and "MNIST" not in name]
+
+
+def labels(known: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Those that can be measured here; and the page's, where a missing extra keeps its rows."""
+    measurable, page = [], []
+    for family in ("brax", "playground", "classic", "gymnax"):
+        try:
+            measurable += (found := [f"{family}/{name}" for name in _names(family)])
+        except jrl.UsageError:
+            found = [label for label in known if label.startswith(f"{family}/")]
+        page += found
+    return [*measurable, *_EXAMPLES], [*page, *_EXAMPLES]
 
 
 def _loop(envs: jrl.Vectorize) -> Any:
@@ -110,6 +121,7 @@ def measure(label: str) -> list[str]:
         f"{timing.ratio(found['fused'], found['XLA']):.1f}",
         *(f"{gap:.0e}" if gap else "0" for gap in (np.median(gaps), gaps.max())),
         f"{seconds:.1f}",
+        jax.__version__,
     ]
 
 
@@ -119,7 +131,7 @@ def _cells(line: str) -> tuple[str, list[str]]:
 
 
 def _line(label: str, cells: list[str]) -> str:
-    return f"| `{label}` | {' | '.join(cells)} |{' |' * (5 - len(cells))}\n"
+    return f"| `{label}` | {' | '.join(cells)} |{' |' * (6 - len(cells))}\n"
 
 
 class _Workers:
@@ -167,10 +179,10 @@ def _judge(rows: dict[str, list[str]]) -> None:
 
 
 def main(*parts: str) -> None:
-    every, workers, writing = labels(), _Workers(), threading.Lock()
-    chosen = [label for label in every if not parts or any(part in label for part in parts)]
-    old = _PAGE.read_text().splitlines() if parts and _PAGE.exists() else []
+    old = _PAGE.read_text().splitlines() if _PAGE.exists() else []
     rows = dict(_cells(line) for line in old if line.startswith("| `"))
+    (measurable, every), workers, writing = labels(rows), _Workers(), threading.Lock()
+    chosen = [label for label in measurable if not parts or any(part in label for part in parts)]
 
     def work(group: list[str]) -> None:
         for line in workers.lines(group):
@@ -178,7 +190,7 @@ def main(*parts: str) -> None:
                 print(line, end="", flush=True)
                 rows.update([_cells(line)])
                 table = "".join(_line(label, rows[label]) for label in every if label in rows)
-                _PAGE.write_text(_HEAD.format(machine=timing.machine()) + table)
+                _PAGE.write_text(_HEAD.format(machine=timing.hardware()) + table)
 
     # A few to a process, since it never frees a kernel.
     groups = [chosen[k : k + _PER_PROCESS] for k in range(0, len(chosen), _PER_PROCESS)]

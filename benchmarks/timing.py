@@ -22,9 +22,9 @@ Work = Callable[[], int]
 ROUNDS = 5
 
 
-def machine() -> str:
-    device = jax.devices()[0].device_kind
-    return f"JAX {jax.__version__} on {device}, {os.cpu_count()} {host().cpu} cores, {host().width} lanes"
+def hardware() -> str:
+    cores = f"{os.cpu_count()} {host().cpu} cores with {host().width} lanes"
+    return cores if jax.default_backend() == "cpu" else f"{jax.devices()[0].device_kind}, {cores}"
 
 
 def rates(

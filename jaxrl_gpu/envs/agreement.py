@@ -17,6 +17,8 @@ from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.kernels import cache
 
 TOLERANCE = 1e-3
+_FIRST_USE_SIZE = 16
+"""Few enough that JAX 0.10 does not split a Cholesky among threads, which can hang two cores."""
 _QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
@@ -90,7 +92,9 @@ def _refusal(episodes: Episodes) -> str | None:
     entry = f"{kernel.name}-{jax.__version__}.json"
     if (stored := cache.read(entry)) is None:
         with jax.core.eval_context():
-            stored = json.dumps(_compare(episodes, 32, 20, TOLERANCE, 0).median).encode()
+            stored = json.dumps(
+                _compare(episodes, _FIRST_USE_SIZE, 20, TOLERANCE, 0).median
+            ).encode()
         cache.write(entry, stored)
     if (median := json.loads(stored)) <= TOLERANCE:
         return None

@@ -1,11 +1,14 @@
 ; An XLA FFI handler that shares tasks among XLA's threads. A kernel supplies @tasks(results), their
 ; number, and @task(arguments, results, index). handler.py fills in the names after dollar signs.
 
-declare ptr @malloc(i64)
+declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
 
-%Job = type { i64, i64, i64, i64, ptr }     ; next task, tasks done, owners, tasks, call frame
+; Helpers started, tasks done, owners, tasks, call frame, threads; then for each thread's share of
+; the tasks, how many are taken. Each of those counters has cache lines of its own.
+%Counter = type [16 x i64]
+%Job = type { i64, i64, i64, i64, ptr, i64, [10 x i64], [0 x %Counter] }
 
 define internal ptr @pointer_at(ptr %base, i64 %offset) {
   %place = getelementptr i8, ptr %base, i64 %offset
@@ -29,26 +32,50 @@ define internal i64 @height(ptr %buffers, i64 %index) {
   ret i64 %height
 }
 
-; Takes tasks until none is left.
-define internal void @work(ptr %job) #0 {
+; Takes the tasks of share %own, and then what is left of the others. A share is a run of
+; neighbouring tasks, so from call to call a thread finds the same rows in its cache.
+define internal void @work(ptr %job, i64 %own) #0 {
 entry:
   %done = getelementptr %Job, ptr %job, i64 0, i32 1
   %tasks.place = getelementptr %Job, ptr %job, i64 0, i32 3
   %tasks = load i64, ptr %tasks.place
+  %threads.place = getelementptr %Job, ptr %job, i64 0, i32 5
+  %threads = load i64, ptr %threads.place
+  br label %begin
+begin:
+  %share = phi i64 [%own, %entry], [%share.next, %next]
+  %following = add i64 %share, 1
+  %first.scaled = mul i64 %share, %tasks
+  %first = udiv i64 %first.scaled, %threads
+  %limit.scaled = mul i64 %following, %tasks
+  %limit = udiv i64 %limit.scaled, %threads
+  %counter = getelementptr %Job, ptr %job, i64 0, i32 7, i64 %share
   br label %take
 take:
-  %index = atomicrmw add ptr %job, i64 1 monotonic
-  %got = icmp ult i64 %index, %tasks
-  br i1 %got, label %run, label %end
+  %ran = phi i64 [0, %begin], [%ran.next, %run]
+  %taken = atomicrmw add ptr %counter, i64 1 monotonic
+  %index = add i64 %first, %taken
+  %got = icmp ult i64 %index, %limit
+  br i1 %got, label %run, label %empty
 run:
-  ; The frame is alive for as long as a task is unfinished, so it is read only here.
+  ; The frame is alive for as long as a task is unreported, so it is read only here.
   %frame.place = getelementptr %Job, ptr %job, i64 0, i32 4
   %frame = load ptr, ptr %frame.place
   %args = call ptr @pointer_at(ptr %frame, i64 $CallFrame_args_args)
   %rets = call ptr @pointer_at(ptr %frame, i64 $CallFrame_rets_rets)
   call void @task(ptr %args, ptr %rets, i64 %index)
-  %before = atomicrmw add ptr %done, i64 1 release
+  %ran.next = add i64 %ran, 1
   br label %take
+empty:
+  %any = icmp ne i64 %ran, 0
+  br i1 %any, label %report, label %next
+report:
+  %before = atomicrmw add ptr %done, i64 %ran release
+  br label %next
+next:
+  %share.next = urem i64 %following, %threads
+  %round = icmp eq i64 %share.next, %own
+  br i1 %round, label %end, label %begin
 end:
   ret void
 }
@@ -66,7 +93,9 @@ end:
 }
 
 define internal void @help(ptr %job) {
-  call void @work(ptr %job)
+  %earlier = atomicrmw add ptr %job, i64 1 monotonic
+  %own = add i64 %earlier, 1
+  call void @work(ptr %job, i64 %own)
   call void @release(ptr %job)
   ret void
 }
@@ -98,7 +127,6 @@ end:
 define ptr @handler(ptr %frame) {
 entry:
   %threads.place = alloca i64
-  %own = alloca %Job
   %extension = call ptr @pointer_at(ptr %frame, i64 $CallFrame_extension_start)
   %extended = icmp ne ptr %extension, null
   br i1 %extended, label %inspect, label %execute
@@ -115,27 +143,31 @@ describe:
 execute:
   %rets = call ptr @pointer_at(ptr %frame, i64 $CallFrame_rets_rets)
   %tasks = call i64 @tasks(ptr %rets)
-  %with.tasks = insertvalue %Job { i64 0, i64 0, i64 1, i64 0, ptr null }, i64 %tasks, 3
-  %fresh = insertvalue %Job %with.tasks, ptr %frame, 4
   %shares = udiv i64 %tasks, $tasks_per_thread
   %worth = icmp ugt i64 %shares, 1
   br i1 %worth, label %allocate, label %alone
-allocate:
-  %job = call ptr @malloc(i64 40)
-  %allocated = icmp ne ptr %job, null
-  br i1 %allocated, label %share, label %alone
 alone:
-  store %Job %fresh, ptr %own
-  call void @work(ptr %own)
+  %args = call ptr @pointer_at(ptr %frame, i64 $CallFrame_args_args)
+  call void @alone(ptr %args, ptr %rets)
   ret ptr null
-share:
-  store %Job %fresh, ptr %job
+allocate:
   %context = call ptr @pointer_at(ptr %frame, i64 $CallFrame_ctx)
   store i64 1, ptr %threads.place
   %counted = call i1 @ask(ptr %frame, i64 $Api_XLA_FFI_ThreadPool_NumThreads, i64 32, ptr %context, ptr %threads.place, ptr null)
   %available = load i64, ptr %threads.place
-  %threads = call i64 @llvm.umin.i64(i64 %available, i64 %shares)
+  %useful = call i64 @llvm.umin.i64(i64 %available, i64 %shares)
+  %threads = call i64 @llvm.umax.i64(i64 %useful, i64 1)
+  %size.place = getelementptr %Job, ptr null, i64 0, i32 7, i64 %threads
+  %size = ptrtoint ptr %size.place to i64
+  %job = call ptr @calloc(i64 1, i64 %size)
+  %allocated = icmp ne ptr %job, null
+  br i1 %allocated, label %share, label %alone
+share:
+  %with.tasks = insertvalue { i64, i64, ptr, i64 } { i64 1, i64 0, ptr null, i64 0 }, i64 %tasks, 1
+  %with.frame = insertvalue { i64, i64, ptr, i64 } %with.tasks, ptr %frame, 2
+  %with.threads = insertvalue { i64, i64, ptr, i64 } %with.frame, i64 %threads, 3
   %owners = getelementptr %Job, ptr %job, i64 0, i32 2
+  store { i64, i64, ptr, i64 } %with.threads, ptr %owners
   br label %recruit
 recruit:
   %started = phi i64 [1, %share], [%started.next, %schedule]
@@ -150,7 +182,7 @@ refused:
   call void @release(ptr %job)
   br label %join
 join:
-  call void @work(ptr %job)
+  call void @work(ptr %job, i64 0)
   %done.place = getelementptr %Job, ptr %job, i64 0, i32 1
   br label %wait
 wait:
@@ -168,7 +200,7 @@ end:
 ; Without stackrealign, LLVM spills vectors across cache lines.
 attributes #0 = { noinline nounwind "stackrealign" "min-legal-vector-width"="$bits" "prefer-vector-width"="$bits" "probe-stack"="inline-asm" }
 
-; Every task on the calling thread, for a caller that is not XLA.
+; Every task on the calling thread. A caller that is not XLA comes in here.
 define void @alone(ptr %args, ptr %rets) #0 {
 entry:
   %tasks = call i64 @tasks(ptr %rets)

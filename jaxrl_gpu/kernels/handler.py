@@ -52,7 +52,6 @@ def emit_handler(width: int, tasks_per_thread: int) -> str:
         raise Unsupported(f"version {major}.{minor} of XLA's FFI is not known to this release")
     return fill(
         "handler.ll",
-        **{name.replace(".", "_"): offset for name, offset in OFFSETS.items()},
         Metadata_Extension_type=EXTENSION_TYPE_OFFSET,
         Extension_Metadata=METADATA_EXTENSION,
         major=major,
@@ -64,4 +63,5 @@ def emit_handler(width: int, tasks_per_thread: int) -> str:
 
 def fill(template: str, **fields: object) -> str:
     text = (resources.files(__package__) / template).read_text()
-    return string.Template(text).substitute(fields)
+    offsets = {name.replace(".", "_"): offset for name, offset in OFFSETS.items()}
+    return string.Template(text).substitute(offsets, **fields)

@@ -23,8 +23,14 @@ test:
   %more = icmp ult i64 %k, %count
   br i1 %more, label %buffer, label %end
 buffer:
-  %data = call ptr @data(ptr %buffers, i64 %k)
-  %height = call i64 @height(ptr %buffers, i64 %k)
+  ; @data and @height, written out: no pass inlines them, and a small kernel would feel the calls.
+  %buffer.place = getelementptr ptr, ptr %buffers, i64 %k
+  %this = load ptr, ptr %buffer.place
+  %data.place = getelementptr i8, ptr %this, i64 $Buffer_data
+  %data = load ptr, ptr %data.place
+  %dims.place = getelementptr i8, ptr %this, i64 $Buffer_dims
+  %dims = load ptr, ptr %dims.place
+  %height = load i64, ptr %dims
   %last = sub i64 %height, 1
   %layout.place = getelementptr %Layout, ptr %layouts, i64 %k
   %layout = load %Layout, ptr %layout.place
@@ -42,9 +48,8 @@ copy:                                ; one column is already a vector
   %start = getelementptr i8, ptr %data, i64 %skip
   %source = select i1 %back, ptr %vectors, ptr %start
   %target = select i1 %back, ptr %start, ptr %vectors
-  %bytes = mul i64 %size, $width
-  call void @llvm.memcpy.p0.p0.i64(ptr %target, ptr %source, i64 %bytes, i1 false)
-  br label %next
+  switch i64 %size, label %next [ $copy_cases ]
+$copy_calls
 choose:
   %last.one = insertelement <$width x i64> poison, i64 %last, i32 0
   %last.all = shufflevector <$width x i64> %last.one, <$width x i64> poison, <$width x i32> zeroinitializer

@@ -27,14 +27,19 @@ def emit_batch(
 ) -> str:
     """The LLVM IR of a handler that has one task for each tile."""
     sizes = sorted({layout.itemsize for layout in (*inputs, *outputs)})
-    call = "call void @move.{0}(ptr %rows, i64 %columns, ptr %vectors, i1 %back)"
     fields: dict[str, object] = {
         "width": width,
         "last_lane": width - 1,
         "lanes": ", ".join(f"i64 {lane}" for lane in range(width)),
-        "element_cases": " ".join(f"i64 {size}, label %size{size}" for size in sizes),
-        "element_calls": "".join(f"size{s}:\n{call.format(s)}\nbr label %next\n" for s in sizes),
     }
+    by_size = {
+        "copy": "call void @llvm.memcpy.p0.p0.i64(ptr %target, ptr %source, i64 {1}, i1 false)",
+        "element": "call void @move.{0}(ptr %rows, i64 %columns, ptr %vectors, i1 %back)",
+    }
+    for name, call in by_size.items():
+        blocks = (f"{name}{s}:\n{call.format(s, s * width)}\nbr label %next\n" for s in sizes)
+        fields[f"{name}_cases"] = " ".join(f"i64 {s}, label %{name}{s}" for s in sizes)
+        fields[f"{name}_calls"] = "".join(blocks)
     for side, layouts in (("input", inputs), ("output", outputs)):
         rows = ("%Layout {{ i64 {}, i64 {}, i64 {} }}".format(*layout) for layout in layouts)
         fields[f"num_{side}s"], fields[f"{side}_layouts"] = len(layouts), ", ".join(rows)
