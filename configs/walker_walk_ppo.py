@@ -14,7 +14,7 @@ config = Config(
         initial_log_std=-0.3,
     ),
     num_envs=512,
-    total_steps=6_000_000,
+    total_steps=14_000_000,
     eval_every=2_000_000,
     stagger=True,
 )
