@@ -48,9 +48,8 @@ def main() -> None:
         envs = jrl.Vectorize(task, _SIZE // math.prod(outer))
         ours = _scanned(lambda *args, e=envs: e.step(*args)[0], first, actions, _LENGTH, outer)
         peer = _scanned(lambda _, *args: theirs.step(*args), their_first, actions, _LENGTH, outer)
-        found = timing.rates(
-            {"going": ours, "ending": functools.partial(ours, last, 1), "Playground": peer}, 0.1
-        )
+        work = {"going": ours, "Playground": peer, "ending": functools.partial(ours, last, 1)}
+        found = timing.rates(work, 0.1, warm_ups=1, rounds=21)  # the ratio is near its target
         pairs = zip(found["going"], found["ending"], strict=True)
         found["ours"] = [1000 / (999 / going + 1 / ending) for going, ending in pairs]
         timing.compare(f"CheetahRun over whole episodes, {label}", found, "ours", "Playground", 0.9)

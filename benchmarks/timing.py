@@ -28,13 +28,13 @@ def hardware() -> str:
 
 
 def rates(
-    contenders: Mapping[str, Work], seconds: float = 1.0, warm_ups: int = 2
+    contenders: Mapping[str, Work], seconds: float = 1.0, warm_ups: int = 2, rounds: int = ROUNDS
 ) -> dict[str, list[float]]:
     """Steps per second in each round. Two calls come first: some peers compile twice."""
     for work in [*contenders.values()] * warm_ups:
         work()
     found: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, work in contenders.items():
             steps, started = 0, time.perf_counter()
             while time.perf_counter() - started < seconds:
