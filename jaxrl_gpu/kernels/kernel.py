@@ -70,7 +70,10 @@ class Kernel:
             for ids, offsets in zip(results, output_offsets, strict=True)
             for store in zip(ids.ravel().tolist(), offsets, strict=True)
         ]
-        block = schedule(x.graph, [a for a, _ in stores])
+        block, read = schedule(x.graph, [a for a, _ in stores])
+        for k, offsets in enumerate(filter(None, input_offsets)):
+            if read.isdisjoint(offsets):
+                inputs[k] = inputs[k]._replace(columns=0)
         self.operations = count(block)
         if self.operations > MAX_OPERATIONS:
             raise Unsupported(f"it has {self.operations:,} operations (limit {MAX_OPERATIONS:,})")

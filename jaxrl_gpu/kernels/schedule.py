@@ -39,8 +39,11 @@ class LoopBlock:
 Block = list[int | BranchBlock | LoopBlock]
 
 
-def schedule(graph: Graph, outputs: Sequence[int]) -> Block:
-    return _Scheduler(graph, outputs).block(outputs, set())
+def schedule(graph: Graph, outputs: Sequence[int]) -> tuple[Block, set[int]]:
+    """Also gives the byte offsets of the inputs that it reads."""
+    scheduler = _Scheduler(graph, outputs)
+    read = {graph.nodes[a][2] for a in scheduler.needs if graph.nodes[a][0] == "input"}
+    return scheduler.block(outputs, set()), read
 
 
 def count(block: Block) -> int:

@@ -39,10 +39,10 @@ buffer:
   %offset = extractvalue %Layout %layout, 2
   %stride = mul i64 %columns, %size
   %vectors = getelementptr i8, ptr %scratch, i64 %offset
+  switch i64 %columns, label %choose [ i64 0, label %next  i64 1, label %column ]
+column:
   %whole = icmp ule i64 %first.end, %height
-  %column = icmp eq i64 %columns, 1
-  %same = and i1 %whole, %column
-  br i1 %same, label %copy, label %choose
+  br i1 %whole, label %copy, label %choose
 copy:                                ; one column is already a vector
   %skip = mul i64 %first, %size
   %start = getelementptr i8, ptr %data, i64 %skip

@@ -12,7 +12,7 @@ _OPERATIONS_PER_THREAD = 60_000
 
 
 class Layout(NamedTuple):
-    """Where one buffer's vectors lie in a tile's scratch memory."""
+    """Where one buffer's vectors lie in a tile's scratch memory. With no columns, it is not read."""
 
     columns: int
     itemsize: int
