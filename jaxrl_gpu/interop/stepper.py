@@ -23,9 +23,6 @@ from jaxrl_gpu.trees import where
 Mode = Literal["NextStep", "SameStep", "Disabled"]
 """When an environment resets itself, by the values of Gymnasium's `AutoresetMode`."""
 
-_MOST_DIRECT = 128
-"""Up to this many environments, a call of XLA costs more than its second thread gains."""
-
 
 class _State(NamedTuple):
     key: jax.Array
@@ -74,7 +71,7 @@ class Stepper:
     def __init__(
         self, env: Any, num_envs: int, mode: Mode, device: Any, on_host: bool, **options: Any
     ) -> None:
-        self.device, self._on_host = choose_device(device, num_envs), on_host
+        self.device, self.on_host = choose_device(device, num_envs), on_host
         with jax.default_device(self.device):
             self.envs = Vectorize(make(env, **options), num_envs)
         self.task, self.num_envs = self.envs.env, self.envs.num_envs
@@ -93,7 +90,7 @@ class Stepper:
                 state = jax.eval_shape(reset, jnp.zeros(2, jnp.uint32))[0]
                 step = Program(step, (state, episodes.traced.action), self.task.name, loops=True)
                 kernel = step.kernel()
-        if kernel is not None and self._on_host and self.num_envs <= _MOST_DIRECT:
+        if kernel is not None and self.on_host:
             direct = DirectCall(kernel, self.num_envs)
             results = jax.tree.unflatten(jax.tree.structure(step.out_shape), direct.results)
             self._buffers, self._transition = results
@@ -116,7 +113,7 @@ class Stepper:
         if direct is not None:
             jax.tree.map(np.copyto, self._buffers, jax.device_get(state))
         self._state = state if direct is None else self._buffers
-        self._obs = jax.device_get(obs) if self._on_host else obs
+        self._obs = jax.device_get(obs) if self.on_host else obs
         return self._obs
 
     def step(self, action: Any) -> Transition:
@@ -138,7 +135,7 @@ class Stepper:
             if isinstance(action, jax.Array):
                 action = jax.device_put(action.astype(self._action.dtype), self.device)
             self._state, transition = step(self._state, action)
-            transition = jax.tree.map(np.asarray, transition) if self._on_host else transition
+            transition = jax.tree.map(np.asarray, transition) if self.on_host else transition
         self._obs = transition.obs
         return transition
 

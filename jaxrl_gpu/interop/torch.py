@@ -1,4 +1,4 @@
-"""Our environments with torch tensors in and out, which DLPack hands over without a copy."""
+"""Our environments with torch tensors in and out, which never leave their device."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ class TorchVectorEnv(GymnasiumVectorEnv):
         self.device = (
             torch.device("cpu") if on_cpu else torch.device("cuda", device.local_hardware_id)
         )
+        with jax.default_device(device):  # a kernel is called without XLA, on NumPy's arrays
+            self._stepper.on_host = self._stepper.envs.fused
         self._dtype = getattr(torch, self._stepper.envs.action_space.dtype.name)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -41,4 +43,4 @@ class TorchVectorEnv(GymnasiumVectorEnv):
         return super().step(actions.numpy() if self.device.type == "cpu" else to_jax(actions))
 
     def _give(self, array: Any) -> Any:
-        return torch.from_dlpack(array)
+        return torch.from_numpy(array.copy()) if self._stepper.on_host else torch.from_dlpack(array)

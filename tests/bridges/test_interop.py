@@ -101,11 +101,11 @@ def test_seeds_and_partial_resets():
 
 
 @pytest.mark.parametrize("name", ["GymnasiumVectorEnv", "SB3VecEnv", "TorchVectorEnv"])
-@pytest.mark.parametrize("size", [3, 130], ids=["direct", "through XLA"])
-def test_observations_handed_out_are_the_callers_own(name, size):
+@pytest.mark.parametrize("fuse", [True, False], ids=["direct", "through XLA"])
+def test_observations_handed_out_are_the_callers_own(name, fuse, size=3):
     module = {"SB3VecEnv": "stable_baselines3", "TorchVectorEnv": "torch"}.get(name, "numpy")
     library = pytest.importorskip(module)
-    envs = getattr(interop, name)(jrl.make(WIDE, episode_length=9), size)
+    envs = getattr(interop, name)(jrl.make(WIDE, episode_length=9, fuse=fuse), size)
     actions = (library if module == "torch" else np).ones((4, size)).T[:, ::2] / 2  # strided
     first = envs.reset()
     (first if name == "SB3VecEnv" else first[0])["wide"] += 100
@@ -114,6 +114,17 @@ def test_observations_handed_out_are_the_callers_own(name, size):
     spoiled["wide"] += 100
     obs, reward = envs.step(actions)[:2]
     assert (kept["wide"] == 1).all() and (obs["wide"] == 3).all() and (reward == 0.5).all()
+
+
+def test_threads_that_share_a_batch_give_what_xla_gives(monkeypatch):
+    monkeypatch.setattr("jaxrl_gpu.kernels.direct.cores", lambda: 3)
+    monkeypatch.setattr("jaxrl_gpu.kernels.direct._OPERATIONS_PER_THREAD", 1)
+    task, actions = jrl.make("classic/CartPole-v1"), np.arange(101) % 2
+    both = [interop.GymnasiumVectorEnv(task, 101, jax_arrays=flag) for flag in (False, True)]
+    for envs in both:
+        envs.reset(seed=0)
+    for _ in range(15):
+        np.testing.assert_equal(*(jax.device_get(envs.step(actions)[:4]) for envs in both))
 
 
 def test_a_state_may_hold_a_key():
