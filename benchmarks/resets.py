@@ -48,8 +48,10 @@ def main() -> None:
         envs = jrl.Vectorize(task, _SIZE // math.prod(outer))
         ours = _scanned(lambda *args, e=envs: e.step(*args)[0], first, actions, _LENGTH, outer)
         peer = _scanned(lambda _, *args: theirs.step(*args), their_first, actions, _LENGTH, outer)
-        work = {"going": ours, "Playground": peer, "ending": functools.partial(ours, last, 1)}
-        found = timing.rates(work, 0.1, warm_ups=1, rounds=21)  # the ratio is near its target
-        pairs = zip(found["going"], found["ending"], strict=True)
-        found["ours"] = [1000 / (999 / going + 1 / ending) for going, ending in pairs]
-        timing.compare(f"CheetahRun over whole episodes, {label}", found, "ours", "Playground", 0.9)
+        found = timing.rates({"ours": ours, "Playground": peer}, 0.1, warm_ups=1, rounds=21)
+        timing.compare(f"CheetahRun within an episode, {label}", found, "ours", "Playground", 0.9)
+        last_step = {"going": ours, "ending": functools.partial(ours, last, 1)}
+        cost = timing.ratio(*timing.rates(last_step, 0.1, warm_ups=0, rounds=3).values())
+        found["ours"] = [rate * 1000 / (999 + cost) for rate in found["ours"]]
+        whole = f"  over whole episodes, whose last step costs {cost:.0f}"
+        timing.compare(whole, found, "ours", "Playground", 0.9)
