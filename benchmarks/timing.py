@@ -30,7 +30,7 @@ def hardware() -> str:
 def rates(
     contenders: Mapping[str, Work], seconds: float = 1.0, warm_ups: int = 2, rounds: int = ROUNDS
 ) -> dict[str, list[float]]:
-    """Steps per second in each round. Two calls come first: some peers compile twice."""
+    """Steps per second in each round. By default two calls come first: some peers compile twice."""
     for work in [*contenders.values()] * warm_ups:
         work()
     found: dict[str, list[float]] = {name: [] for name in contenders}

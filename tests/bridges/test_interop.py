@@ -102,11 +102,11 @@ def test_seeds_and_partial_resets():
 
 @pytest.mark.parametrize("name", ["GymnasiumVectorEnv", "SB3VecEnv", "TorchVectorEnv"])
 @pytest.mark.parametrize("fuse", [True, False], ids=["direct", "through XLA"])
-def test_observations_handed_out_are_the_callers_own(name, fuse, size=3):
+def test_observations_handed_out_are_the_callers_own(name, fuse):
     module = {"SB3VecEnv": "stable_baselines3", "TorchVectorEnv": "torch"}.get(name, "numpy")
     library = pytest.importorskip(module)
-    envs = getattr(interop, name)(jrl.make(WIDE, episode_length=9, fuse=fuse), size)
-    actions = (library if module == "torch" else np).ones((4, size)).T[:, ::2] / 2  # strided
+    envs = getattr(interop, name)(jrl.make(WIDE, episode_length=9, fuse=fuse), 3)
+    actions = (library if module == "torch" else np).ones((4, 3)).T[:, ::2] / 2  # strided
     first = envs.reset()
     (first if name == "SB3VecEnv" else first[0])["wide"] += 100
     kept = envs.step(actions)[0]
