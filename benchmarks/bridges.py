@@ -14,7 +14,7 @@ from benchmarks import brax_peer, timing
 from jaxrl_gpu import interop
 
 
-def _looped(env: Any, convert: Callable[[Any], Any] = np.asarray) -> timing.Work:
+def looped(env: Any, convert: Callable[[Any], Any] = np.asarray) -> timing.Work:
     env.reset(seed=0)
     size = getattr(env, "num_envs", None)
     actions = [convert(env.action_space.sample()) for _ in range(16)]
@@ -49,7 +49,7 @@ def _brax_looped(backend: str) -> timing.Work:
 def _hand_overs() -> None:
     import torch
 
-    from jaxrl_gpu.interop.torch import to_jax
+    from jaxrl_gpu.dlpack import to_jax
 
     print("| Size | To torch, µs | through NumPy | To JAX, µs | through NumPy |")
     for size in (2**10, 2**15, 2**20, 2**26):
@@ -76,18 +76,18 @@ def main() -> None:
     for backend in ("mjx", "spring"):
         ant = jrl.make("brax/ant", backend=backend)
         found = timing.rates(
-            {"ours": _looped(interop.GymnasiumEnv(ant)), "Brax": _brax_looped(backend)}, 0.5
+            {"ours": looped(interop.GymnasiumEnv(ant)), "Brax": _brax_looped(backend)}, 0.5
         )
         timing.compare(f"One Ant in a Python loop, {backend}", found, "ours", "Brax", 8)
     contenders = {
         "scan": timing.stepping(ant, 1024, 100),
-        "GymnasiumVectorEnv": _looped(interop.GymnasiumVectorEnv(ant, 1024)),
-        "TorchVectorEnv": _looped(interop.TorchVectorEnv(ant, 1024), torch.as_tensor),
+        "GymnasiumVectorEnv": looped(interop.GymnasiumVectorEnv(ant, 1024)),
+        "TorchVectorEnv": looped(interop.TorchVectorEnv(ant, 1024), torch.as_tensor),
     }
     found = timing.rates(contenders, 0.5)
     for name in list(contenders)[1:]:
         timing.compare("1,024 Ants", found, name, "scan", 0.7)
-    sizes = {f"{4**k:,}": _looped(interop.GymnasiumVectorEnv(ant, 4**k)) for k in range(8)}
+    sizes = {f"{4**k:,}": looped(interop.GymnasiumVectorEnv(ant, 4**k)) for k in range(8)}
     for size, speeds in timing.rates(sizes, 0.2).items():
         print(f"GymnasiumVectorEnv with {size} Ants: {statistics.median(speeds):,.0f} steps/s")
     _hand_overs()

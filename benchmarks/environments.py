@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import gc
 import signal
 import statistics
@@ -17,7 +18,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxrl_gpu as jrl
@@ -25,8 +25,8 @@ from benchmarks import timing
 from benchmarks.runs import ROOT, with_cache
 from envs.pup import Pup
 from envs.rocket_landing import RocketLanding
-from jaxrl_gpu.envs import registry
-from jaxrl_gpu.envs.agreement import differences
+from jaxrl_gpu.envs import Transition, registry
+from jaxrl_gpu.kernels.trial import differences
 
 _SIZE, _SETTLING_STEPS, _PER_PROCESS = 1024, 30, 6
 _READY = "ready to time"
@@ -36,14 +36,13 @@ _HEAD = """# Every environment
 
 `python -m benchmarks environments` writes this page, and with parts of names after it, only their
 rows. It ran on {machine}.
-gymnax needs a JAX below 0.12, and some MJX tasks can [hang in XLA](fuse.md#limits-and-fall-backs) there,
-so each row gives its version.
+gymnax needs a JAX below 0.12, so each row gives its version.
 
 Each row is 1,024 environments in a compiled loop, with observation, reward and resets, from the
 state that 30 random actions led to. The ratio is to the same loop with `fuse=False`, as the median
-of five interleaved timings. The differences are those of
-[`check_fused`](fuse.md#checking-an-environment), over the 1,024 single steps from that state.
-Compiling is the processor time for the kernels of step and reset, with an empty cache.
+of five interleaved timings. The [differences](fuse.md#checking-a-kernel) are those of the observation,
+the reward and the endings, over the 1,024 single steps from that state.
+Compiling is the processor time for its kernel, with an empty cache.
 
 | Environment | Fused steps/s | Ratio to XLA | Median difference | Largest | Compiling, s | JAX |
 |---|--:|--:|--:|--:|--:|---|
@@ -54,8 +53,6 @@ def _names(family: str) -> list[str]:
     if family == "brax":
         brax = registry.adapter(family)
         return [f"{n} {backend}" for backend in brax.BACKENDS for n in brax.names() if n != "fast"]
-    if family == "playground":
-        return registry.adapter(family).playground.dm_control_suite.ALL_ENVS
     names = registry.adapter(family).names()
     return [name for name in names if not name.endswith("-misc") and "MNIST" not in name]
 
@@ -72,23 +69,13 @@ def labels(known: Iterable[str]) -> tuple[list[str], list[str]]:
     return [*measurable, *_EXAMPLES], [*page, *_EXAMPLES]
 
 
-def _loop(envs: jrl.Vectorize) -> Any:
-    """`(state, steps) -> (state, last transition)`. XLA compiles it once for any number of steps."""
-    key = jax.random.key(0)
-    actions = envs.action_space.sample(key, (64, _SIZE))
-
-    def run(state: Any, steps: jax.Array) -> Any:
-        def step(k: jax.Array, carry: Any) -> Any:
-            return envs.step(jax.random.fold_in(key, k), carry[0], actions[(k + steps) % 64])
-
-        shape = jax.eval_shape(envs.step, key, state, actions[0])[1]
-        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shape)
-        return jax.lax.fori_loop(0, steps, step, (state, blank))
-
-    return jax.jit(run)
+def _outcome(step: Transition) -> list[jax.Array]:
+    return jax.tree.leaves(
+        (step.next_obs, step.reward, step.terminated, step.truncated, step.valid)
+    )
 
 
-def _work(loop: Any, state: Any) -> timing.Work:
+def _work(loop: Any, state: timing.Stepping) -> timing.Work:
     """Enough steps for 50 ms, so that the call from Python does not count."""
     started = time.perf_counter()
     jax.block_until_ready(loop(state, 1))
@@ -107,11 +94,13 @@ def measure(label: str) -> list[str]:
         return [f"Does not run: {str(error).split(' (/')[0]}"]
     started = time.process_time()
     if not envs.fused:
-        return [envs.path]
+        return [envs.stepping]
     seconds = time.process_time() - started
-    fused, xla = _loop(envs), _loop(jrl.Vectorize(jrl.make(task, fuse=False), _SIZE))
-    state = fused(jax.jit(envs.reset)(jax.random.key(1))[0], _SETTLING_STEPS)[0]
-    gaps = differences(*(loop(state, 1)[1][1:6] for loop in (fused, xla)))
+    unfused = jrl.Vectorize(jrl.make(task, fuse=False), _SIZE)
+    fused, xla = (jax.jit(functools.partial(timing.random_steps, e)) for e in (envs, unfused))
+    state = fused(timing.start_stepping(envs), _SETTLING_STEPS)
+    ours, theirs = (_outcome(loop(state, 1).transition) for loop in (fused, xla))
+    gaps = differences(ours, theirs, 0, _SIZE)
 
     print(_READY, flush=True)
     sys.stdin.readline()  # the other worker has been paused
@@ -178,9 +167,13 @@ def _judge(rows: dict[str, list[str]]) -> None:
     verdict("Longest compilation", max(column(4, "")), 60, " s", at_most=True)
 
 
+def written_rows() -> dict[str, list[str]]:
+    lines = _PAGE.read_text().splitlines() if _PAGE.exists() else []
+    return dict(_cells(line) for line in lines if line.startswith("| `"))
+
+
 def main(*parts: str) -> None:
-    old = _PAGE.read_text().splitlines() if _PAGE.exists() else []
-    rows = dict(_cells(line) for line in old if line.startswith("| `"))
+    rows = written_rows()
     (measurable, every), workers, writing = labels(rows), _Workers(), threading.Lock()
     chosen = [label for label in measurable if not parts or any(part in label for part in parts)]
 

@@ -27,7 +27,7 @@ def main() -> None:
         returns = [round(run.final_return) for run in cold]
         verdict(f"Final return {returns}", median(returns), 6500)
         verdict("Whole run, cold", median(run.seconds for run in cold), 90, " s", at_most=True)
-        verdict("Peak memory", max(run.peak_gb for run in cold), 2, " GB", at_most=True)
+        verdict("Peak memory", max(run.peak_gb for run in cold), 1, " GB", at_most=True)
         stock = stock_brax.mean_return(jrl.load_policy(cold[0].path))
         gap = 100 * abs(stock / returns[0] - 1)
         verdict(f"Seed 0 in stock Brax scores {stock:,.0f}, a gap of", gap, 10, "%", at_most=True)

@@ -12,14 +12,14 @@ from PIL import Image
 import jaxrl_gpu as jrl
 from benchmarks.runs import ROOT
 from jaxrl_gpu.report.charts import Curve, chart
-from jaxrl_gpu.run import saved
-from jaxrl_gpu.video import Film
+from jaxrl_gpu.report.video import Film
+from jaxrl_gpu.storage import saved
 
 
 def main(run_dir: str) -> None:
     *_, frame = Film(jrl.load_policy(run_dir), saved.load_task(run_dir, False), seconds=3, fps=2)
     Image.fromarray(frame).save(file := io.BytesIO(), "JPEG", quality=80)
-    rows = [row for row in saved.locate(run_dir)[0].read_rows() if "eval/return" in row]
+    rows = [row for row in saved.locate(run_dir)[0].rows.read() if "eval/return" in row]
     x, y = np.array([(row["seconds"], row["eval/return"]) for row in rows]).T
     figure = chart(
         "Return", "seconds since the command started", [Curve("Return", 0, x, np.stack([y] * 3))]

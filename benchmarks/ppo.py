@@ -11,24 +11,31 @@ from benchmarks import brax_peer, timing
 from jaxrl_gpu.agents import PPO
 
 
-def main() -> None:
+def peer(agent: PPO, num_envs: int, updates: int) -> timing.Work:
+    """Brax's PPO at the agent's sizes, `updates` at a time."""
     from brax.training.agents.ppo import networks, train
 
-    sizes = {"policy_hidden_layer_sizes": (64, 64), "value_hidden_layer_sizes": (64, 64)}
-    peer = brax_peer.trainer(
+    sizes = dict.fromkeys(
+        ("policy_hidden_layer_sizes", "value_hidden_layer_sizes"), agent.hidden_sizes
+    )
+    return brax_peer.trainer(
         train.train,
-        steps_per_epoch=2 * 1024 * 16,
+        steps_per_epoch=updates * num_envs * agent.rollout_length,
         environment=brax_peer.environment("ant", "spring"),
         episode_length=1000,
-        num_envs=1024,
-        unroll_length=16,
-        batch_size=128,
-        num_minibatches=8,
-        num_updates_per_batch=2,
+        num_envs=num_envs,
+        unroll_length=agent.rollout_length,
+        batch_size=num_envs // agent.num_minibatches,
+        num_minibatches=agent.num_minibatches,
+        num_updates_per_batch=agent.num_epochs,
         normalize_observations=True,
         network_factory=functools.partial(
             networks.make_ppo_networks, activation=jax.nn.relu, **sizes
         ),
     )
+
+
+def main() -> None:
     ours = timing.training(PPO(), jrl.make("brax/ant", backend="spring"), 1024, updates=10)
-    timing.compare("PPO on Ant", timing.rates({"ours": ours, "Brax": peer}, 2), "ours", "Brax", 45)
+    found = timing.rates({"ours": ours, "Brax": peer(PPO(), 1024, updates=2)}, 2)
+    timing.compare("PPO on Ant", found, "ours", "Brax", 45)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu.envs.agreement import differences
+from jaxrl_gpu.kernels.trial import differences
 
 
 def _stepper() -> Any:
@@ -46,7 +46,7 @@ def main() -> None:
     for a, b in [("kernel", "XLA"), *((name, "float64") for name in found if name != "float64")]:
         pairs = zip(*jax.device_get((found[a], found[b])), strict=True)
         absolute = [np.median(np.abs(ours - theirs).max(1)) for ours, theirs in pairs]
-        relative = np.percentile(differences(found[a][:2], found[b][:2]), [50, 99])
+        relative = np.percentile(differences(found[a][:2], found[b][:2], 0, len(args[0])), [50, 99])
         print(f"{a} against {b}")
         print("  median absolute difference in each: {:.0e}, {:.0e}, {:.0e}".format(*absolute))
         print("  relative, in the first two: median {:.0e}, 99% {:.0e}".format(*relative))

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import jaxrl_gpu as jrl
 from benchmarks import runs, timing
 from benchmarks.sac import products
+from jaxrl_gpu import project
 from jaxrl_gpu.agents import Rollout
-from jaxrl_gpu.agents.shuffle import permutation
-from jaxrl_gpu.run import project
+from jaxrl_gpu.agents.parts.shuffle import permutation
+from jaxrl_gpu.kernels.mlp.batches import take_rows
 from jaxrl_gpu.trees import take
 
 
@@ -47,7 +48,7 @@ def main() -> None:
     obs = jax.random.normal(key, (agent.rollout_length, *state.obs.shape))
     no = jnp.zeros(obs.shape[:2], bool)
     rollout = Rollout(obs, obs[..., :8], obs[..., 0], obs, no, no, ~no, obs[..., 0])
-    batch = agent._prepare(state.agent, rollout)[1]
+    _, batch = agent._batch(state.agent, rollout, rollout.reward, rollout.reward)
     rows = steps // agent.num_minibatches
 
     def repeated(function: Any, *args: Any, share: float = 1) -> timing.Work:
@@ -64,7 +65,7 @@ def main() -> None:
             advantage=batch.advantage + jax.random.uniform(key),
             obs=batch.obs + jax.random.uniform(key),
         )
-        return jax.grad(lambda p: agent._loss(p, state.spec, batch)[0])(params)
+        return jax.grad(lambda p: agent.loss(p, state.agent, batch)[0])(params)
 
     evaluation = jrl.Vectorize(task, config.eval_episodes)
     standing = state.policy(agent)
@@ -83,7 +84,7 @@ def main() -> None:
             rollout,
         ),
         "  shuffling": repeated(
-            lambda k, b: take(b, permutation(k, steps)), batch, share=1 / agent.num_epochs
+            lambda k, b: take_rows(b, permutation(k, steps)), batch, share=1 / agent.num_epochs
         ),
         "  forward and backward": repeated(
             gradient,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 import jaxrl_gpu as jrl
 from benchmarks import timing
-from jaxrl_gpu.envs.playground import playground
+from jaxrl_gpu.envs.adapters.playground import playground
 
 _SIZE, _LENGTH = 1024, 10
 

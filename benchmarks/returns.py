@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from statistics import median
 
@@ -26,12 +27,15 @@ TARGETS = {
 """The last evaluation's return (for the rocket, its share of landings), and the seconds allowed."""
 
 
-def main(*names: str) -> None:
+def main(*arguments: str) -> None:
+    """The configs' names, or none for all, and then any flags for `train.py`."""
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
+    flags = arguments[len(names) :]
     for name in [choose("config", name, TARGETS) for name in names] or TARGETS:
         with tempfile.TemporaryDirectory() as folder:
-            done = [runs.train(folder, name)]
+            done = [runs.train(folder, name, *flags)]
             if done[0].seconds <= 120 or name == "ant_sac":
-                done += [runs.train(folder, name, "--seed", seed) for seed in (1, 2)]
+                done += [runs.train(folder, name, "--seed", seed, *flags) for seed in (1, 2)]
         scores = [run.rows[-1].get("eval/metrics/landed", run.final_return) for run in done]
         steps, (target, seconds) = done[0].rows[-1]["step"], TARGETS[name]
         verdict(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -30,28 +31,31 @@ class Run(NamedTuple):
         return next(reached, math.inf)
 
 
+def peak_gb(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
 def with_cache(folder: str | Path) -> dict[str, str]:
     """Environment variables under which all that a run caches goes to `folder`."""
-    kept = {
-        name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"
-    }
+    others = "JAX_COMPILATION_CACHE_DIR", "CUDA_CACHE_PATH"
+    kept = {name: value for name, value in os.environ.items() if name not in others}
     return kept | {"JAXRL_GPU_CACHE": str(folder)}
 
 
-def train(folder: str | Path, config: str, *flags: object, cache: Path | None = None) -> Run:
+def train(
+    folder: str | Path, config: str, *flags: object, cache: Path | None = None, root: Path = ROOT
+) -> Run:
     """Runs a config in a new directory under `folder`. Without a `cache`, the start is cold."""
     run_dir = Path(tempfile.mkdtemp(dir=folder))
     command = [sys.executable, "train.py", "--config", config, "--run-dir", run_dir, *flags]
     environment = with_cache(cache or tempfile.mkdtemp(dir=folder))
     started = time.perf_counter()
     process = subprocess.Popen(
-        list(map(str, command)), cwd=ROOT, env=environment, stdout=subprocess.DEVNULL
+        list(map(str, command)), cwd=root, env=environment, stdout=subprocess.DEVNULL
     )
     _, status, usage = os.wait4(process.pid, 0)
     seconds, process.returncode = time.perf_counter() - started, status
     if status:
         raise SystemExit(f"{config} failed.")
     rows = list(map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines()))
-    return Run(
-        run_dir, rows, seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
-    )
+    return Run(run_dir, rows, seconds, peak_gb(usage))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import statistics
 
@@ -33,25 +34,34 @@ def products(size: int = 1024) -> timing.Work:
     return timing.carried(lambda a: a @ a, jnp.full((size, size), 1 / size), 2 * size**3)
 
 
-def main() -> None:
-    from brax.training.agents.sac import train
+def peer(agent: SAC, num_envs: int, updates: int) -> timing.Work:
+    """Brax's SAC at the agent's sizes, `updates` at a time. Its actor learns in every step."""
+    from brax.training.agents.sac import networks, train
 
-    peer = brax_peer.trainer(
+    return brax_peer.trainer(
         train.train,
-        steps_per_epoch=128 * 50,
+        steps_per_epoch=updates * num_envs,
         environment=brax_peer.environment("ant", "spring"),
         episode_length=1000,
-        num_envs=128,
-        batch_size=256,
-        grad_updates_per_step=4,
-        min_replay_size=128,
-        max_replay_size=10**5,
+        num_envs=num_envs,
+        batch_size=agent.batch_size,
+        grad_updates_per_step=agent.updates_per_step,
+        min_replay_size=num_envs,
+        max_replay_size=agent.buffer_size,
         normalize_observations=True,
+        network_factory=functools.partial(
+            networks.make_sac_networks,
+            hidden_layer_sizes=agent.hidden_sizes,
+            q_network_layer_norm=agent.layer_norm,
+        ),
     )
-    env, agent = jrl.make("brax/ant", backend="spring"), SAC(updates_per_step=4, warmup_steps=0)
-    ours = timing.training(agent.replace(buffer_size=10**5), env, 128, updates=25)
-    found = timing.rates({"ours": ours, "Brax": peer, "products": products()}, 2)
-    timing.compare("SAC on Ant", found, "ours", "Brax", 1.8)
+
+
+def main() -> None:
+    agent = SAC(updates_per_step=4, warmup_steps=0, buffer_size=10**5)
+    ours = timing.training(agent, jrl.make("brax/ant", backend="spring"), 128, updates=25)
+    found = timing.rates({"ours": ours, "Brax": peer(agent, 128, 50), "products": products()}, 2)
+    timing.compare("SAC on Ant", found, "ours", "Brax", 1.9)
     achieved = statistics.median(found["ours"]) / 128 * 4 * flops_per_update(27, 8)
     ceiling = statistics.median(found["products"])
     print(

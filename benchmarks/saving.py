@@ -10,9 +10,10 @@ from pathlib import Path
 import jax
 
 from benchmarks import timing
-from jaxrl_gpu.run import project, snapshot
-from jaxrl_gpu.run.checkpoints import Checkpoints
-from jaxrl_gpu.run.session import SAVE_SECONDS, SAVE_SHARE
+from jaxrl_gpu import project
+from jaxrl_gpu.storage import snapshot
+from jaxrl_gpu.storage.checkpoints import Checkpoints, Progress
+from jaxrl_gpu.training.session import SAVE_SECONDS, SAVE_SHARE
 
 
 def main() -> None:
@@ -23,7 +24,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(Path(folder))
         for step in range(timing.ROUNDS):
-            checkpoints.save(step, snapshot.items(state, totals, True, True), {"score": None})
+            progress = Progress(step, seconds=0, score=None, best_member=0, failed=[])
+            checkpoints.save(snapshot.items(state, totals, True, True), progress)
             started = time.perf_counter()
             checkpoints.wait()
             seconds.append(max(checkpoints.seconds, time.perf_counter() - started))

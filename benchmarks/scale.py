@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import jaxrl_gpu as jrl
 from benchmarks import timing
-from jaxrl_gpu.run import programs
+from jaxrl_gpu.engines import programs
+from jaxrl_gpu.engines.fused import FusedEngine
 
 
 def _grow(label: str, small: jrl.Config, large: jrl.Config, factor: int) -> None:
@@ -13,10 +14,11 @@ def _grow(label: str, small: jrl.Config, large: jrl.Config, factor: int) -> None
     sizes = []
     for config in (small, large):
         engine = timing.engine_of(config)
-        layout, agent, seed = engine._layout, engine._agent, engine._seed
-        state = programs.init.eval_shape(layout, agent, seed)
-        totals = programs.totals_shape(layout, agent, state)
-        used = programs.chunk.lower(layout, agent, state, totals, 1).compile().memory_analysis()
+        assert isinstance(engine, FusedEngine)
+        jitted, agent, seed = programs.Programs(engine._layout), engine._agent, engine._seed
+        state = jitted.init.eval_shape(agent, seed)
+        totals = jitted.totals_shape(agent, state)
+        used = jitted.chunk.lower(agent, state, totals, 1).compile().memory_analysis()
         assert used is not None
         sizes.append(used.argument_size_in_bytes + used.temp_size_in_bytes)
     memory = f"{label}, the program's memory [{sizes[0] / 1e6:.0f} to {sizes[1] / 1e6:.0f} MB]"

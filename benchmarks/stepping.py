@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import jax
-
 import jaxrl_gpu as jrl
 from benchmarks import brax_peer, timing
 
@@ -15,10 +13,8 @@ def main(*backends: str) -> None:
         contenders = {
             "fuse=False": timing.stepping(jrl.make(ours, fuse=False), 1024, 10),
             "Brax": timing.wrapped_stepping(theirs, 1024, 10),
+            "fused": timing.stepping(ours, 1024, 100),
         }
-        if jax.default_backend() == "cpu":
-            contenders["fused"] = timing.stepping(ours, 1024, 100)
         found = timing.rates(contenders)
-        if "fused" in found:
-            timing.compare(f"Stepping Ant, {backend}", found, "fused", "Brax", 60)
+        timing.compare(f"Stepping Ant, {backend}", found, "fused", "Brax", 60)
         timing.compare(f"Stepping Ant, {backend}", found, "fuse=False", "Brax", 1)

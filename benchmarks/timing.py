@@ -6,15 +6,18 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import Agent
-from jaxrl_gpu.kernels.native import host
-from jaxrl_gpu.run import launch
-from jaxrl_gpu.run.monitor import Monitor
+from jaxrl_gpu.engines.base import Engine
+from jaxrl_gpu.envs.episodes import EnvState, Transition
+from jaxrl_gpu.kernels.cpu.native import processor
+from jaxrl_gpu.training import launch
+from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.trees import zeros_like
 
 Work = Callable[[], int]
 """Does some work, waits for it, and returns the steps that it took."""
@@ -23,7 +26,7 @@ ROUNDS = 5
 
 
 def hardware() -> str:
-    cores = f"{os.cpu_count()} {host().cpu} cores with {host().width} lanes"
+    cores = f"{os.cpu_count()} {processor().cpu} cores with {processor().width} lanes"
     return cores if jax.default_backend() == "cpu" else f"{jax.devices()[0].device_kind}, {cores}"
 
 
@@ -83,17 +86,42 @@ def rollout(step: Callable[[Any, jax.Array], Any], state: Any, size: int, length
     return carried(run, (state, jax.random.key(1)), size * length)
 
 
+class Stepping(NamedTuple):
+    """The whole transition is carried, so that none of it is skipped."""
+
+    state: EnvState
+    transition: Transition
+    actions: jax.Array
+    """To draw from. As a constant, a large batch's would be slow to compile."""
+    key: jax.Array
+
+
+def start_stepping(envs: jrl.Vectorize) -> Stepping:
+    key = jax.random.key(0)
+    actions = envs.action_space.sample(key, (16, envs.num_envs))
+    state, _ = jax.jit(envs.reset)(key)
+    _, transition = jax.eval_shape(envs.step, key, state, actions[0])
+    return Stepping(state, zeros_like(transition), actions, key)
+
+
+def random_steps(envs: jrl.Vectorize, start: Stepping, steps: int) -> Stepping:
+    """If `steps` is traced, XLA compiles this once for any number."""
+    key, next_key = jax.random.split(start.key)
+
+    def step(index: jax.Array, now: Stepping) -> Stepping:
+        step_key = jax.random.fold_in(key, index)
+        action = now.actions[jax.random.randint(step_key, (), 0, len(now.actions))]
+        state, transition = envs.step(step_key, now.state, action)
+        return now._replace(state=state, transition=transition)
+
+    return jax.lax.fori_loop(0, steps, step, start)._replace(key=next_key)
+
+
 def stepping(env: Any, num_envs: int, length: int) -> Work:
-    """Our vectoriser under random actions. Its whole transition is carried, so none is skipped."""
-    envs, key = jrl.Vectorize(env, num_envs), jax.random.key(0)
-    actions = envs.action_space.sample(key, (16, num_envs))
-
-    def step(carry: tuple[Any, Any], key: jax.Array) -> tuple[Any, Any]:
-        return envs.step(key, carry[0], actions[jax.random.randint(key, (), 0, 16)])
-
-    shape = jax.eval_shape(step, (state := jax.jit(envs.reset)(key)[0], None), key)[1]
-    blank = jax.tree.map(lambda a: jax.numpy.zeros(a.shape, a.dtype), shape)
-    return rollout(step, (state, blank), num_envs, length)
+    """Our vectoriser under random actions."""
+    envs = jrl.Vectorize(env, num_envs)
+    start = start_stepping(envs)
+    return carried(lambda now: random_steps(envs, now, length), start, num_envs * length)
 
 
 def wrapped_stepping(env: Any, num_envs: int, length: int) -> Work:
@@ -119,14 +147,14 @@ def training(
     envs = jrl.Vectorize(env, num_envs)
     state = jax.jit(lambda key: prepare(jrl.init(agent, envs, key, 10**6)))(jax.random.key(0))
     totals = jax.eval_shape(lambda state: jrl.train_steps(agent, envs, state, updates)[1], state)
-    blank = jax.tree.map(lambda a: jax.numpy.zeros(a.shape, a.dtype), totals)
+    blank = zeros_like(totals)
     steps = updates * num_envs * agent.rollout_length
     return carried(
         lambda both: jrl.train_steps(agent, envs, both[0], updates), (state, blank), steps
     )
 
 
-def engine_of(config: jrl.Config) -> Any:
+def engine_of(config: jrl.Config) -> Engine:
     config = config.replace(eval_every=0, log_every=1, total_steps=10**9)
     return launch.build(config, None, Monitor())[1]
 
@@ -134,11 +162,12 @@ def engine_of(config: jrl.Config) -> Any:
 def running(config: jrl.Config, updates: int) -> Work:
     """A run's own engine, for populations and host simulators too."""
     engine = engine_of(config)
-    box, chunk = [engine.start(0), engine.no_totals()], min(updates, engine.longest_chunk)
+    state, totals, chunk = engine.start(0), engine.no_totals(), min(updates, engine.longest_chunk)
 
     def work() -> int:
+        nonlocal state, totals
         for _ in range(updates // chunk):
-            box[:] = engine.advance(box[0], box[1], chunk)[:2]
+            state, totals, finite = engine.advance(state, totals, chunk)
         return updates * config.num_envs * config.agent.rollout_length * config.num_seeds
 
     return work

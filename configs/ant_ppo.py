@@ -6,8 +6,16 @@ from jaxrl_gpu.agents import PPO
 config = Config(
     env="brax/ant",
     env_options={"backend": "spring"},
-    agent=PPO(reward_scale=0.02, normalize_values=False, entropy_bonus=0.004),
-    num_envs=1024,
-    total_steps=10_000_000,
+    agent=PPO(
+        learning_rate=3e-3,
+        gae_lambda=0.88,
+        rollout_length=32,
+        num_epochs=3,
+        # Small first actions find a gait soonest, and the bonus keeps them from shrinking further.
+        initial_log_std=-1.3,
+        entropy_bonus=0.01,
+    ),
+    num_envs=256,
+    total_steps=8_000_000,
     eval_every=500_000,
 )

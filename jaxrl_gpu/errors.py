@@ -1,7 +1,5 @@
 """The errors that a user can mend, and helpers that word them."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import numbers
@@ -17,12 +15,15 @@ class TrainingError(RuntimeError):
     """A run that had started cannot go on. Its checkpoints are whole."""
 
 
-def choose(kind: str, name: Any, known: Iterable[str]) -> str:
+def choose(kind: str, name: object, known: Iterable[str]) -> str:
     """The entry of `known` that `name` means, whatever its letter case, dashes or underscores."""
 
-    def plain(text: Any) -> str:
+    def plain(text: object) -> str:
         return str(text).strip().lower().replace("-", "").replace("_", "")
 
+    known = list(known)
+    if isinstance(name, str) and name in known:  # Kp and kp may both be there
+        return name
     options = {plain(option): option for option in known}
     if plain(name) in options:
         return options[plain(name)]
@@ -33,12 +34,26 @@ def choose(kind: str, name: Any, known: Iterable[str]) -> str:
     raise UsageError(f"Unknown {kind} '{name}'.{hint}")
 
 
-def whole(name: str, value: Any, low: int = 1) -> int:
-    """`value` as an int of at least `low`. A float such as 1e6 will do."""
+LIMITS = {
+    "total_steps log_every eval_every checkpoint_every warmup_steps": 2**63 - 1,
+    "buffer_size capacity episode_length seed": 2**63 - 1,
+    "num_envs batch_size": 2**24,
+    "eval_episodes episodes steps rollout_length": 2**20,
+    "num_seeds gru_size substeps": 100_000,
+    "action_repeat num_epochs n_steps actor_every num_devices num_processes": 10_000,
+}
+"""The most that each size or count can be. For any other, that is 2**31 - 1."""
+
+
+def whole(name: str, value: Any, low: int = 1, most: int | None = None) -> int:
+    """`value` as an int from `low` to `most` or the limit for `name`. A float such as 1e6 will do."""
     number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not number or not math.isfinite(value) or value != int(value) or value < low:
+    if not number or not low <= value < math.inf or value != int(value):
         wanted = "a positive whole number" if low == 1 else f"a whole number of at least {low}"
         raise UsageError(f"{name} must be {wanted}, not {value!r}.")
+    most = most or next((n for names, n in LIMITS.items() if name in names.split()), 2**31 - 1)
+    if value > most:
+        raise UsageError(f"{name} is {int(value):,}, and can be at most {most:,}. Lower it.")
     return int(value)
 
 
@@ -46,9 +61,14 @@ def within(name: str, value: Any, low: float, high: float = math.inf, above: boo
     """Requires a finite number from `low` (or `above` it) to `high`."""
     try:
         fits = math.isfinite(value) and (low < value if above else low <= value) and value <= high
-    except TypeError:
+    except (TypeError, OverflowError):
         fits = False
     if not fits:
         wanted = f"{'above' if above else 'at least'} {low:g}"
         wanted += f" and at most {high:g}" if high < math.inf else ""
         raise UsageError(f"{name} must be a number {wanted}, not {value!r}.")
+
+
+def divides(name: str, value: int, other: str, size: int) -> None:
+    if size % value:
+        raise UsageError(f"{name} ({value}) must divide {other} ({size}). Change one of them.")

@@ -1,18 +1,20 @@
 """Whole episodes of a deterministic policy."""
 
-from __future__ import annotations
-
 import functools
-from typing import Any, NamedTuple
+import warnings
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.episodes import Episode
 from jaxrl_gpu.envs.vectorize import Vectorize
 from jaxrl_gpu.errors import whole
 from jaxrl_gpu.kernels.keys import typed_key
-from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.trees import where
+from jaxrl_gpu.policy import Playing, Policy, play_step, start_playing
+from jaxrl_gpu.trees import Key
 
 ENDLESS = 100_000
 """Without a time limit, an episode is cut off after this many steps and counts as it stands."""
@@ -26,29 +28,56 @@ class Evaluation(NamedTuple):
     metrics: dict[str, jax.Array]
     valid: jax.Array
 
+    @classmethod
+    def of(cls, episode: Episode, valid: jax.Array) -> Self:
+        return cls(episode.reward, episode.length, episode.metrics, valid)
+
+
+class _Progress(NamedTuple):
+    steps: jax.Array
+    playing: Playing
+    played: jax.Array
+    """How many episodes each environment has finished."""
+    results: Evaluation
+
+
+def warn_of_cut(name: str, steps: int) -> None:
+    warnings.warn(
+        f"Episodes of {name} had not ended after {steps:,} steps, so evaluation counts them as they "
+        "stand. Set a time limit with episode_length.",
+        stacklevel=2,
+    )
+
+
+def note_cuts(evaluation: Evaluation, task: Task) -> None:
+    if task.episode_length is None and np.max(evaluation.lengths) >= ENDLESS:
+        warn_of_cut(task.name, ENDLESS)
+
 
 @functools.partial(jax.jit, static_argnames=("envs", "episodes_per_env"))
-def evaluate(
-    policy: Policy, envs: Vectorize, key: jax.Array, episodes_per_env: int = 1
-) -> Evaluation:
+def evaluate(policy: Policy, envs: Vectorize, key: Key, episodes_per_env: int = 1) -> Evaluation:
     """Plays a fixed number of whole episodes in every environment, so short ones get no more say."""
-    quota, size = whole("episodes_per_env", episodes_per_env), envs.num_envs
+    return play_episodes(policy, envs, key, whole("episodes_per_env", episodes_per_env, most=2**20))
+
+
+def play_episodes(policy: Policy, envs: Vectorize, key: Key, quota: int) -> Evaluation:
+    size = envs.num_envs
     key, reset_key = jax.random.split(typed_key(key))
-    state, obs = envs.reset(reset_key)
-
-    def step(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-        steps, state, obs, carry, played, results = loop
-        carry, action = policy.step(carry, obs)
-        state, transition = envs.step(jax.random.fold_in(key, steps), state, action)
-        carry = where(transition.done, policy.initial_carry(size), carry)
-        latest = Evaluation(*transition.episode, transition.valid)
-        running = played == jnp.arange(quota)[:, None]
-        results = jax.tree.map(lambda new, old: jnp.where(running, new, old), latest, results)
-        return steps + 1, state, transition.obs, carry, played + transition.done, results
-
+    playing = start_playing(policy, envs, reset_key)
     limit = min(quota * (envs.env.episode_length or ENDLESS), 2**31 - 1)
-    empty = Evaluation(*state.episode, jnp.zeros(size, bool))
+
+    def unfinished(now: _Progress) -> jax.Array:
+        return (now.played < quota).any() & (now.steps < limit)
+
+    def step(now: _Progress) -> _Progress:
+        step_key = jax.random.fold_in(key, now.steps)
+        playing, transition = play_step(policy, envs, step_key, now.playing)
+        latest = Evaluation.of(transition.episode, transition.valid)
+        running = now.played == jnp.arange(quota)[:, None]
+        results = jax.tree.map(lambda new, old: jnp.where(running, new, old), latest, now.results)
+        return _Progress(now.steps + 1, playing, now.played + transition.done, results)
+
+    empty = Evaluation.of(playing.envs.episode, jnp.zeros(size, bool))
     results = jax.tree.map(lambda a: jnp.zeros((quota, size), a.dtype), empty)
-    start = 0, state, obs, policy.initial_carry(size), jnp.zeros(size, jnp.int32), results
-    end = jax.lax.while_loop(lambda loop: (loop[4] < quota).any() & (loop[0] < limit), step, start)
-    return jax.tree.map(jnp.ravel, end[-1])
+    start = _Progress(jnp.int32(0), playing, jnp.zeros(size, jnp.int32), results)
+    return jax.tree.map(jnp.ravel, jax.lax.while_loop(unfinished, step, start).results)

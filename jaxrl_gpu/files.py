@@ -1,14 +1,21 @@
 """Paths that users give, and files that a crash leaves whole."""
 
-from __future__ import annotations
-
 import contextlib
+import errno
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxrl_gpu.errors import UsageError
+
 
 def absolute(path: str | os.PathLike[str]) -> Path:
+    if re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)):  # a Path keeps one slash of two
+        raise UsageError(
+            f"{path} is a URL, and only local paths work. Use a local folder and copy it, or mount "
+            "the bucket."
+        )
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
@@ -22,19 +29,36 @@ def why_unwritable(folder: Path) -> str | None:
     return None
 
 
+def explain(error: OSError) -> str:
+    """The cause and the mend."""
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    mend = "Make room on the disk" if full else "Check the disk and the permissions"
+    return f"{str(error.strerror or error).rstrip('.')}. {mend}, and try again."
+
+
+@contextlib.contextmanager
+def accessing(path: Path, verb: str, kind: type[Exception] = UsageError) -> Iterator[None]:
+    """Turns the system's errors into one that says that `path` cannot be read, or written."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{path} cannot be {verb}: {explain(error)}") from error
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A name to write to, with the same suffix. It takes the place of `path` if all goes well."""
     partial = path.with_name(f".{path.stem}.partial-{os.getpid()}{path.suffix.lower()}")
-    try:
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with accessing(path, "written"):
+        try:
+            yield partial
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)

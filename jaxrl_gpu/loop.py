@@ -1,21 +1,20 @@
 """The one loop that joins an agent to a batch of environments, as pure functions."""
 
-from __future__ import annotations
-
-import dataclasses
 import typing
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_gpu.agents.base import Agent, Metrics, Rollout, Spec
+from jaxrl_gpu import control
+from jaxrl_gpu.agents.base import Agent, Rollout, Spec, field_types
 from jaxrl_gpu.envs.episodes import Transition
 from jaxrl_gpu.envs.vectorize import Vectorize
 from jaxrl_gpu.errors import UsageError, choose, whole
 from jaxrl_gpu.kernels.keys import typed_key
-from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.trees import reduce_together, where
+from jaxrl_gpu.kernels.switch import kernels_allowed
+from jaxrl_gpu.policy import Playing, Policy
+from jaxrl_gpu.trees import Action, Carry, Key, Metrics, Obs, Tree, reduce_together, where
 
 
 class LoopState(NamedTuple):
@@ -26,8 +25,8 @@ class LoopState(NamedTuple):
     memory: Any
     envs: Any
     obs: Any
-    carry: Any
-    key: jax.Array
+    carry: Carry
+    key: Key
     """Never changes: each update folds its own number into it."""
     updates: jax.Array
 
@@ -47,7 +46,7 @@ class Totals(NamedTuple):
 
     updates: jax.Array
     episodes: jax.Array
-    episode: dict[str, jax.Array]
+    episode: Metrics
     diverged: jax.Array
     learner: Metrics
 
@@ -55,16 +54,10 @@ class Totals(NamedTuple):
 class Step(NamedTuple):
     """What the agent saw and did, and what came of it, without the observation to act on next."""
 
-    obs: Any
-    action: jax.Array
-    extras: Any
+    obs: Obs
+    action: Action
+    extras: Tree | None
     transition: Transition
-
-
-def check_agent(agent: Agent, spec: Spec) -> None:
-    """Raises `UsageError` if the agent cannot train on `spec`."""
-    check_settings(agent)
-    agent.check(spec)
 
 
 def check_settings(agent: Agent) -> None:
@@ -80,72 +73,84 @@ def check_settings(agent: Agent) -> None:
             raise UsageError(f"{field} is spelled '{meant}', not '{value}'.")
 
 
-def field_types(cls: type) -> dict[str, Any]:
-    try:
-        hints = typing.get_type_hints(cls)
-    except NameError:  # an annotation that only a type checker can resolve
-        hints = {}
-    return {field.name: hints.get(field.name, field.type) for field in dataclasses.fields(cls)}
+def spec_of(
+    envs: Vectorize, num_updates: int, axis_name: str | None = None, devices: int = 1
+) -> Spec:
+    sizes = envs.num_envs, num_updates, axis_name, devices
+    return Spec(envs.obs_shape, envs.action_space, *sizes, fuse=envs.env.fuse)
 
 
 def init(
-    agent: Agent, envs: Vectorize, key: jax.Array, num_updates: int, axis_name: str | None = None
+    agent: Agent, envs: Vectorize, key: Key, num_updates: int, axis_name: str | None = None
 ) -> LoopState:
     """The state before training. `num_updates` is the planned length of the run, for schedules."""
     devices = 1 if axis_name is None else jax.lax.axis_size(axis_name)
-    spec = Spec(envs.obs_shape, envs.action_space, envs.num_envs, num_updates, axis_name, devices)
+    spec = spec_of(envs, num_updates, axis_name, devices)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(agent)):
-        check_agent(agent, spec)
+        check_settings(agent)
+        agent.check(spec)
     state, env_key = init_agent(agent, spec, key)
     env_state, obs = envs.reset(_on_this_device(env_key, spec))
     return _settled(state._replace(envs=env_state, obs=obs))
 
 
-def init_agent(agent: Agent, spec: Spec, key: jax.Array) -> tuple[LoopState, jax.Array]:
+def init_agent(agent: Agent, spec: Spec, key: Key) -> tuple[LoopState, jax.Array]:
     """The state without its environments, and the key to reset them with."""
     agent_key, env_key, key = jax.random.split(typed_key(key), 3)
     carry, updates = agent.initial_carry(spec.num_envs), jnp.zeros((), jnp.int32)
-    state = LoopState(spec, *agent.init(agent_key, spec), None, None, carry, key, updates)
+    weights, memory = agent.init(agent_key, spec)
+    state = LoopState(spec, weights, memory, None, None, carry=carry, key=key, updates=updates)
     return _settled(state), env_key
 
 
 def train_step(agent: Agent, envs: Vectorize, state: LoopState) -> tuple[LoopState, Totals]:
     """One rollout and one update."""
     keys = update_keys(agent, _on_this_device(state.key, state.spec), state.updates)
+    learn_key, step_keys = keys[0], keys[1:].reshape(-1, 2)
 
-    def step(before: tuple[Any, ...], keys: jax.Array) -> tuple[tuple[Any, ...], Any]:
-        env_state, obs, carry = before
-        carry, action, extras = agent.act(state.agent, keys[0], carry, obs, True)
-        env_state, transition = envs.step(keys[1], env_state, for_environment(state.spec, action))
+    def step(now: Playing, keys: Key) -> tuple[Playing, Step]:
+        act_key, env_key = keys
+        carry, action, extras = state.policy(agent).act(act_key, now.carry, now.obs, explore=True)
+        env_state, transition = envs.step(env_key, now.envs, for_environment(state.spec, action))
         carry = where(transition.done, agent.initial_carry(envs.num_envs), carry)
-        row = Step(obs, action, extras, transition._replace(obs=None))
-        return (env_state, transition.obs, carry), row
+        record = Step(now.obs, action, extras, transition._replace(obs=()))
+        return Playing(env_state, transition.obs, carry), record
 
-    before = state.envs, state.obs, state.carry
-    (env_state, obs, carry), steps = jax.lax.scan(step, before, keys[1:].reshape(-1, 2))
-    state, totals = learn(agent, state, keys[0], steps)
-    return _settled(state._replace(envs=env_state, obs=obs, carry=carry)), totals
+    after, steps = control.scan(step, Playing(state.envs, state.obs, state.carry), step_keys)
+    state, totals = learn(agent, state, learn_key, steps)
+    return _settled(state._replace(envs=after.envs, obs=after.obs, carry=after.carry)), totals
 
 
-def update_keys(agent: Agent, key: jax.Array, updates: jax.Array) -> jax.Array:
+def update_keys(agent: Agent, key: Key, updates: jax.Array) -> jax.Array:
     """One key to learn with, and then for each step one to act and one to step with."""
     return jax.random.split(jax.random.fold_in(key, updates), 2 * agent.rollout_length + 1)
 
 
-def for_environment(spec: Spec, action: jax.Array) -> jax.Array:
-    # A diverged member of a population would otherwise force a reset in every step.
-    return spec.action_space.from_agent(jnp.where(jnp.isnan(action), 0, action))
+def for_environment(spec: Spec, action: Action) -> Action:
+    # A failed member of a population would otherwise force a reset in every step.
+    return spec.action_space.from_agent(
+        jax.tree.map(lambda a: jnp.where(jnp.isnan(a), 0, a), action)
+    )
 
 
-def learn(agent: Agent, state: LoopState, key: jax.Array, steps: Step) -> tuple[LoopState, Totals]:
+def learn(agent: Agent, state: LoopState, key: Key, steps: Step) -> tuple[LoopState, Totals]:
     """The update after the `[time, env]` steps that began at `state`."""
-    obs, action, extras, t = steps
-    flags = t.terminated, t.truncated, t.valid
-    rollout = Rollout(obs, action, t.reward, t.next_obs, *flags, extras, state.carry)
-    learned, memory, metrics = agent.learn(state.agent, state.memory, key, rollout)
-    metrics = state.spec.mean({k: jnp.asarray(v, jnp.float32) for k, v in metrics.items()})
-    totals = Totals(jnp.ones((), jnp.int32), *state.spec.sum(_episode_sums(t)), metrics)
-    return _settled(state._replace(agent=learned, memory=memory, updates=state.updates + 1)), totals
+    transition = steps.transition
+    rollout = Rollout(
+        obs=steps.obs,
+        action=steps.action,
+        reward=transition.reward,
+        next_obs=transition.next_obs,
+        terminated=transition.terminated,
+        truncated=transition.truncated,
+        valid=transition.valid,
+        extras=steps.extras,
+        carry=state.carry,
+    )
+    with kernels_allowed(state.spec.fuse):
+        learned, memory, metrics = agent.learn(state.agent, state.memory, key, rollout)
+    state = state._replace(agent=learned, memory=memory, updates=state.updates + 1)
+    return _settled(state), _totals(state.spec, transition, metrics)
 
 
 def train_steps(
@@ -155,16 +160,20 @@ def train_steps(
     return jax.lax.scan(lambda state, _: train_step(agent, envs, state), state, length=num_updates)
 
 
-def _episode_sums(transition: Transition) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
-    """The fields of `Totals` from `episodes` to `diverged`."""
+def _totals(spec: Spec, transition: Transition, metrics: Metrics) -> Totals:
     episode, ended = transition.episode, transition.completed
     values = {"return": episode.reward, "length": episode.length.astype(jnp.float32)}
     values |= {f"metrics/{name}": value for name, value in episode.metrics.items()}
-    sums = reduce_together(lambda a: jnp.where(ended, a, 0).sum(), values)
-    return ended.sum(dtype=jnp.uint32), sums, transition.diverged.sum(dtype=jnp.uint32)
+    return Totals(
+        updates=jnp.ones((), jnp.int32),
+        episodes=spec.sum(ended.sum(dtype=jnp.uint32)),
+        episode=spec.sum(reduce_together(lambda a: jnp.where(ended, a, 0).sum(), values)),
+        diverged=spec.sum(transition.diverged.sum(dtype=jnp.uint32)),
+        learner=spec.mean({name: jnp.asarray(v, jnp.float32) for name, v in metrics.items()}),
+    )
 
 
-def _on_this_device(key: jax.Array, spec: Spec) -> jax.Array:
+def _on_this_device(key: Key, spec: Spec) -> jax.Array:
     if spec.axis_name is None:
         return key
     return jax.random.fold_in(key, jax.lax.axis_index(spec.axis_name))
@@ -173,7 +182,7 @@ def _on_this_device(key: jax.Array, spec: Spec) -> jax.Array:
 def _settled(state: LoopState) -> LoopState:
     """Drops weak types, which would change on the way and make `jit` trace again."""
 
-    def settle(leaf: Any) -> Any:
+    def settle(leaf: jax.Array) -> jax.Array:
         return jnp.asarray(leaf, jnp.result_type(leaf)) if jax.typeof(leaf).weak_type else leaf
 
     return jax.tree.map(settle, state)

@@ -1,32 +1,30 @@
 """Flax networks over batches `[env, ...]` of observations, which may be pytrees."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import Any, Literal
+from typing import Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.kernels.mlp import relu_network
-from jaxrl_gpu.trees import merge_leading
+from jaxrl_gpu.kernels.mlp import stages
+from jaxrl_gpu.kernels.mlp.network import apply_network
+from jaxrl_gpu.trees import Carry, Obs, Tree
 
 __all__ = ["MLP", "ConvEncoder", "flatten"]
 
-Array = jax.Array
-
 Activation = Literal["relu", "tanh", "elu", "silu", "gelu"]
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": nn.relu,
-    "tanh": nn.tanh,
-    "elu": nn.elu,
-    "silu": nn.silu,
-    "gelu": nn.gelu,
+"""By their names in Flax."""
+
+_SLOPES: dict[str, Callable[[Array], Array]] = {
+    "relu": lambda y: y > 0,
+    "tanh": lambda y: (1 + y) * (1 - y),
+    "elu": lambda y: jnp.minimum(y + 1, 1),
 }
+"""Derivatives in terms of the result. An activation needs no entry here, but runs faster with one."""
 
 
 def _as_float(leaf: Array) -> Array:
@@ -34,19 +32,20 @@ def _as_float(leaf: Array) -> Array:
     return leaf.astype(jnp.float32) / 255 if leaf.dtype == jnp.uint8 else leaf.astype(jnp.float32)
 
 
-def flatten(obs: Any) -> Array:
+def flatten(obs: object) -> Array:
     """One float32 row per observation. A dict's entries follow the order of their keys."""
-    rows = [
-        _as_float(leaf).reshape(leaf.shape[0], math.prod(leaf.shape[1:]))
-        for leaf in jax.tree.leaves(obs)
-    ]
+    rows = [_as_float(a).reshape(a.shape[0], math.prod(a.shape[1:])) for a in jax.tree.leaves(obs)]
     return jnp.concatenate(rows, axis=1)
 
 
 class MLP(nn.Module):
     """Hidden layers and a linear output, whose first weights are scaled by `output_scale`.
 
-    With `bfloat16`, the hidden layers compute in that type. The weights and the output stay float32.
+    Attributes:
+        layer_norm: Before each hidden layer's activation.
+        bfloat16: The hidden layers multiply in that type. The weights and the output stay float32.
+        residual_blocks: After the hidden layers, so many of x + Dense(f(Dense(LayerNorm(x)))) at the
+            same width, and then a LayerNorm.
     """
 
     hidden_sizes: Sequence[int]
@@ -55,23 +54,53 @@ class MLP(nn.Module):
     output_scale: float = 1.0
     layer_norm: bool = False
     bfloat16: bool = False
+    residual_blocks: int = 0
 
     @nn.compact
-    def __call__(self, inputs: Any) -> Array:
-        x = flatten(inputs)
-        widths = [x.shape[1], *self.hidden_sizes]
-        hidden = [
-            _Layer(shape, 1.0, name=f"hidden_{k}")() for k, shape in enumerate(pairwise(widths))
-        ]
-        output = _Layer((widths[-1], self.output_size), self.output_scale, name="output")()
-        if self.activation == "relu" and not self.layer_norm and not self.bfloat16:
-            return relu_network(x, [*hidden, output])
-        dtype = jnp.bfloat16 if self.bfloat16 else jnp.float32
-        for k, (weights, bias) in enumerate(hidden):
-            x = jnp.dot(x.astype(dtype), weights.astype(dtype), preferred_element_type=x.dtype)
-            x = nn.LayerNorm(name=f"norm_{k}")(x + bias) if self.layer_norm else x + bias
-            x = ACTIVATIONS[self.activation](x)
-        return x @ output[0] + output[1]
+    def __call__(self, inputs: Tree) -> Array:
+        x, network, params = flatten(inputs), list[stages.Stage](), list[Array]()
+        activation = stages.Activation(getattr(nn, self.activation), _SLOPES.get(self.activation))
+        width = x.shape[1]
+
+        def dense(name: str, size: int, scale: float = 1.0, bfloat16: bool = self.bfloat16) -> None:
+            nonlocal width
+            network.append(stages.Dense(bfloat16))
+            params.extend(_Layer((width, size), scale, name=name)())
+            width = size
+
+        def norm(name: str) -> None:
+            network.append(stages.LayerNorm())
+            params.extend(_Norm(width, name=name)())
+
+        for k, size in enumerate(self.hidden_sizes):
+            dense(f"hidden_{k}", size)
+            if self.layer_norm:
+                norm(f"norm_{k}")
+            network.append(activation)
+        for k in range(self.residual_blocks):
+            start = len(network)
+            norm(f"block_{k}_norm")
+            dense(f"block_{k}_in", width)
+            network.append(activation)
+            dense(f"block_{k}_out", width)
+            network.append(stages.Skip(start))
+        if self.residual_blocks:
+            norm("final_norm")
+        dense("output", self.output_size, self.output_scale, bfloat16=False)
+        return apply_network(tuple(network), x, params)
+
+
+class _Norm(nn.Module):
+    """The scale and bias of a LayerNorm."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self) -> tuple[Array, Array]:
+        return (
+            self.param("scale", nn.initializers.ones, (self.width,), jnp.float32),
+            self.param("bias", nn.initializers.zeros, (self.width,), jnp.float32),
+        )
 
 
 class _Layer(nn.Module):
@@ -101,7 +130,7 @@ class ConvEncoder(nn.Module):
     bfloat16: bool = False
 
     @nn.compact
-    def __call__(self, obs: Any) -> Array:
+    def __call__(self, obs: Obs) -> Array:
         if not len(self.channels) == len(self.kernel_sizes) == len(self.strides):
             raise UsageError("ConvEncoder needs as many kernel_sizes and strides as channels.")
         leaves = jax.tree.leaves(obs)
@@ -131,32 +160,8 @@ class Network(nn.Module):
     body: nn.Module | None
     head: nn.Module
 
-    def __call__(self, obs: Any, extra: Array | None = None) -> Array:
-        x = obs if self.keys is None else {key: obs[key] for key in self.keys}
-        x = flatten((x if self.encoder is None else self.encoder(x), extra))
-        return self.head(x if self.body is None else self.body(x))
-
-
-class Memory(nn.Module):
-    """A GRU over an embedding of the observations. `embed` ends in the GRU's own size."""
-
-    embed: Network
-    size: int
-
-    @nn.compact
-    def __call__(self, carry: Array, obs: Any, done: Array | None = None) -> Array:
-        """The state after `obs`, or with `done`, after each of `obs[time, env]`.
-
-        In a sequence it starts from zeros again after a step that is `done`.
-        """
-        cell = nn.GRUCell(self.size, name="gru")
-        if done is None:
-            return cell(carry, self.embed(obs))[0]
-
-        def step(cell: nn.Module, carry: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-            carry = cell(carry, row[0])[0]
-            return jnp.where(row[1][:, None], 0, carry), carry
-
-        inputs = self.embed(merge_leading(obs)).reshape(*done.shape, self.size)
-        scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
-        return scan(cell, carry, (inputs, done))[1]
+    def __call__(self, obs: Obs, extra: Carry = None) -> Array:
+        if self.keys is not None:
+            obs = {key: obs[key] for key in self.keys}  # type: ignore[index]
+        features = flatten((obs if self.encoder is None else self.encoder(obs), extra))
+        return self.head(features if self.body is None else self.body(features))

@@ -1,11 +1,11 @@
 """Running means and variances, to standardise observations and values."""
 
-from __future__ import annotations
-
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+
+from jaxrl_gpu.trees import Shapes, T, Tree, zeros_like
 
 __all__ = ["Normalizer"]
 
@@ -13,24 +13,33 @@ _EPSILON = 1e-8
 
 
 class Normalizer(NamedTuple):
-    """Statistics for each element of a pytree. Images (`uint8`) and booleans have none."""
+    """Statistics for each element of a pytree. Booleans have none, and pass through."""
 
     count: jax.Array  # type: ignore[assignment]
-    mean: Any
-    variance: Any
+    mean: Tree
+    variance: Tree
 
     @classmethod
-    def create(cls, like: Any) -> Normalizer:
-        """For samples with the shapes of `like`. Until its first update it changes nothing."""
+    def create(cls, like: Tree | Shapes, uint8: bool = False) -> Self:
+        """For samples with the shapes of `like`. Until its first update it changes no float.
 
-        def full(value: float) -> Any:
-            return jax.tree.map(
-                lambda s: jnp.full(s.shape if _tracked(s) else 0, value, jnp.float32), like
-            )
+        Args:
+            uint8: Standardise those too, since they may be small codes and not pixels. With three
+                axes or more they share one statistic for each channel, and start out divided by 255.
+        """
 
-        return cls(jnp.zeros((), jnp.float32), full(0.0), full(1.0))
+        def shape(leaf: jax.ShapeDtypeStruct) -> tuple[int, ...]:
+            if leaf.dtype == jnp.bool_ or (leaf.dtype == jnp.uint8 and not uint8):
+                return (0,)
+            return leaf.shape[-1:] if _is_image(leaf) else leaf.shape
 
-    def update(self, batch: Any, valid: jax.Array, axis_name: str | None = None) -> Normalizer:
+        def first_variance(leaf: jax.ShapeDtypeStruct) -> jax.Array:
+            return jnp.full(shape(leaf), 255**2 if _is_image(leaf) else 1, jnp.float32)
+
+        variance = jax.tree.map(first_variance, like)
+        return cls(jnp.zeros((), jnp.float32), zeros_like(variance), variance)
+
+    def update(self, batch: Tree, valid: jax.Array, axis_name: str | None = None) -> Self:
         """Merges in the rows of `batch` that are `valid`, from all devices (Chan et al., 1979)."""
 
         def total(rows: jax.Array) -> jax.Array:
@@ -41,36 +50,39 @@ class Normalizer(NamedTuple):
         added = total(jnp.ones(valid.shape, jnp.float32))
         share, size = added / jnp.maximum(self.count + added, 1), jnp.maximum(added, 1)
 
-        def merge(rows: jax.Array, mean: jax.Array, variance: jax.Array) -> tuple[Any, Any]:
-            if not _tracked(rows):
+        def merge(rows: jax.Array, mean: jax.Array, variance: jax.Array) -> Tree:
+            if not mean.size:
                 return mean, variance
+            shared = range(rows.ndim - valid.ndim - mean.ndim)  # an image's height and width
+
+            def average(rows: jax.Array) -> jax.Array:
+                return total(rows).mean(shared) / size
+
             # Sums are taken around a nearby value, so a large offset costs no precision.
             rows = rows.astype(jnp.float32)
-            centre = mean + total(rows - mean) / size
-            offset = total(rows - centre) / size
-            spread = jnp.maximum(total((rows - centre) ** 2) / size - offset**2, 0)
+            centre = mean + average(rows - mean)
+            offset = average(rows - centre)
+            spread = jnp.maximum(average((rows - centre) ** 2) - offset**2, 0)
             gap = centre - mean + offset
             variance = (1 - share) * (variance + share * gap**2) + share * spread
             return mean + share * gap, variance
 
         merged = jax.tree.map(merge, batch, self.mean, self.variance)
-        mean, variance = jax.tree.transpose(
-            jax.tree.structure(batch), jax.tree.structure((0, 0)), merged
-        )
-        return Normalizer(self.count + added, mean, variance)
+        mean, variance = jax.tree.transpose(jax.tree.structure(batch), None, merged)
+        return self._replace(count=self.count + added, mean=mean, variance=variance)
 
-    def normalize(self, batch: Any, clip: float = 10.0) -> Any:
+    def normalize(self, batch: T, clip: float = 10.0) -> T:
         """Standardises and clips. Before the first update, it does neither."""
         limit = jnp.where(self.count > 0, clip, jnp.inf)
 
         def one(rows: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
-            if not _tracked(rows):
+            if not mean.size:
                 return rows
             return jnp.clip((rows - mean) * jax.lax.rsqrt(variance + _EPSILON), -limit, limit)
 
         return jax.tree.map(one, batch, self.mean, self.variance)
 
-    def restore(self, standardised: Any) -> Any:
+    def restore(self, standardised: T) -> T:
         """The inverse of `normalize`, for floats that it did not clip."""
         return jax.tree.map(
             lambda rows, mean, variance: rows * jnp.sqrt(variance + _EPSILON) + mean,
@@ -80,5 +92,11 @@ class Normalizer(NamedTuple):
         )
 
 
-def _tracked(leaf: Any) -> bool:
-    return leaf.dtype not in (jnp.uint8, jnp.bool_)
+def standardize(values: jax.Array, valid: jax.Array, axis_name: str | None) -> jax.Array:
+    """By the mean and the deviation of the `valid` ones. A rare large value stays large."""
+    statistics = Normalizer.create(values.ravel()[0]).update(values, valid, axis_name)
+    return statistics.normalize(values, clip=jnp.inf)
+
+
+def _is_image(leaf: jax.ShapeDtypeStruct) -> bool:
+    return leaf.dtype == jnp.uint8 and len(leaf.shape) >= 3

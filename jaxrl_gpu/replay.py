@@ -1,31 +1,35 @@
 """A replay buffer: a ring of transitions on the device, with uniform and n-step sampling."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
+from jaxrl_gpu.control import by_platform
 from jaxrl_gpu.errors import UsageError, whole
-from jaxrl_gpu.trees import take, where
+from jaxrl_gpu.trees import Key, Obs, masked, take, where
 
 __all__ = ["Replay", "Sample"]
-
-Array = jax.Array
 
 _REDRAWS = 8
 _MOST = 2**31 - 1
 
 
-class _Rows(NamedTuple):
-    obs: Any
-    action: Any
+class Rows(NamedTuple):
+    obs: Obs
+    action: Array
     reward: Array
-    next_obs: Any
+    next_obs: Obs
     terminated: Array
     truncated: Array
+    valid: Array
+
+
+class _Draw(NamedTuple):
+    age: Array
+    env: Array
     valid: Array
 
 
@@ -38,10 +42,10 @@ class Sample(NamedTuple):
         valid: False only if hardly any row of the buffer is a transition. Mask losses with it.
     """
 
-    obs: Any
-    action: Any
+    obs: Obs
+    action: Array
     reward: Array
-    next_obs: Any
+    next_obs: Obs
     discount: Array
     valid: Array
 
@@ -59,17 +63,17 @@ class Replay:
         steps: How many steps of every environment have been added, up to 2**31 - 1.
     """
 
-    rows: _Rows
+    rows: Rows
     position: Array
     steps: Array
     capacity: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def create(cls, obs: Any, action: Any, capacity: int, num_envs: int) -> Replay:
+    def create(cls, obs: Any, action: Any, capacity: int, num_envs: int) -> Self:
         """An empty buffer. `obs` and `action` are pytrees of anything with a shape and a dtype."""
         capacity, num_envs = whole("capacity", capacity), whole("num_envs", num_envs)
         number, flag = jnp.zeros((), jnp.float32), jnp.zeros((), bool)
-        like = _Rows(obs, action, number, obs, flag, flag, flag)
+        like = Rows(obs, action, number, next_obs=obs, terminated=flag, truncated=flag, valid=flag)
         leading = -(-capacity // num_envs), num_envs
         rows = jax.tree.map(lambda a: jnp.zeros((*leading, *a.shape), a.dtype), like)
         return cls(rows, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), capacity)
@@ -82,15 +86,15 @@ class Replay:
             raise UsageError("A replay buffer holds under 2**31 transitions. Lower buffer_size.")
         return jnp.minimum(jnp.minimum(self.steps, length) * num_envs, self.capacity)
 
-    def add(self, rollout: Any) -> Replay:
+    def add(self, rollout: object) -> Self:
         """Stores a `Rollout`, or anything with its fields `obs` to `valid` as `[time, env, ...]`."""
-        new = _Rows(*(getattr(rollout, name) for name in _Rows._fields))
+        new = Rows(*(getattr(rollout, name) for name in Rows._fields))
         (steps, envs), (length, num_envs) = new.valid.shape, self.rows.valid.shape
         if envs != num_envs:
             raise UsageError(f"The replay buffer is for {num_envs} environments, not {envs}.")
-        new = where(new.valid, new, jax.tree.map(jnp.zeros_like, new))
+        new = masked(new.valid, new)
 
-        def write(time: Array, rows: _Rows) -> _Rows:
+        def write(time: Array, rows: Rows) -> Rows:
             at = (self.position + time) % length
             return jax.tree.map(
                 lambda old, a: jax.lax.dynamic_update_index_in_dim(old, a.astype(old.dtype), at, 0),
@@ -105,12 +109,12 @@ class Replay:
             steps=jnp.minimum(self.steps, _MOST - steps) + steps,
         )
 
-    def interrupt(self) -> Replay:
+    def interrupt(self) -> Self:
         """Ends every episode at its newest step. Call it if the environments are restarted."""
         truncated = self.rows.truncated.at[self.position - 1].set(True)
         return dataclasses.replace(self, rows=self.rows._replace(truncated=truncated))
 
-    def sample(self, key: Array, batch_size: int, gamma: Any, n_steps: int = 1) -> Sample:
+    def sample(self, key: Key, batch_size: int, gamma: float, n_steps: int = 1) -> Sample:
         """Draws first steps uniformly, with replacement, and follows each for up to `n_steps`.
 
         It follows fewer at the end of an episode, at the newest step and before an invalid row.
@@ -128,27 +132,40 @@ class Replay:
         last = (times[0] + count - 1) % length
         powers = jnp.cumprod(jnp.full(n_steps + 1, gamma, jnp.float32).at[0].set(1))
         return Sample(
-            *take((rows.obs, rows.action), (times[0], env)),
+            obs=take(rows.obs, (times[0], env)),
+            action=take(rows.action, (times[0], env)),
             reward=jnp.where(used, powers[:-1, None] * reward, 0).sum(0),
             next_obs=take(rows.next_obs, (last, env)),
             discount=jnp.where((used & terminated).any(0), 0, powers[count]),
             valid=valid[0],
         )
 
-    def _draw(self, key: Array, batch_size: int) -> tuple[Array, Array]:
+    def _draw(self, key: Key, batch_size: int) -> tuple[Array, Array]:
         """How many steps ago, and in which environment. Invalid rows are drawn again."""
         length, num_envs = self.rows.valid.shape
 
-        def draw(loop: Any) -> Any:
-            tries, age, env, found = loop
+        def draw(key: Key, *attempts: int) -> _Draw:
             size = jnp.maximum(self.size, 1)
-            rank = jax.random.randint(jax.random.fold_in(key, tries), age.shape, 0, size, jnp.int32)
-            age = jnp.where(found, age, rank // num_envs)
-            env = jnp.where(found, env, num_envs - 1 - rank % num_envs)
-            found = take(self.rows.valid, ((self.position - 1 - age) % length, env))
-            return tries + 1, age, env, found
+            rank = jax.random.randint(key, (*attempts, batch_size), 0, size, jnp.int32)
+            age, env = rank // num_envs, num_envs - 1 - rank % num_envs
+            return _Draw(age, env, take(self.rows.valid, ((self.position - 1 - age) % length, env)))
 
-        zeros = jnp.zeros(batch_size, jnp.int32)
-        start = jnp.zeros((), jnp.int32), zeros, zeros, zeros > 0
-        end = jax.lax.while_loop(lambda loop: ~loop[3].all() & (loop[0] <= _REDRAWS), draw, start)
-        return end[1], end[2]
+        def until_valid() -> _Draw:
+            def lacking(loop: tuple[Array, _Draw]) -> Array:
+                attempt, best = loop
+                return (attempt <= _REDRAWS) & ~best.valid.all()
+
+            def again(loop: tuple[Array, _Draw]) -> tuple[Array, _Draw]:
+                attempt, best = loop
+                return attempt + 1, where(best.valid, best, draw(jax.random.fold_in(key, attempt)))
+
+            zeros = jnp.zeros(batch_size, jnp.int32)
+            start = jnp.zeros((), jnp.int32), _Draw(zeros, zeros, zeros > 0)
+            return jax.lax.while_loop(lacking, again, start)[1]
+
+        def all_at_once() -> _Draw:
+            draws = draw(key, _REDRAWS + 1)
+            return take(draws, (jnp.argmax(draws.valid, axis=0), jnp.arange(batch_size)))
+
+        age, env, _ = by_platform(gpu=all_at_once, other=until_valid)
+        return age, env

@@ -1,43 +1,74 @@
-"""Action spaces."""
+"""Action spaces, as in Gymnasium, and the names in observations."""
 
-from __future__ import annotations
-
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.trees import Action, Key
+
+NO_BOUND = 1e9
+"""Simulators write 1e10, or the largest float, where they mean infinity."""
+_MOST_ELEMENTS = 2**20
 
 
-class Box:
-    """Continuous actions from `low` to `high`, both broadcast to `shape`."""
+class _Simple:
+    """A space of one array. Equal ones print alike."""
 
-    dtype = np.dtype(np.float32)
-
-    def __init__(self, low: Any, high: Any, shape: int | tuple[int, ...] | None = None) -> None:
-        try:
-            bounds = np.broadcast_arrays(np.array(low, np.float32), np.array(high, np.float32))
-            shape = bounds[0].shape if shape is None else shape
-            self.low, self.high = (np.broadcast_to(bound, shape) for bound in bounds)
-        except ValueError as error:
-            raise UsageError(
-                f"A Box needs bounds of one shape, but has low={low}, high={high}, shape={shape}."
-            ) from error
-        self.shape: tuple[int, ...] = self.low.shape
-        if not np.all(self.low <= self.high):
-            raise UsageError(f"A Box needs low <= high, but has low={low} and high={high}.")
-
-    def __repr__(self) -> str:
-        return f"Box({self.low.tolist()}, {self.high.tolist()})"
+    @property
+    def parts(self) -> Self:
+        """A tree like an action's, with a simple space for each array."""
+        return self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Box) and repr(self) == repr(other)
+        return isinstance(other, _Simple) and repr(self) == repr(other)
 
     def __hash__(self) -> int:
         return hash(repr(self))
+
+
+class Box(_Simple):
+    """Continuous actions from `low` to `high`, both broadcast to `shape`.
+
+    Args:
+        exact: Keep a bound of 1e9 or more in size. By default it stands for no bound.
+    """
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(
+        self,
+        low: ArrayLike,
+        high: ArrayLike,
+        shape: int | tuple[int, ...] | None = None,
+        *,
+        exact: bool = False,
+    ) -> None:
+        try:
+            lowest, highest = np.broadcast_arrays(np.array(low, float), np.array(high, float))
+            if not exact:
+                lowest = np.where(lowest <= -NO_BOUND, -np.inf, lowest)
+                highest = np.where(highest >= NO_BOUND, np.inf, highest)
+            shape = lowest.shape if shape is None else shape
+            self.low = np.broadcast_to(lowest.astype(np.float32), shape)
+            self.high = np.broadcast_to(highest.astype(np.float32), shape)
+        except ValueError as error:
+            raise UsageError(
+                f"A Box needs bounds of one shape, but has low={low!s}, high={high!s}, shape={shape}."
+            ) from error
+        self.shape: tuple[int, ...] = self.low.shape
+        whole("A Box's size", self.size, 0, _MOST_ELEMENTS)
+        if not np.all(self.low <= self.high):
+            raise UsageError(f"A Box needs low <= high, but has low={low!s} and high={high!s}.")
+
+    def __repr__(self) -> str:
+        return f"Box({self.low.tolist()}, {self.high.tolist()})"
 
     @property
     def size(self) -> int:
@@ -47,32 +78,174 @@ class Box:
     def bounded(self) -> bool:
         return bool(np.isfinite([self.low, self.high]).all())
 
-    def from_agent(self, action: jax.Array) -> jax.Array:
+    def from_agent(self, action: Any) -> jax.Array:
         """Maps [-1, 1] to the bounds and clips. A dimension with an infinite bound is not scaled."""
         finite = np.isfinite(self.low) & np.isfinite(self.high)
         low, high = np.where(finite, self.low, -1) / 2, np.where(finite, self.high, 1) / 2
         return jnp.clip(action * (high - low) + (high + low), self.low, self.high)
 
-    def sample(self, key: jax.Array, batch: tuple[int, ...] = ()) -> jax.Array:
+    def sample(self, key: Key, batch: tuple[int, ...] = ()) -> jax.Array:
         return self.from_agent(jax.random.uniform(key, batch + self.shape, self.dtype, -1, 1))
 
 
-@dataclass(frozen=True)
-class Discrete:
-    """One of the integers from 0 to `n - 1`."""
+class Choices(_Simple):
+    """Whole numbers. Each element has `nvec` values from `start` on, which agents count from 0."""
+
+    nvec: np.ndarray
+    start: Any = 0
+    dtype: np.dtype = np.dtype(np.int32)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.nvec.shape
+
+    def from_agent(self, action: Any) -> jax.Array:
+        return jnp.asarray(action + self.start if np.any(self.start) else action, self.dtype)
+
+    def sample(self, key: Key, batch: tuple[int, ...] = ()) -> jax.Array:
+        return self.from_agent(jax.random.randint(key, batch + self.shape, 0, self.nvec, jnp.int32))
+
+    def one_hot(self, values: Any) -> Any:
+        """A last axis as long as the most values that an element has, in NumPy or in JAX."""
+        return ((values - self.start)[..., None] == np.arange(self.nvec.max())).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Discrete(Choices):
+    """One of the `n` integers from `start` on."""
 
     n: int
-    shape = ()
-    dtype = np.dtype(np.int32)
+    start: int = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n", whole("Discrete's n", self.n))
+        object.__setattr__(self, "start", whole("Discrete's start", self.start, low=-(2**30)))
+        object.__setattr__(self, "nvec", np.array(self.n, np.int32))
 
-    def from_agent(self, action: jax.Array) -> jax.Array:
-        return action
-
-    def sample(self, key: jax.Array, batch: tuple[int, ...] = ()) -> jax.Array:
-        return jax.random.randint(key, batch, 0, self.n, self.dtype)
+    def __repr__(self) -> str:
+        return f"Discrete(n={self.n}{f', start={self.start}' if self.start else ''})"
 
 
-Space = Box | Discrete
+class MultiDiscrete(Choices):
+    """An array of integers, each of which is one of the `nvec` from its `start` on."""
+
+    def __init__(self, nvec: ArrayLike, *, start: ArrayLike | None = None) -> None:
+        counts, firsts = np.array(nvec, object), np.array(0 if start is None else start, object)
+        if not counts.ndim or not counts.size or firsts.shape not in ((), counts.shape):
+            raise UsageError(
+                "A MultiDiscrete needs counts such as [3, 4], and one start or as many, not "
+                f"nvec={nvec!s} and start={start!s}."
+            )
+        for count, first in np.broadcast(counts, firsts):
+            whole("Each of MultiDiscrete's nvec", count)
+            whole("Each of MultiDiscrete's start", first, low=-(2**30))
+        self.nvec = counts.astype(np.int32)
+        self.start = np.broadcast_to(firsts, counts.shape).astype(np.int32)
+
+    def __repr__(self) -> str:
+        start = f", start={self.start.tolist()}" if self.start.any() else ""
+        return f"MultiDiscrete({self.nvec.tolist()}{start})"
+
+
+class MultiBinary(Choices):
+    """Zeros and ones, of length or shape `n`."""
+
+    dtype = np.dtype(np.int8)
+
+    def __init__(self, n: int | Sequence[int]) -> None:
+        shape = tuple(whole("MultiBinary's n", size) for size in np.ravel(np.array(n, object)))
+        whole("MultiBinary's n", math.prod(shape), most=_MOST_ELEMENTS)
+        self.n, self.nvec = shape if np.ndim(n) else shape[0], np.full(shape, 2, np.int32)
+
+    def __repr__(self) -> str:
+        return f"MultiBinary({list(self.shape)})"
+
+
+class _Composite:
+    """A space of several arrays, each in a space of its own."""
+
+    spaces: Any
+
+    def _check(self, inside: Sequence[object]) -> None:
+        if not inside or not all(isinstance(space, Space) for space in inside):
+            raise UsageError(
+                f"{self} must hold one or more of jaxrl_gpu's own spaces, such as Box."
+            )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.spaces!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Composite) and self.spaces == other.spaces
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __getitem__(self, key: str | int) -> "Space":
+        return self.spaces[key]
+
+    @property
+    def parts(self) -> Any:
+        return jax.tree.map(lambda space: space.parts, self.spaces)
+
+    def from_agent(self, action: Action) -> Action:
+        return jax.tree.map(lambda part, own: part.from_agent(own), self.parts, action)
+
+    def sample(self, key: Key, batch: tuple[int, ...] = ()) -> Action:
+        parts, structure = jax.tree.flatten(self.parts)
+        keys = jax.random.split(key, len(parts))
+        return jax.tree.unflatten(
+            structure, [p.sample(k, batch) for p, k in zip(parts, keys, strict=True)]
+        )
+
+
+class Dict(_Composite):
+    """A dict of actions: `Dict(gear=Discrete(3), push=Box(-1, 1, (2,)))`."""
+
+    def __init__(self, spaces: Mapping[str, "Space"] | None = None, **named: "Space") -> None:
+        given = dict(spaces or {}) | named
+        if not all(isinstance(name, str) for name in given):
+            raise UsageError(f"The names in a Dict must be strings, not {list(given)}.")
+        self.spaces = dict(sorted(given.items()))
+        self._check(list(given.values()))
+
+
+class Tuple(_Composite):
+    """A tuple of actions: `Tuple([Discrete(3), Box(-1, 1, (2,))])`."""
+
+    def __init__(self, spaces: Sequence["Space"]) -> None:
+        self.spaces = tuple(spaces)
+        self._check(self.spaces)
+
+
+Space: TypeAlias = Box | Discrete | MultiDiscrete | MultiBinary | Dict | Tuple
+
+
+def shapes_in(space: Space, *batch: int) -> Any:
+    """A batch of actions, as a tree of `jax.ShapeDtypeStruct`."""
+    return jax.tree.map(lambda p: jax.ShapeDtypeStruct((*batch, *p.shape), p.dtype), space.parts)
+
+
+def entries_of(space: Space, action: Any) -> list[Any]:
+    """A user's action as one entry for each simple space, whatever kind of dict or tuple holds it."""
+    if isinstance(space, Dict):
+        if not isinstance(action, Mapping) or action.keys() != space.spaces.keys():
+            raise UsageError(f"The actions must be a dict with the entries {list(space.spaces)}.")
+        return [entry for k, part in space.spaces.items() for entry in entries_of(part, action[k])]
+    if isinstance(space, Tuple):
+        if not isinstance(action, tuple | list) or len(action) != len(space.spaces):
+            raise UsageError(f"The actions must be a tuple of length {len(space.spaces)}.")
+        return [
+            entry for k, part in enumerate(space.spaces) for entry in entries_of(part, action[k])
+        ]
+    return [action]
+
+
+def without_huge_bounds(space: Space) -> Any:
+    """The `parts` of `space`, as they would be had no `Box` been made `exact`."""
+    return jax.tree.map(lambda p: Box(p.low, p.high) if isinstance(p, Box) else p, space.parts)
+
+
+def is_privileged(name: object) -> bool:
+    """Playground and Isaac Lab name the entries that a real robot could not measure."""
+    return name == "critic" or str(name).startswith("privileged")

@@ -1,14 +1,28 @@
-"""Small helpers for pytrees of arrays."""
+"""The kinds of pytree that the package passes around, and small helpers for them."""
 
-from __future__ import annotations
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias, TypeVar
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
+import chex
 import jax
 import jax.numpy as jnp
 
 T = TypeVar("T")
+
+Key: TypeAlias = jax.Array
+Tree: TypeAlias = chex.ArrayTree
+Obs: TypeAlias = Tree
+"""An array, or a nest of dicts and tuples of them."""
+Action: TypeAlias = Tree
+"""An array, or for a `Dict` or a `Tuple` space, a nest of them."""
+Carry: TypeAlias = Tree | None
+"""A recurrent agent's state within an episode. Other agents have None."""
+Params: TypeAlias = dict[str, Tree]
+"""An agent's weights, by network."""
+Metrics: TypeAlias = dict[str, jax.Array]
+Shapes: TypeAlias = jax.ShapeDtypeStruct | Iterable["Shapes"] | Mapping[str, "Shapes"]
+"""A tree with only the shape and the dtype of each array."""
 
 
 def where(on: jax.Array, yes: T, no: T) -> T:
@@ -18,6 +32,20 @@ def where(on: jax.Array, yes: T, no: T) -> T:
         return jnp.where(jnp.reshape(on, jnp.shape(on) + (1,) * (jnp.ndim(a) - jnp.ndim(on))), a, b)
 
     return jax.tree.map(choose, yes, no)
+
+
+def zeros_like(tree: T) -> T:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+def masked(valid: jax.Array, tree: T) -> T:
+    """Zeros where not `valid`. Masking only a loss would let a NaN there reach the gradient."""
+    return where(valid, tree, zeros_like(tree))
+
+
+def shapes_of(tree: T) -> T:
+    """`tree` with a `jax.ShapeDtypeStruct` for each array."""
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
 
 
 def merge_leading(tree: T) -> T:
@@ -30,18 +58,18 @@ def swap_leading(tree: T) -> T:
     return jax.tree.map(lambda a: a.swapaxes(0, 1), tree)
 
 
-def take(tree: T, index: Any) -> T:
+def take(tree: T, index: object) -> T:
     """Indexes every leaf. The index must be in range."""
     return jax.tree.map(lambda a: a.at[index].get(mode="promise_in_bounds"), tree)
 
 
-def children(tree: Any) -> tuple[dict[str, Any], Any]:
+def children(tree: object) -> tuple[dict[str, Tree], jax.tree_util.PyTreeDef]:
     """The direct children of a node by name, and the structure that holds them."""
     pairs, node = jax.tree.flatten_with_path(tree, lambda child: child is not tree)
-    return {jax.tree_util.keystr(path, simple=True): child for path, child in pairs}, node
+    return {jax.tree_util.keystr(keys, simple=True): child for keys, child in pairs}, node
 
 
-def all_finite(tree: Any) -> jax.Array:
+def all_finite(tree: object) -> jax.Array:
     floats = [a for a in jax.tree.leaves(tree) if jnp.issubdtype(a.dtype, jnp.floating)]
     return jnp.concatenate([jnp.ones(0, bool), *(jnp.isfinite(a).ravel() for a in floats)]).all()
 
@@ -50,3 +78,8 @@ def reduce_together(reduce: Callable[[jax.Array], jax.Array], tree: T) -> T:
     """`reduce` of each leaf, as one reduction: XLA compiles and launches several kernels for each."""
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, jax.vmap(reduce)(jnp.stack(jnp.broadcast_arrays(*leaves))))
+
+
+def unstack(tree: T, size: int) -> list[T]:
+    """The `size` rows of a tree of NumPy's arrays."""
+    return [jax.tree.map(operator.itemgetter(k), tree) for k in range(size)]

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxrl_gpu import cli
-from jaxrl_gpu.run.checkpoints import Checkpoints
+from jaxrl_gpu.storage.checkpoints import Checkpoints
 
 ROOT = Path(__file__).parents[1]
 TINY = (

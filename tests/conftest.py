@@ -2,9 +2,62 @@ import os
 import shutil
 import tempfile
 
+import jax
+import pytest
+
+from jaxrl_gpu.kernels.choice import Choice
+from jaxrl_gpu.kernels.cuda.kernel import CudaKernel
+from jaxrl_gpu.kernels.platforms import devices_of
+from tests.kernels.cuda.emulator import emulated
+
+# At level 0, XLA gives a population of SAC agents NaNs that no other level does.
+QUICK_TO_COMPILE = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11):
+    QUICK_TO_COMPILE += " --xla_cpu_use_fusion_emitters=false"
+
 
 def pytest_configure(config):
-    """Gives the whole run, its workers and subprocesses included, one empty cache."""
+    """Gives the whole run, its workers and subprocesses included, one empty cache.
+
+    The quick tests mostly wait for XLA, so they take less optimised code. The slow ones do not.
+    """
     if not hasattr(config, "workerinput"):
         cache = os.environ["JAXRL_GPU_CACHE"] = tempfile.mkdtemp(prefix="jaxrl-gpu-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+        if config.option.markexpr == "not slow":
+            os.environ["XLA_FLAGS"] = f"{QUICK_TO_COMPILE} {os.environ.get('XLA_FLAGS', '')}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not devices_of("cuda"):
+        pytest.skip("needs an NVIDIA card")
+
+
+@pytest.fixture
+def on_the_cpu():
+    with jax.default_device(devices_of("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def comparisons(monkeypatch, tmp_path):
+    """The names of what is compared with XLA, with a cache that starts empty."""
+    names, compare = [], Choice.compare
+    monkeypatch.setenv("JAXRL_GPU_CACHE", str(tmp_path))
+    monkeypatch.setattr(Choice, "compare", lambda *a: names.append(a[0].name) or compare(*a))
+    return names
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def back_end(request, monkeypatch):
+    """Runs a test with the CPU back end, with the CUDA back end on the CPU, and on a card.
+
+    The test itself judges the kernel, so there is no trial at its first use.
+    """
+    monkeypatch.setattr(CudaKernel, "trusted", True)
+    if request.param == "emulated":
+        place = emulated()
+    else:
+        place = jax.default_device(devices_of(request.param)[0])
+    with place:
+        yield request.param

@@ -8,7 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_gpu import Box, Discrete, Env, Outcome, Policy, Vectorize, make
+from jaxrl_gpu import (
+    Box,
+    Dict,
+    Discrete,
+    Env,
+    MultiBinary,
+    MultiDiscrete,
+    Outcome,
+    Policy,
+    Tuple,
+    Vectorize,
+    make,
+)
 from jaxrl_gpu.agents import Agent, Spec
 
 
@@ -185,3 +197,27 @@ class Spot(Env):
 
     def step(self, key, column, action):
         return column, Outcome(self.reset(key)[1], jnp.sign(column - 2.5) * action[0], True)
+
+
+class Panel(Env):
+    """One step, with a control of every kind. Each pays 1 at its best, and the dial up to 1.
+
+    The higher of gears 4 to 7 pay more, but the mask rules out those above a drawn one.
+    """
+
+    action_space = Dict(
+        gear=Discrete(4, start=4),
+        levers=MultiDiscrete([2, 3], start=[0, -1]),
+        rest=Tuple([MultiBinary(2), Box(0.0, 4.0, (1, 1))]),
+    )
+
+    def reset(self, key):
+        top = jax.random.randint(key, (), 0, 4)
+        return top, {"bias": jnp.ones(1), "action_mask": {"gear": jnp.arange(4) <= top}}
+
+    def step(self, key, top, action):
+        gear, (switches, dial) = action["gear"] - 4, action["rest"]
+        levers = (action["levers"] == np.array([1, -1])).mean()
+        reward = (gear >= top) + levers + (switches == np.array([1, 0])).mean()
+        reward += 1 - abs(dial[0, 0] - 3) / 3
+        return top, Outcome(self.reset(key)[1], reward, True, metrics={"cheats": gear > top})

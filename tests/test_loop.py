@@ -1,5 +1,6 @@
 """The pure loop: what an agent is given, what is counted, and JAX's transformations around it."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -103,10 +104,8 @@ def test_one_diverged_step_is_counted_and_everything_stays_finite(envs):
 
 
 def test_one_trace_serves_chunks_seeds_restores_and_other_floats_and_chunks_change_nothing(envs):
-    traces = []
-
+    @chex.assert_max_traces(n=1)
     def chunk(agent, envs, state):
-        traces.append(1)
         return jrl.train_steps(agent, envs, state, 1)[0]
 
     chunk = jax.jit(chunk, static_argnums=1, donate_argnums=2)
@@ -120,7 +119,6 @@ def test_one_trace_serves_chunks_seeds_restores_and_other_floats_and_chunks_chan
         assert_allclose(a, b, atol=1e-6)  # XLA compiles the two lengths of scan differently
     chunk(AGENT.replace(gamma=0.5), jrl.Vectorize(envs.env, 8), chunk(AGENT, envs, state))
     chunk(AGENT, envs, start(AGENT, envs, seed=1))
-    assert len(traces) == 1
 
 
 def test_a_sweep_is_a_vmap_whose_members_equal_single_runs(envs):

@@ -1,9 +1,10 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxrl_gpu.normalizer import Normalizer
+from jaxrl_gpu.normalizer import Normalizer, standardize
 
 update = jax.jit(Normalizer.update)
 
@@ -66,3 +67,17 @@ def test_statistics_merge_over_a_named_axis():
 
     merged = jax.jit(jax.vmap(on_each, axis_name="devices"))(np.float32([[0, 0], [10, 10]]))
     assert_array_equal(merged, [[4, 4], [5, 5], [25, 25]])
+
+
+def test_bytes_are_standardised_as_codes_or_by_channel():
+    like = {"codes": np.zeros(2, np.uint8), "image": np.zeros((2, 2, 1), np.uint8)}
+    image = np.uint8([[0, 0], [0, 0]]), np.uint8([[0, 0], [0, 8]])
+    batch = {"codes": np.uint8([[0, 1], [2, 3]]), "image": np.stack(image)[..., None]}
+    found = Normalizer.create(like, uint8=True).update(batch, np.ones(2, bool)).normalize(batch)
+    np.testing.assert_allclose(found["codes"], [[-1, -1], [1, 1]], atol=1e-5)
+    assert found["image"].max() == pytest.approx(7**0.5, rel=1e-4)
+
+
+def test_a_rare_large_advantage_is_not_clipped():
+    values = jnp.zeros(16_384).at[0].set(1)
+    assert standardize(values, values < 2, None)[0] == pytest.approx(16_383**0.5, rel=1e-3)

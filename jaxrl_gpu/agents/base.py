@@ -1,19 +1,23 @@
 """What an agent is: settings, and pure functions that act and learn. It never sees an environment."""
 
-from __future__ import annotations
-
 import abc
 import dataclasses
+import functools
+import inspect
+import sys
+import types
+import typing
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, Generic, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_gpu.spaces import Space
+from jaxrl_gpu.spaces import Choices, Space
+from jaxrl_gpu.trees import Action, Carry, Key, Metrics, Obs, Shapes, T, Tree
 
-T = TypeVar("T")
-Metrics = dict[str, jax.Array]
+State = TypeVar("State")
+Memory = TypeVar("Memory")
 
 
 @jax.tree_util.register_static
@@ -27,21 +31,23 @@ class Spec:
         num_updates: How many calls of `learn` are planned, for schedules.
         axis_name: The axis of devices to combine over, or None on one device.
         num_devices: The length of that axis. Divide batch and buffer sizes by it.
+        fuse: False keeps the networks off their kernels.
+        one_hot: For each array of `obs`, the space of the whole numbers that it encodes, or None.
     """
 
-    obs: Any
+    obs: Shapes
     action_space: Space
     num_envs: int
     num_updates: int
     axis_name: str | None = None
     num_devices: int = 1
+    fuse: bool = True
+    one_hot: tuple[Choices | None, ...] = ()
 
     def __hash__(self) -> int:
-        return hash(
-            (*jax.tree.leaves(self.obs), self.action_space, self.num_envs, self.num_updates)
-        )
+        return hash((*jax.tree.leaves(self.obs), self.action_space, self.num_envs))
 
-    def blank_obs(self, batch: int = 1) -> Any:
+    def blank_obs(self, batch: int = 1) -> Obs:
         """A batch of zeros, to initialise networks with."""
         return jax.tree.map(lambda s: jnp.zeros((batch, *s.shape), s.dtype), self.obs)
 
@@ -68,23 +74,47 @@ class Rollout(NamedTuple):
         carry: The recurrent state before the first step.
     """
 
-    obs: Any
-    action: jax.Array
+    obs: Obs
+    action: Action
     reward: jax.Array
-    next_obs: Any
+    next_obs: Obs
     terminated: jax.Array
     truncated: jax.Array
     valid: jax.Array
-    extras: Any = None
-    carry: Any = None
+    extras: Tree | None = None
+    carry: Carry = None
 
 
-def is_float_field(field: dataclasses.Field[Any]) -> bool:
-    return field.type in (float, "float", float | None, "float | None")
+def float_fields(agent: Any) -> list[str]:
+    """The settings of an agent, or of its class, that are leaves of its pytree."""
+    hints = field_types(agent if isinstance(agent, type) else type(agent))
+    return [name for name, hint in hints.items() if _is_float(hint)]
+
+
+def _is_float(hint: object) -> bool:
+    """With or without None. `int | float` is not, so that a size can be a fraction."""
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return set(typing.get_args(hint)) == {float, type(None)}
+    return hint is float
+
+
+@functools.lru_cache(maxsize=256)
+def field_types(cls: type) -> dict[str, object]:
+    """Each field's annotation, resolved where that is possible, however it is spelled."""
+    found: dict[str, object] = {}
+    for field in dataclasses.fields(cls):
+        owner = next(base for base in cls.__mro__ if field.name in inspect.get_annotations(base))
+        module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        holder = types.SimpleNamespace(__annotations__={field.name: field.type})
+        try:
+            found |= typing.get_type_hints(holder, {"typing": typing} | vars(typing) | module)
+        except (NameError, AttributeError, TypeError):  # only a type checker can resolve it
+            found[field.name] = field.type
+    return found
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
-class Agent(abc.ABC):
+class Agent(abc.ABC, Generic[State, Memory]):
     """Subclass this and declare settings as annotated fields; no decorator is needed.
 
     The subclass becomes a frozen dataclass and a pytree. Its `float` fields are leaves, so changing
@@ -95,11 +125,11 @@ class Agent(abc.ABC):
     """Steps of every environment between two calls of `learn`."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True, kw_only=True)(cls))  # type: ignore[arg-type]
-        floats = [field.name for field in fields if is_float_field(field)]
-        jax.tree_util.register_dataclass(
-            cls, floats, [f.name for f in fields if f.name not in floats]
-        )
+        floats = float_fields(cls)
+        static = [field.name for field in fields if field.name not in floats]
+        jax.tree_util.register_dataclass(cls, floats, static)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
@@ -109,36 +139,37 @@ class Agent(abc.ABC):
             elif field.type in (int, "int") and isinstance(value, float) and value.is_integer():
                 object.__setattr__(self, field.name, int(value))  # such as 1e6
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     def check(self, spec: Spec) -> None:  # noqa: B027
         """Raises `UsageError` for settings that cannot work. Called before anything is compiled."""
 
-    def initial_carry(self, batch: int) -> Any:
+    def initial_carry(self, batch: int) -> Carry:
         """The recurrent state of `batch` environments at the start of an episode, or None."""
         return None
 
-    def transfer(self, fresh: Any, trained: Any) -> Any:
+    def transfer(self, fresh: State, trained: State) -> State:
         """The state that a run starts with when it is given another run's, to fine-tune."""
         return trained
 
     @abc.abstractmethod
-    def init(self, key: jax.Array, spec: Spec) -> tuple[Any, Any]:
-        """Returns `(state, memory)`. The memory is the replay buffer, or None."""
+    def init(self, key: Key, spec: Spec) -> tuple[State, Memory]:
+        """Returns `(state, memory)`. The memory holds past steps: a replay buffer, or None."""
 
     @abc.abstractmethod
     def act(
-        self, state: Any, key: jax.Array, carry: Any, obs: Any, explore: bool
-    ) -> tuple[Any, jax.Array, Any]:
+        self, state: State, key: Key, carry: Carry, obs: Obs, explore: bool
+    ) -> tuple[Carry, Action, Tree | None]:
         """Returns `(carry, action, extras)` for a batch `[env, ...]` of observations.
 
-        Continuous actions span [-1, 1]; the caller maps them to the environment's bounds. `explore`
-        is a Python bool, and without it the action must not depend on `key`.
+        Continuous actions span [-1, 1] and choices count from 0; the caller maps both to the
+        environment's units. `explore` is a Python bool,
+        and without it the action must not depend on `key`.
         """
 
     @abc.abstractmethod
     def learn(
-        self, state: Any, memory: Any, key: jax.Array, rollout: Rollout
-    ) -> tuple[Any, Any, Metrics]:
+        self, state: State, memory: Memory, key: Key, rollout: Rollout
+    ) -> tuple[State, Memory, Metrics]:
         """Returns `(state, memory, metrics)`. The metrics are scalars."""

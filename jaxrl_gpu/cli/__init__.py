@@ -1,6 +1,4 @@
-"""The `jaxrl-gpu` command. Each subcommand is a module with a `main(args)`."""
-
-from __future__ import annotations
+"""The `jaxrl-gpu` command. Each subcommand is a module whose `main` has its flags as arguments."""
 
 import importlib
 import os
@@ -8,8 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from jaxrl_gpu import __version__
-from jaxrl_gpu.cli import process
+from jaxrl_gpu.cli import flags, process
 from jaxrl_gpu.errors import TrainingError, UsageError, choose
+from jaxrl_gpu.files import explain
 
 COMMANDS = {
     "train": "Train from a config, or resume a run.",
@@ -35,12 +34,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     try:
         with process.as_command():
-            module = importlib.import_module(f"{__name__}.{choose('command', name, COMMANDS)}")
-            module.main(args)
-    except (UsageError, TrainingError) as error:
+            name = choose("command", name, COMMANDS)
+            command = importlib.import_module(f"{__name__}.{name}").main
+            if name == "train":  # its flags depend on the config that the first of them name
+                command(args)
+            else:
+                flags.call(command, args, name)
+    except (UsageError, TrainingError, OSError) as error:
         if os.environ.get("JAXRL_GPU_TRACEBACK"):
             raise
-        print(f"Error: {error}", file=sys.stderr)
+        parts = (error.filename, explain(error)) if isinstance(error, OSError) else (error,)
+        print("Error", *filter(None, parts), sep=": ", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt as stop:
         return 143 if isinstance(stop, process.Terminated) else 130

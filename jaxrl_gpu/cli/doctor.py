@@ -1,28 +1,24 @@
 """`jaxrl-gpu doctor`."""
 
-from __future__ import annotations
-
-import shutil
+import contextlib
 import subprocess
 import warnings
 from pathlib import Path
 
-from jaxrl_gpu.cli import flags
 from jaxrl_gpu.errors import TrainingError, UsageError
 
 _EXTRAS = "playground gymnax gymnasium dm_control envpool torch stable-baselines3 onnx imageio-ffmpeg wandb"
 
 
-def main(args: list[str]) -> None:
-    flags.call(examine, args, "doctor")
-
-
-def examine() -> None:
-    """Report the devices, the versions, the vector width, and whether fuse works."""
+def main() -> None:
+    """Report the devices, the versions, and whether each platform runs kernels."""
     import jax
 
+    from jaxrl_gpu.devices import start
+    from jaxrl_gpu.engines import budget
     from jaxrl_gpu.kernels.cache import cache_dir
-    from jaxrl_gpu.run import memory, settings
+    from jaxrl_gpu.kernels.platforms import BACK_ENDS, devices_of, platform_of
+    from jaxrl_gpu.storage import settings
 
     def show(topic: str, text: object) -> None:
         print(f"{topic + ':':10}{text}", flush=True)
@@ -31,51 +27,56 @@ def examine() -> None:
     show("Extras", ", ".join(f"{k} {v}" for k, v in settings.installed(_EXTRAS).items()) or "none")
     problems = []
     try:
-        devices = jax.local_devices()
-    except RuntimeError as error:
-        raise TrainingError(f"JAX cannot start: {error}") from error
+        start()
+    except UsageError as error:
+        raise TrainingError(str(error)) from error
+    devices = jax.local_devices()
     kinds = ", ".join(f"{device} ({device.device_kind})" for device in devices)
-    show("Devices", f"{kinds}; {memory.capacity() / 1e9:.1f} GB on the first")
+    show("Devices", f"{kinds}; {budget.capacity() / 1e9:.1f} GB on the first")
     if (cards := _nvidia_cards()) and jax.default_backend() != "gpu":
         problems.append(
-            f"JAX does not see this NVIDIA card: {', '.join(cards)}. Install the 'cuda' extra, "
-            "and check the driver, JAX_PLATFORMS and CUDA_VISIBLE_DEVICES."
+            f"JAX does not see this NVIDIA card: {', '.join(cards)}. Install the 'cuda' extra "
+            "('cuda12' before driver 580), and check the driver, JAX_PLATFORMS and CUDA_VISIBLE_DEVICES."
         )
-    try:
-        with warnings.catch_warnings():
+    for platform in dict.fromkeys([platform_of(devices[0]), *BACK_ENDS]):
+        if not (found := devices_of(platform)):
+            show(platform.upper(), "no device")
+            continue
+        with jax.default_device(found[0]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            show("fuse", _try_fuse())
-    except UsageError as error:
-        show("fuse", "does not work")
-        problems.append(str(error))
+            stepping, works = _try_fuse(platform)
+        show(platform.upper(), stepping)
+        if platform in BACK_ENDS and not works:
+            problems.append(f"Kernels do not work here: {stepping}. Use --no-fuse.")
     show("Cache", cache_dir())
     if problems:
         raise TrainingError(" ".join(problems))
     print("No problem found.")
 
 
-def _try_fuse() -> str:
-    import jax
+def _try_fuse(platform: str) -> tuple[str, bool]:
+    """How an environment steps on the default device, and whether that is a right kernel."""
+    from jaxrl_gpu.envs import Vectorize, check_fused
+    from jaxrl_gpu.kernels.cpu.native import processor
+    from jaxrl_gpu.kernels.cuda.kernel import driver_version
 
-    from jaxrl_gpu.envs import check_fused
-    from jaxrl_gpu.kernels.native import host
-
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        agreement = check_fused("classic/Pendulum-v1")
-    if not agreement:
-        raise UsageError(f"A kernel differs from XLA by {agreement.median:.1e}. Use --no-fuse.")
-    return f"works, on {host().cpu} with a vector width of {host().width} floats"
+    envs = Vectorize("classic/Pendulum-v1", 1)
+    if not envs.fused:
+        return envs.stepping, False
+    agreement = check_fused(envs.env)
+    if platform == "cpu":
+        machine = f"{processor().cpu} with a vector width of {processor().width} floats"
+    else:
+        machine = f"driver {driver_version() or 'unknown'}"
+    verdict = "agrees with XLA" if agreement else agreement
+    return f"{envs.stepping} ({machine}), which {verdict}", agreement.ok
 
 
 def _nvidia_cards() -> list[str]:
     """By the driver's tool, or without a driver by the PCI bus."""
-    if tool := shutil.which("nvidia-smi"):
-        try:
-            command = [tool, "--query-gpu=name", "--format=csv,noheader"]
-            found = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
-            return found.stdout.strip().splitlines()
-        except (OSError, subprocess.SubprocessError):
-            pass
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        return subprocess.check_output(command, text=True, timeout=20).strip().splitlines()
     return [
         f"PCI {path.parent.name}"
         for path in Path("/sys/bus/pci/devices").glob("*/vendor")

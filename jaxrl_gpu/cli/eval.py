@@ -1,20 +1,14 @@
 """`jaxrl-gpu eval`."""
 
-from __future__ import annotations
-
 import contextlib
 
 import numpy as np
 
-from jaxrl_gpu.cli import flags, process
+from jaxrl_gpu.cli import process
 from jaxrl_gpu.errors import TrainingError, whole
 
 
-def main(args: list[str]) -> None:
-    flags.call(evaluate_run, args, "eval")
-
-
-def evaluate_run(
+def main(
     run_dir: str,
     /,
     episodes: int = 128,
@@ -36,10 +30,11 @@ def evaluate_run(
     import jax
     from scipy import stats
 
+    from jaxrl_gpu.engines import collector
     from jaxrl_gpu.envs import Vectorize
     from jaxrl_gpu.envs.host.base import HostTask
-    from jaxrl_gpu.evaluation import evaluate
-    from jaxrl_gpu.run import collector, saved
+    from jaxrl_gpu.evaluation import evaluate, note_cuts
+    from jaxrl_gpu.storage import saved
 
     process.cache_compilations()
     episodes, seed = whole("episodes", episodes, 2), whole("seed", seed, 0)
@@ -50,15 +45,14 @@ def evaluate_run(
             played = collector.play(policy, envs, key, episodes)
     else:
         played = jax.device_get(evaluate(policy, Vectorize(task, episodes), key))
-    returns, lengths = (np.asarray(a, float)[played.valid] for a in played[:2])
-    if len(returns) < 2:
-        raise TrainingError(
-            f"The physics diverged in {episodes - len(returns)} of {episodes} episodes."
-        )
+        note_cuts(played, task)
+    returns, lengths = np.asarray([played.returns, played.lengths], float)[:, played.valid]
+    if (lost := len(played.valid) - len(returns)) and len(returns) < 2:
+        raise TrainingError(f"The physics diverged in {lost} of {len(played.valid)} episodes.")
     mean, margin = returns.mean(), stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
     print(
         f"Return {mean:.2f} ± {margin:.2f} (95% confidence interval {mean - margin:.2f} to "
         f"{mean + margin:.2f}) over {len(returns)} episodes of mean length {lengths.mean():.1f}"
     )
-    if len(returns) < episodes:
-        print(f"The physics diverged in {episodes - len(returns)} more, which are left out.")
+    if lost:
+        print(f"The physics diverged in {lost} more, which are left out.")

@@ -1,25 +1,20 @@
 """`jaxrl-gpu export`."""
 
-from __future__ import annotations
-
-from jaxrl_gpu.cli import flags
-from jaxrl_gpu.cli.output import checked, writing
+from jaxrl_gpu.cli.output import checked
 from jaxrl_gpu.errors import choose
+from jaxrl_gpu.files import accessing
 
 _SUFFIXES = {"onnx": (".onnx",), "torch": (".pt", ".pt2")}
 
 
-def main(args: list[str]) -> None:
-    flags.call(export_run, args, "export")
-
-
-def export_run(
+def main(
     run_dir: str,
     /,
     format: str | None = None,
     output: str | None = None,
     checkpoint: str = "newest",
     member: int | None = None,
+    one_hot: bool = True,
     trust: bool = False,
 ) -> None:
     """Write a run's policy as a file that needs neither JAX nor this package.
@@ -30,15 +25,18 @@ def export_run(
         output: An .onnx, .pt (TorchScript) or .pt2 (torch.export) file. None: one in the run.
         checkpoint: newest, best (by evaluation) or a step.
         member: Which of a population. None: the one with the best last evaluation.
+        one_hot: Off, a simulator's Discrete observations are taken as the whole numbers they are.
         trust: Import the run's own agent, which runs its code.
     """
     from jaxrl_gpu import export
-    from jaxrl_gpu.run import saved
+    from jaxrl_gpu.storage import saved
 
-    suffixes = (
-        _SUFFIXES[choose("format", format, _SUFFIXES)] if format else sum(_SUFFIXES.values(), ())
-    )
+    formats = [choose("format", format, _SUFFIXES)] if format else _SUFFIXES
+    suffixes = [suffix for name in formats for suffix in _SUFFIXES[name]]
     policy = saved.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
     path = checked(output or saved.locate(run_dir)[0].path / f"policy{suffixes[0]}", suffixes)
-    with writing(path) as partial:
-        (export.to_onnx if partial.suffix == ".onnx" else export.to_torch)(policy, partial)
+    write = export.to_onnx if path.suffix.lower() == ".onnx" else export.to_torch
+    with accessing(path, "written"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write(policy, path, one_hot=one_hot)
+    print(f"Wrote {path}")

@@ -1,10 +1,9 @@
 """Command-line flags, through tyro."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import decimal
+import functools
 import itertools
 import re
 import sys
@@ -12,11 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
 import tyro
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from jaxrl_gpu.errors import UsageError, choose
 
 T = TypeVar("T")
 
+_OUR_OPTIONS = "episode_length", "action_repeat", "fuse", "subprocesses", "max_episode_steps"
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 
 
@@ -32,7 +33,7 @@ def count(text: str) -> int:
     return int(value)
 
 
-def literal(text: str) -> Any:
+def literal(text: str) -> object:
     """A Python literal if the text is one, else the text."""
     words = {"true": True, "false": False, "none": None}
     try:
@@ -41,14 +42,14 @@ def literal(text: str) -> Any:
         return text
 
 
-_REGISTRY = tyro.constructors.ConstructorRegistry()
+_REGISTRY = ConstructorRegistry()
 
 
 @_REGISTRY.primitive_rule
-def _counts(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
+def _counts(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[int] | None:
     if info.type is not int:
         return None
-    return tyro.constructors.PrimitiveConstructorSpec(
+    return PrimitiveConstructorSpec(
         nargs=1,
         metavar="INT",
         instance_from_str=lambda args: count(args[0]),
@@ -58,32 +59,39 @@ def _counts(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
 
 
 def split(args: Sequence[str]) -> list[str]:
-    """`--Num_envs=8` as `--num-envs 8`."""
+    """`--Num_envs=8` as `--num-envs 8`. After a dot come users' own names, which keep their case."""
     words = []
     for arg in args:
         name, equals, value = arg.partition("=")
         if arg.startswith("--"):
-            words += [name.lower().replace("_", "-"), *([value] if equals else [])]
+            ours, dot, theirs = name.replace("_", "-").partition(".")
+            words += [ours.lower() + dot + theirs, *([value] if equals else [])]
         else:
             words.append(arg)
     return words
 
 
-def take(args: list[str], flag: str) -> str | None:
-    """Removes a flag from `args` and returns its value."""
-    value = None
-    while flag in args:
+def take(kind: type[T], args: Sequence[str]) -> tuple[T, list[str]]:
+    """A dataclass from the flags that it knows, and the other arguments."""
+    return tyro.cli(kind, args=args, return_unknown_args=True, add_help=False, prog=_program())
+
+
+def take_options(args: list[str]) -> dict[str, object]:
+    """Removes each `--env-options.NAME VALUE` from `args`."""
+    options, prefix = {}, "--env-options."
+    while flag := next((arg for arg in args if arg.startswith(prefix)), None):
         at = args.index(flag)
         if at + 1 == len(args) or args[at + 1].startswith("--"):
             raise UsageError(f"{flag} needs a value.")
-        value = args[at + 1]
+        name = flag.removeprefix(prefix).replace("-", "_")
+        options[name.lower() if name.lower() in _OUR_OPTIONS else name] = literal(args[at + 1])
         del args[at : at + 2]
-    return value
+    return options
 
 
-def take_sweep(args: list[str]) -> dict[str, list[Any]]:
+def take_sweep(args: list[str]) -> dict[str, list[object]]:
     """Removes each `--sweep.NAME VALUE ...` and `--sweep NAME=VALUE,...` from `args`."""
-    sweep: dict[str, list[Any]] = {}
+    sweep: dict[str, list[object]] = {}
     while flag := next((a for a in args if a == "--sweep" or a.startswith("--sweep.")), None):
         at, name = args.index(flag), flag[len("--sweep.") :]
         words = list(itertools.takewhile(lambda arg: not arg.startswith("--"), args[at + 1 :]))
@@ -93,8 +101,13 @@ def take_sweep(args: list[str]) -> dict[str, list[Any]]:
         for word in words:
             if "=" in word:
                 name, _, word = word.partition("=")
-            sweep.setdefault(name, []).extend(map(literal, re.findall(r"[^\s,()\[\]]+", word)))
+            sweep.setdefault(name, []).extend(map(literal, _items(word)))
     return sweep
+
+
+def _items(text: str) -> list[str]:
+    """Of 64,64 or (64, 64)."""
+    return re.findall(r"[^\s,()\[\]]+", text)
 
 
 def call(function: Callable[..., T], args: Sequence[str], command: str) -> T:
@@ -105,12 +118,12 @@ def call(function: Callable[..., T], args: Sequence[str], command: str) -> T:
 _HIDDEN = Annotated[Any, tyro.conf.Suppress]
 
 
-def _is_typable(value: Any) -> bool:
+def _is_typable(value: object) -> bool:
     items = value if isinstance(value, tuple) else (value,)
     return all(isinstance(item, bool | int | float | str | None) for item in items)
 
 
-def for_flags(agent: Any, hints: dict[str, Any]) -> Any:
+def for_flags(agent: T, hints: dict[str, object]) -> T:
     """`agent` as an instance of a subclass that hides the settings no flag can spell: networks."""
     values = vars(agent)
     hidden = [k for k in hints if "Module" in str(hints[k]) or not _is_typable(values[k])]
@@ -118,33 +131,30 @@ def for_flags(agent: Any, hints: dict[str, Any]) -> Any:
     return type(type(agent).__name__, (type(agent),), body)(**values)
 
 
-def override(default: T, args: Sequence[str], description: str, **types: Any) -> T:
+def override(default: T, args: Sequence[str], about: str, **types: object) -> T:
     """A dataclass with the fields that `args` set. `types` replace annotations; None hides a field."""
     values = {field.name: getattr(default, field.name) for field in dataclasses.fields(default)}  # type: ignore[arg-type]
     fields = [(name, _HIDDEN if hint is None else hint) for name, hint in types.items()]
-    flags = dataclasses.make_dataclass(
-        "Flags", fields, bases=(type(default),), frozen=True, kw_only=True
-    )
-    parsed = tyro.cli(
-        flags,
-        default=flags(**values),
-        args=_forgiving(args, _flags(default)),
-        prog="train.py" if sys.argv[0].endswith("train.py") else "jaxrl-gpu train",
-        description=description,
-        registry=_REGISTRY,
-    )
+    bases = (type(default),)
+    flags = dataclasses.make_dataclass("Flags", fields, bases=bases, frozen=True, kw_only=True)
+    parse = functools.partial(tyro.cli, prog=_program(), description=about, registry=_REGISTRY)
+    parsed = parse(flags, default=flags(**values), args=_forgiving(args, _flags(default)))
     return type(default)(**{name: getattr(parsed, name) for name in values})
 
 
-def _flags(settings: Any, prefix: str = "--") -> dict[str, Any]:
-    """Each flag of a dataclass, with its present value."""
-    found: dict[str, Any] = {}
+def _program() -> str:
+    return "train.py" if sys.argv[0].endswith("train.py") else "jaxrl-gpu train"
+
+
+def _flags(settings: Any, prefix: str = "--") -> dict[str, str]:
+    """Each flag of a dataclass, with the type of its value and its annotation."""
+    found: dict[str, str] = {}
     for field in dataclasses.fields(settings):
         flag, value = prefix + field.name.replace("_", "-"), getattr(settings, field.name)
-        nested = (
-            dataclasses.is_dataclass(value) and not isinstance(value, type) and field.name != "env"
-        )
-        found |= _flags(value, f"{flag}.") if nested else {flag: value}
+        if dataclasses.is_dataclass(value) and not isinstance(value, type) and field.name != "env":
+            found |= _flags(value, f"{flag}.")
+        else:
+            found[flag] = f"{type(value).__name__} {field.type}"
     return found
 
 
@@ -153,9 +163,9 @@ def _negated(flag: str) -> str:
     return f"--{group}{dot}no-{name}"
 
 
-def _forgiving(args: Sequence[str], known: dict[str, Any]) -> list[str]:
+def _forgiving(args: Sequence[str], known: dict[str, str]) -> list[str]:
     """Also accepts `--fuse false` and `64,64`, and names the nearest flag to an unknown one."""
-    switches = [flag for flag, value in known.items() if isinstance(value, bool)]
+    switches = [flag for flag, kind in known.items() if kind.startswith("bool ")]
     words: list[str] = []
     flag = ""
     for arg in args:
@@ -166,8 +176,8 @@ def _forgiving(args: Sequence[str], known: dict[str, Any]) -> list[str]:
             words.append(flag)
         elif flag in switches and words[-1] == flag and literal(arg) in (True, False):
             words[-1] = flag if literal(arg) else _negated(flag)
-        elif isinstance(known.get(flag), tuple):
-            words += re.findall(r"[^\s,()\[\]]+", arg)
+        elif "tuple" in known.get(flag, "") and arg != "none":
+            words += _items(arg)
         else:
             words.append("None" if arg == "none" else arg)
     return words

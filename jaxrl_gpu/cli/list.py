@@ -1,30 +1,25 @@
 """`jaxrl-gpu list`."""
 
-from __future__ import annotations
-
 import ast
 import shutil
 import textwrap
 
-from jaxrl_gpu.cli import flags
 from jaxrl_gpu.errors import UsageError, choose
 
 _MOST = 70
 
 
-def main(args: list[str]) -> None:
-    flags.call(show, args, "list")
-
-
-def show(source: str | None = None, /) -> None:
+def main(source: str | None = None, /) -> None:
     """Show the environments and the bundled configs.
 
     Args:
         source: Only the configs, or all the names of one source such as brax.
     """
+    from jaxrl_gpu import devices
     from jaxrl_gpu.envs import registry
-    from jaxrl_gpu.run.project import bundled_configs
+    from jaxrl_gpu.project import bundled_configs
 
+    devices.start()  # some sources compute as they are imported
     known = [*registry.SOURCES, "configs"]
     for name in known if source is None else [choose("source", source.strip("/"), known)]:
         if name == "configs":

@@ -1,7 +1,5 @@
 """Files that commands write."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,9 +11,7 @@ from jaxrl_gpu.files import absolute, replacing, why_unwritable
 def checked(name: str | Path, suffixes: Sequence[str]) -> Path:
     path = absolute(name)
     if path.suffix.lower() not in suffixes or path.is_dir():
-        raise UsageError(
-            f"The output must be a file that ends in {' or '.join(suffixes)}, not {name}."
-        )
+        raise UsageError(f"The output must end in {' or '.join(suffixes)}, and be a file: {name}")
     if cause := why_unwritable(path.parent):
         raise UsageError(f"{path} cannot be written: {cause}.")
     return path
@@ -24,10 +20,7 @@ def checked(name: str | Path, suffixes: Sequence[str]) -> Path:
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """`replacing`, which also makes the folder and tells the user how it went."""
-    try:
+    with replacing(path) as partial:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            yield partial
-    except OSError as error:
-        raise UsageError(f"{path} cannot be written: {error.strerror or error}.") from error
+        yield partial
     print(f"Wrote {path}")

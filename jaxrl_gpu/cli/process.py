@@ -1,7 +1,6 @@
 """What a command may do to its own process, and a library may not."""
 
-from __future__ import annotations
-
+import atexit
 import contextlib
 import gc
 import logging
@@ -11,34 +10,19 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-_IMPORTED = time.monotonic()
+from jaxrl_gpu import imports
+
+STARTED = time.monotonic()
+"""When the command began: before it imports anything slow."""
 
 
 class Terminated(KeyboardInterrupt):
     """SIGTERM, which ends a command as Ctrl-C does."""
 
 
-def started() -> float:
-    """The reading of `time.monotonic` when the process started, as nearly as the system tells."""
-    try:
-        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    except (OSError, ValueError, AttributeError):
-        return _IMPORTED
-    start = time.monotonic() - age
-    # A container may show the host's clock, and a shell's `exec` keeps the shell's start.
-    return start if 0 <= _IMPORTED - start < 5 else _IMPORTED
-
-
-def _terminate(number: int, frame: Any) -> None:
+def _terminate(number: int, frame: object) -> None:
     raise Terminated
-
-
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -50,26 +34,33 @@ def as_command() -> Iterator[None]:
     # Importing and tracing make millions of objects that stay, so collecting often is wasted.
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000, 20, 20)
+    atexit.register(gc.freeze)
+    imports.in_command = True
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = lambda text, *_, **__: print("Warning:", text, file=sys.stderr)
             yield
     finally:
+        imports.in_command = False
+        gc.freeze()  # with the next line, it counts those objects as old without visiting them
+        gc.unfreeze()
         gc.set_threshold(*thresholds)
         signal.signal(signal.SIGTERM, before)
 
 
 def cache_compilations() -> None:
-    """Turns on JAX's persistent cache, unless the user has set it up."""
+    """Puts JAX's and the GPU driver's caches beside ours, unless the user has set them up."""
     import jax
 
     from jaxrl_gpu.kernels.cache import cache_dir
-    from jaxrl_gpu.kernels.native import host
+    from jaxrl_gpu.kernels.cpu.native import processor
 
+    # NVIDIA's driver keeps the kernels that it has assembled, and reads this as it starts.
+    os.environ.setdefault("CUDA_CACHE_PATH", str(cache_dir() / "cuda"))
     if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return
     # A home directory may be shared by machines with different CPUs.
-    folder = cache_dir() / f"xla-{host().cpu}"
+    folder = cache_dir() / f"xla-{processor().cpu}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

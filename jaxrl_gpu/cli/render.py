@@ -1,19 +1,13 @@
 """`jaxrl-gpu render`."""
 
-from __future__ import annotations
-
 import importlib.util
 
-from jaxrl_gpu.cli import flags, process
+from jaxrl_gpu.cli import process
 from jaxrl_gpu.cli.output import checked, writing
 from jaxrl_gpu.errors import whole, within
 
 
-def main(args: list[str]) -> None:
-    flags.call(render_run, args, "render")
-
-
-def render_run(
+def main(
     run_dir: str,
     /,
     output: str | None = None,
@@ -34,8 +28,8 @@ def render_run(
         seed: Decides the start.
         trust: Import the run's own agent or environment, which runs their code.
     """
-    from jaxrl_gpu.run import saved
-    from jaxrl_gpu.video import Film
+    from jaxrl_gpu.report.video import Film
+    from jaxrl_gpu.storage import saved
 
     process.cache_compilations()
     if seconds is not None:
@@ -44,9 +38,8 @@ def render_run(
     name = "policy.mp4" if importlib.util.find_spec("imageio_ffmpeg") else "policy.gif"
     path = checked(output or saved.locate(run_dir)[0].path / name, (".mp4", ".gif"))
     gif = path.suffix.lower() == ".gif"
-    film = Film(
-        policy, saved.load_task(run_dir, trust), seconds, 25 if gif else 34, whole("seed", seed, 0)
-    )
+    task = saved.load_task(run_dir, trust)
+    film = Film(policy, task, seconds, fps=25 if gif else 34, seed=whole("seed", seed, 0))
     with writing(path) as partial:
         if gif:
             partial.write_bytes(film.animation("GIF"))

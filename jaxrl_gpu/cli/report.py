@@ -1,21 +1,13 @@
 """`jaxrl-gpu report`."""
 
-from __future__ import annotations
-
-import functools
 from pathlib import Path
-from typing import Any
 
-from jaxrl_gpu.cli import flags, process
+from jaxrl_gpu.cli import process
 from jaxrl_gpu.cli.output import checked, writing
 from jaxrl_gpu.errors import UsageError
 
 
-def main(args: list[str]) -> None:
-    flags.call(write_report, args, "report")
-
-
-def write_report(
+def main(
     run_dirs: list[str], /, output: str | None = None, video: bool = True, trust: bool = False
 ) -> None:
     """Write a report on one run, or compare several. They may still be going on.
@@ -27,7 +19,7 @@ def write_report(
         trust: For the video, import the runs' own agents or environments, which runs their code.
     """
     from jaxrl_gpu import report
-    from jaxrl_gpu.run import saved
+    from jaxrl_gpu.storage import saved
 
     if not run_dirs:
         raise UsageError("Name one or more run directories.")
@@ -37,13 +29,6 @@ def write_report(
     folder = directories[0].path if len(directories) == 1 else Path.cwd()
     path = checked(output or folder / "report.html", (".html", ".htm"))
     process.cache_compilations()
-
-    def load(run_dir: Path) -> tuple[Any, Any]:
-        return saved.load_policy(run_dir, trust=trust), saved.load_task(run_dir, trust)
-
-    runs = [
-        report.read_run(d.path, functools.partial(load, d.path) if video else None)
-        for d in directories
-    ]
+    runs = [report.read_run(d.path, video, trust) for d in directories]
     with writing(path) as partial:
         partial.write_text(report.page(runs), encoding="utf-8")

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import secrets
 import shlex
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from jaxrl_gpu.cli import flags, hosts, process
+from jaxrl_gpu.cli import flags, process
+from jaxrl_gpu.cli.cluster import Cluster, joined
 from jaxrl_gpu.cli.display import Display, ranking_lines, score
 from jaxrl_gpu.errors import UsageError, choose
+from jaxrl_gpu.training.monitor import Monitor
 
 if TYPE_CHECKING:
-    from jaxrl_gpu.run.config import Config
+    from jaxrl_gpu.config import Config
 
 _HELP = """Train an agent. Start from one of these, and override any setting below:
 
@@ -30,90 +33,109 @@ _HELP = """Train an agent. Start from one of these, and override any setting bel
 With --config, the defaults shown are that config's."""
 
 
+@dataclasses.dataclass(frozen=True)
+class _Start:
+    """The flags that say what the others override."""
+
+    config: str | None = None
+    resume: str | None = None
+    agent: str | None = None
+
+
 def main(args: list[str]) -> None:
-    started, args = process.started(), flags.split(args)
-    cluster = hosts.take_flags(args)
+    cluster, args = flags.take(Cluster, flags.split(args))
     config, config_file, resume = _parse(args)
 
-    from jaxrl_gpu import devices
-    from jaxrl_gpu.run.launch import launch
+    from jaxrl_gpu import api, devices
+    from jaxrl_gpu.training.launch import launch
 
     process.cache_compilations()
-    with hosts.joined(cluster, config.num_devices):
-        if cluster is not None:
+    with joined(cluster, config.num_devices):
+        if cluster:
             config = config.replace(run_dir=devices.from_leader(str(config.run_dir)))
-        if cluster is not None and not devices.is_leader():
-            launch(config, started, resume, config_file=config_file)
+        if cluster and not devices.is_leader():
+            api.run(launch(config, resume, Monitor(), config_file), process.STARTED, Monitor())
             return
+        display = Display(process.STARTED)
         try:
-            with Display(started) as display:
-                result = launch(config, started, resume, None, display, config_file)
+            with display.showing():
+                launched = launch(config, resume, display, config_file)
+                result = api.run(launched, process.STARTED, display)
         except KeyboardInterrupt:
-            if os.path.exists(Path(str(config.run_dir)).expanduser() / "config.json"):
-                script = sys.argv[0].endswith("train.py")
-                command = ["python", sys.argv[0]] if script else ["jaxrl-gpu", "train"]
-                command += ["--resume", display.run_dir or str(config.run_dir)]
-                command += ["--distributed"] * (cluster == {})
-                again = " (on every host, with its cluster flags)" if cluster else ""
-                print(f"Stopped. Continue{again} with: {shlex.join(command)}", flush=True)
+            _say_how_to_resume(display.run_dir or str(config.run_dir), cluster)
             raise
-    returns = [row["eval/return"] for row in result.history if "eval/return" in row]
-    ending = f" Evaluation return: {score(returns[-1])}." if returns else ""
+    last = result.history[-1] if result.history else {}
+    ending = f" Evaluation return: {score(last['eval/return'])}." if "eval/return" in last else ""
     if len(result.members) > 1:
         ending = ""
         print(*ranking_lines(result.ranking), sep="\n")
     print(f"Finished {result.steps:,} steps.{ending} The run is in {result.run_dir}")
 
 
+def _say_how_to_resume(run_dir: str, cluster: Cluster) -> None:
+    from jaxrl_gpu.storage.directory import RunDirectory
+
+    if not RunDirectory(run_dir).holds_run():
+        return
+    script = sys.argv[0].endswith("train.py")
+    command = ["python", sys.argv[0]] if script else ["jaxrl-gpu", "train"]
+    command += ["--resume", run_dir]
+    if cluster and not cluster.coordinator:
+        command.append("--distributed")
+    again = " (on every machine, with its cluster flags)" if cluster.coordinator else ""
+    print(f"Stopped. Continue{again} with: {shlex.join(command)}", flush=True)
+
+
 def _parse(args: list[str]) -> tuple[Config, Path | None, bool]:
     """The run's config, the file that it came from, and whether to resume."""
-    from jaxrl_gpu import agents
-    from jaxrl_gpu.loop import check_settings, field_types
-    from jaxrl_gpu.run import project, settings
-    from jaxrl_gpu.run.config import Config
-    from jaxrl_gpu.run.directory import RunDirectory
-
-    name, resume, agent = (flags.take(args, flag) for flag in ("--config", "--resume", "--agent"))
-    prefix = "--env-options."
-    options = {
-        flag.removeprefix(prefix).replace("-", "_"): flags.literal(flags.take(args, flag) or "")
-        for flag in dict.fromkeys(arg for arg in args if arg.startswith(prefix))
-    }
-    sweep = flags.take_sweep(args)
-    config_file = None if name is None else project.find_config(name)
-    if config_file is not None:
-        base = project.load_config(config_file)
-    elif resume is not None:
-        base = settings.config_of(RunDirectory(resume).read_settings(), trust=True)
-    else:
-        base = Config(env="")
-    if agent is not None:
-        base = base.replace(agent=getattr(agents, choose("agent", agent, ["PPO", "SAC"]))())
-    check_settings(base.agent)
-
-    paths = {name: getattr(base, name) for name in ("run_dir", "init_from")}
-    base = base.replace(**{name: path and os.fspath(path) for name, path in paths.items()})
-    types: dict[str, Any] = dict.fromkeys(paths, str | None)
-    shown = flags.for_flags(base.agent, field_types(type(base.agent)))
-    types |= {"agent": type(shown), "env_options": None, "sweep": None, "num_envs": int | None}
-    named = isinstance(base.env, str) or "--env" in args
-    default = base.replace(env="") if named and not isinstance(base.env, str) else base
-    config = flags.override(
-        default.replace(agent=shown), args, _HELP, env=str if named else None, **types
-    )
-    config = config.replace(agent=base.agent.replace(**vars(config.agent)))
+    start, args = flags.take(_Start, args)
+    options, sweep = flags.take_options(args), flags.take_sweep(args)
+    base, config_file = _base(start)
+    config = _overridden(base, args)
     if config.env == "":
-        raise UsageError(
-            "Say what to train: --config configs/ant_ppo.py, --env NAME or --resume DIR."
-        )
+        raise UsageError("Say what to train: --config FILE, --env NAME or --resume DIR.")
     if str(config.env).lower().partition("/")[0] == str(base.env).lower().partition("/")[0]:
-        options = base.env_options | options
-    config = config.replace(env_options=options, sweep=sweep or config.sweep)
-    if resume is not None and "--run-dir" in args:
+        options = base.env_options | options  # those of another source would mean nothing
+    if start.resume is not None and "--run-dir" in args:
         raise UsageError("--resume continues a run in place, so it takes no --run-dir.")
     label = config_file.stem if config_file else str(config.env).replace("/", "-")
-    run_dir = resume or config.run_dir or _new_run_dir(label)
-    return config.replace(run_dir=run_dir), config_file, resume is not None
+    run_dir = start.resume or config.run_dir or _new_run_dir(label)
+    config = config.replace(env_options=options, sweep=sweep or config.sweep, run_dir=run_dir)
+    return config, config_file, start.resume is not None
+
+
+def _base(start: _Start) -> tuple[Config, Path | None]:
+    from jaxrl_gpu import Config, agents, project
+    from jaxrl_gpu.storage.directory import RunDirectory
+
+    config_file = None if start.config is None else project.find_config(start.config)
+    if config_file is not None:
+        base = project.load_config(config_file)
+    elif start.resume is not None:
+        base = RunDirectory(start.resume).read_settings().to_config(trust=True)
+    else:
+        base = Config(env="")
+    if start.agent is not None:
+        base = base.replace(agent=getattr(agents, choose("agent", start.agent, ["PPO", "SAC"]))())
+    return base, config_file
+
+
+def _overridden(base: Config, args: list[str]) -> Config:
+    """tyro is shown only what a flag can spell: paths as text, and no objects."""
+    from jaxrl_gpu.agents.base import field_types
+    from jaxrl_gpu.loop import check_settings
+
+    check_settings(base.agent)
+    agent = flags.for_flags(base.agent, field_types(type(base.agent)))
+    paths = {name: getattr(base, name) for name in ("run_dir", "init_from")}
+    shown = base.replace(agent=agent, **{k: path and os.fspath(path) for k, path in paths.items()})
+    types: dict[str, object] = dict.fromkeys(paths, str | None)
+    types |= {"agent": type(agent), "num_envs": int | None, "env_options": None, "sweep": None}
+    if "--env" in args:
+        shown = shown.replace(env="")
+    types["env"] = str if isinstance(shown.env, str) else None
+    config = flags.override(shown, args, _HELP, **types)
+    return config.replace(agent=base.agent.replace(**vars(config.agent)))
 
 
 def _new_run_dir(label: str) -> str:

@@ -1,17 +1,18 @@
 """What an environment is."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Space
+from jaxrl_gpu.trees import Key, Obs
+
+State = TypeVar("State")
 
 
 class Outcome(NamedTuple):
@@ -24,18 +25,18 @@ class Outcome(NamedTuple):
         metrics: Scalars whose sums over each episode are logged.
     """
 
-    obs: Any
-    reward: Any
-    terminated: Any = False
-    truncated: Any = False
-    metrics: Mapping[str, Any] | None = None
+    obs: Obs
+    reward: ArrayLike
+    terminated: ArrayLike = False
+    truncated: ArrayLike = False
+    metrics: Mapping[str, ArrayLike] | None = None
 
 
-class Env(abc.ABC):
+class Env(abc.ABC, Generic[State]):
     """One instance of a task as two pure functions: no batching, time limit or auto-reset.
 
     Attributes:
-        action_space: A `Box` or a `Discrete`.
+        action_space: A `Box`, `Discrete`, `MultiDiscrete`, `MultiBinary`, `Dict` or `Tuple`.
         episode_length: The default time limit in steps, or None for none.
         dt: The seconds that a step stands for, which sets the speed of videos.
     """
@@ -45,28 +46,28 @@ class Env(abc.ABC):
     dt: float = 0.05
 
     @abc.abstractmethod
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+    def reset(self, key: Key) -> tuple[State, Obs]:
         """Returns `(state, obs)`. The state is any pytree of arrays."""
 
     @abc.abstractmethod
-    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Outcome]:
+    def step(self, key: Key, state: State, action: Any) -> tuple[State, Outcome]:
         """Returns `(state, outcome)` for an action in the environment's own units."""
 
     def render(self, pose: Any) -> np.ndarray:
         """Optional: draws a `pose`, given in NumPy, as a `uint8[height, width, 3]` image."""
         raise NotImplementedError
 
-    def pose(self, state: Any) -> Any:
+    def pose(self, state: State) -> Any:
         """What `render` needs of the state. All of it by default; less makes training faster."""
         return state
 
 
-def can_render(env: Any) -> bool:
+def can_render(env: Env) -> bool:
     return getattr(type(env), "render", Env.render) is not Env.render and env.render is not None
 
 
 @dataclass(frozen=True, eq=False)
-class Task(Env):
+class Task(Env[State]):
     """What `make` returns: an environment, with the settings that `Vectorize` applies to it."""
 
     env: Env
@@ -75,23 +76,26 @@ class Task(Env):
     action_repeat: int = 1
     fuse: bool = True
     checked: bool = field(default=False, repr=False)
-    """The test suite compares this environment's kernel with XLA, so a run need not."""
-    source: Any = field(default=None, repr=False)
-    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The test suite compares this environment's kernel with XLA, so a run on a CPU need not."""
+    source: object = field(default=None, repr=False)
+    options: Mapping[str, object] = field(default_factory=dict, repr=False)
     """`make(source, **options)` builds the environment again."""
+    action_space: Space = field(default=None, repr=False)  # type: ignore[assignment]
     cache: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "action_space", self.env.action_space)
+        object.__setattr__(self, "action_space", self.action_space or self.env.action_space)
+        if held_for := getattr(self.env, "held_for", None):  # it counts steps as its library does
+            object.__setattr__(self, "env", held_for(self.action_repeat))
         object.__setattr__(self, "dt", float(getattr(self.env, "dt", Env.dt)))
 
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+    def reset(self, key: Key) -> tuple[State, Obs]:
         return self.env.reset(key)
 
-    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Outcome]:
+    def step(self, key: Key, state: State, action: Any) -> tuple[State, Outcome]:
         return self.env.step(key, state, action)
 
-    def pose(self, state: Any) -> Any:
+    def pose(self, state: State) -> Any:
         if not can_render(self.env):
             return None
         return self.env.pose(state) if hasattr(self.env, "pose") else state

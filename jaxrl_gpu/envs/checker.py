@@ -1,26 +1,27 @@
-"""`check_env`: finds the usual mistakes in a new environment."""
-
-from __future__ import annotations
+"""Checks of a new environment: for the usual mistakes, and of its kernel against XLA."""
 
 import dataclasses
 import warnings
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_gpu.envs.agreement import check_fused
-from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.episodes import DIVERGED
+from jaxrl_gpu.envs.base import Outcome, Task
+from jaxrl_gpu.envs.episodes import DIVERGED, Episodes
 from jaxrl_gpu.envs.registry import make_pure
-from jaxrl_gpu.envs.trace import Traced, key_shape
+from jaxrl_gpu.envs.trace import State, Traced, key_shape
 from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.kernels import FuseWarning
+from jaxrl_gpu.kernels.graph.nodes import Unsupported
+from jaxrl_gpu.kernels.lapack import without_hangs
+from jaxrl_gpu.kernels.platforms import BACK_ENDS, default_device, default_platform
+from jaxrl_gpu.kernels.trial import TOLERANCE, Agreement
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import where
+from jaxrl_gpu.trees import Key, Obs, Tree, where
 
 
-def check_env(env: Any, *, num_envs: int = 16, steps: int = 200, seed: int = 0) -> None:
+def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 0) -> None:
     """Plays random actions, and says what would go wrong in training.
 
     Raises:
@@ -40,9 +41,9 @@ def check_env(env: Any, *, num_envs: int = 16, steps: int = 200, seed: int = 0) 
     def warn(text: str, category: type[Warning] = UserWarning) -> None:
         warnings.warn(f"{task.name} {text}", category, stacklevel=3)
 
-    if isinstance(task.action_space, Box) and not task.action_space.bounded:
+    if any(isinstance(p, Box) and not p.bounded for p in jax.tree.leaves(task.action_space.parts)):
         warn(
-            f"has unbounded actions, {task.action_space}. SAC needs finite bounds, and PPO does better."
+            f"has unbounded actions, {task.action_space}. SAC needs bounds, and PPO gains by them."
         )
     if task.episode_length is None and not (outcomes.terminated | outcomes.truncated).any():
         warn(f"has no episode_length, and no episode ended in {steps} steps. Set one.")
@@ -51,42 +52,60 @@ def check_env(env: Any, *, num_envs: int = 16, steps: int = 200, seed: int = 0) 
             "gives other results when it is traced again. Python runs only once, so draw random "
             "numbers from the key, and keep all that changes in the state."
         )
+    if default_platform() not in BACK_ENDS:  # where nothing is fused, nothing can be mended
+        return
     try:
-        with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            agreement = check_fused(dataclasses.replace(task, fuse=True), seed=seed)
+        agreement = check_fused(dataclasses.replace(task, fuse=True), seed=seed)
     except UsageError as error:
         warn(str(error).removeprefix(f"{task.name} ") + " It will run through XLA.", FuseWarning)
     else:
         if not agreement:
-            warn(
-                f"will run through XLA: its kernel differs by {agreement.median:.1e}.", FuseWarning
-            )
+            warn(f"may run through XLA: its kernel {agreement}.", FuseWarning)
 
 
-def _rollouts(task: Task, shape: tuple[int, int]) -> Any:
+def check_fused(
+    env: object, *, num_envs: int = 32, steps: int = 20, tolerance: float = TOLERANCE, seed: int = 0
+) -> Agreement:
+    """Compares the default device's kernel with XLA along a rollout of random actions.
+
+    Raises:
+        UsageError: The environment has no kernel there. The message says why.
+    """
+    num_envs, steps = whole("num_envs", num_envs), whole("steps", steps)
+    episodes = Episodes(make_pure(env))
+    try:
+        return episodes.choice.compare(
+            default_device(), num_envs, tolerance, lambda trial: episodes.play(trial, steps, seed)
+        )
+    except Unsupported as error:
+        raise UsageError(f"{episodes.task.name} cannot be fused because {error}.") from None
+
+
+def _rollouts(task: Task, shape: tuple[int, int]) -> jax.stages.Lowered:
     """A lowered program from a key to first observations and `[time, env]` outcomes, unguarded."""
     traced = Traced(task)
 
-    def episodes(key: jax.Array) -> Any:
+    def episodes(key: Key) -> tuple[Obs, Outcome]:
         start, obs = traced.reset(key)
 
-        def step(state: Any, keys: jax.Array) -> Any:
+        def step(state: State, keys: Key) -> tuple[State, Outcome]:
             state, outcome = traced.step(keys[0], state, task.action_space.sample(keys[1]))
-            return where(outcome.terminated | outcome.truncated, start, state), outcome
+            done = jnp.logical_or(outcome.terminated, outcome.truncated)
+            return where(done, start, state), outcome
 
         keys = jax.random.split(jax.random.fold_in(key, 2**20), (shape[0], 2))
         return obs, jax.lax.scan(step, start, keys)[1]
 
-    batch = jax.vmap(episodes, out_axes=(0, 1))
+    batch = without_hangs(default_platform(), jax.vmap(episodes, out_axes=(0, 1)))
     return jax.jit(lambda key: batch(jax.random.split(key, shape[1]))).lower(key_shape())
 
 
-def _require_finite(subject: str, tree: Any) -> None:
+def _require_finite(subject: str, tree: Tree) -> None:
     found = []
-    for path, leaf in jax.tree.leaves_with_path(tree):
+    for keys, leaf in jax.tree.leaves_with_path(tree):
         if len(places := np.argwhere(~(np.abs(leaf.astype(float)) < DIVERGED))):
             time, _, *index = place = places[0].tolist()
-            name = jax.tree_util.keystr(path) + (str(index) if index else "")
+            name = jax.tree_util.keystr(keys) + (str(index) if index else "")
             found.append((time, f"{name} of {leaf[tuple(place)]}"))
     if found:
         time, what = min(found)

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import functools
-import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl_gpu.envs.base import Outcome, Task
 from jaxrl_gpu.envs.trace import State, Traced, key_shape
+from jaxrl_gpu.kernels.back_end import Arrays
+from jaxrl_gpu.kernels.choice import Choice
+from jaxrl_gpu.kernels.platforms import BACK_ENDS
 from jaxrl_gpu.kernels.primitive import Program
-from jaxrl_gpu.trees import where
+from jaxrl_gpu.kernels.trial import Trial
+from jaxrl_gpu.trees import Action, Key, Metrics, Obs, masked, where, zeros_like
 
 DIVERGED = 1e12
 """An observation or reward this large counts as not finite: its square would soon overflow."""
 
+_NOT_BEGUN = -1
+"""The length of the episode before the first."""
 _RESETS_PER_BATCH = 32
 """On XLA, resets run for one in this many environments at a time."""
 
@@ -26,7 +31,7 @@ class Episode(NamedTuple):
 
     reward: jax.Array
     length: jax.Array
-    metrics: dict[str, jax.Array]
+    metrics: Metrics
 
 
 class EnvState(NamedTuple):
@@ -49,8 +54,8 @@ class Transition(NamedTuple):
         diverged: The physics gave a value that is not finite.
     """
 
-    obs: Any
-    next_obs: Any
+    obs: Obs
+    next_obs: Obs
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
@@ -69,14 +74,15 @@ class Transition(NamedTuple):
         return self.done & ~self.diverged & whole
 
 
-def _finite(tree: Any) -> jax.Array:
+class _Resetting(NamedTuple):
+    finished: jax.Array
+    batch: tuple[EnvState, Obs]
+
+
+def _finite(tree: object) -> jax.Array:
     floats = [a for a in jax.tree.leaves(tree) if jnp.issubdtype(a.dtype, jnp.floating)]
     checks = (jnp.all(jnp.abs(a.astype(jnp.float32)) < DIVERGED) for a in floats)
     return functools.reduce(jnp.logical_and, checks, jnp.asarray(True))
-
-
-def _or_zeros(keep: jax.Array, tree: Any) -> Any:
-    return where(keep, tree, jax.tree.map(jnp.zeros_like, tree))
 
 
 class Episodes:
@@ -87,10 +93,17 @@ class Episodes:
         # These are traced once, however many programs they appear in.
         self.start, self.advance = jax.jit(self._start), jax.jit(self._advance)
         key, index = key_shape(), jax.ShapeDtypeStruct((), jnp.uint32)
-        self.reset = Program(self._reset, (key, index), f"The reset of {task.name}")
+        self.choice = choice = Choice(task.name, self.play, doubted=not task.checked)
+        self.reset = Program(
+            self._reset, (key, index), task.name, stateful=True, choice=choice, borrowed=self._begin
+        )
         args = (self.reset.out_shape[0], key, index, self.traced.action)
-        self.step = Program(self._step, args, task.name, batched=self._step_batch, loops=True)
-        self.settled, self.lock = False, threading.Lock()
+        whole = self._step_batch
+        self.step = Program(self._step, args, task.name, whole, loops=True, choice=choice)
+        if not task.fuse:
+            choice.refuse("fuse=False", warn=False)
+        elif self.step.captured:
+            choice.refuse("it closes over traced values, so its kernel cannot be checked")
 
     @classmethod
     def of(cls, task: Task) -> Episodes:
@@ -100,62 +113,94 @@ class Episodes:
             task.cache["episodes"] = episodes
         return episodes
 
-    def _start(self, key: jax.Array) -> tuple[EnvState, Any]:
+    def play(self, trial: Trial, steps: int = 20, seed: int = 0) -> None:
+        """Takes random actions, each with the kernel and with XLA from the kernel's state."""
+        index = jnp.arange(trial.size, dtype=jnp.uint32)
+        reset_key, *keys = jax.random.split(jax.random.key(seed), (2 * steps + 1, 1))
+        if BACK_ENDS[trial.platform].trusted:
+            # The step holds the same reset, and XLA is slow to compile another.
+            envs, _ = trial.run(self.reset, reset_key, index)
+        else:
+            envs, _ = trial.compare(self.reset, reset_key, index, group="starts")
+        for step_key, action_key in zip(keys[::2], keys[1::2], strict=True):
+            action = self.task.action_space.sample(action_key[0], (trial.size,))
+            envs, _ = trial.compare(self.step, envs, step_key, index, action, group="steps")
+        unsound = envs._replace(sound=jnp.zeros(trial.size, bool))
+        trial.compare(self.step, unsound, reset_key, index, action, group="resets")
+
+    def _start(self, key: Key) -> tuple[EnvState, Obs]:
         state, obs = self.traced.reset(key)
         zero, sound = jnp.zeros((), jnp.float32), _finite(obs)
-        metrics = dict.fromkeys(self.traced.outcome.metrics, zero)
+        metrics = dict.fromkeys(self.traced.outcome.metrics or (), zero)
         episode = Episode(zero, jnp.zeros((), jnp.int32), metrics)
-        return EnvState(state, episode, sound), _or_zeros(sound, obs)
+        return EnvState(state, episode, sound), masked(sound, obs)
 
-    def _once(self, key: jax.Array, env: EnvState, action: jax.Array) -> tuple[EnvState, Outcome]:
+    def _once(self, key: Key, env: EnvState, action: Action) -> tuple[EnvState, Outcome]:
         state, outcome = self.traced.step(key, env.state, action)
         sums = jax.tree.map(
-            lambda total, value: total + _or_zeros(_finite(value), value),
+            lambda total, value: total + masked(_finite(value), value),
             env.episode,
             Episode(outcome.reward, jnp.ones((), jnp.int32), outcome.metrics),  # type: ignore[arg-type]
         )
         sound = env.sound & _finite((outcome.obs, outcome.reward))
-        truncated = outcome.truncated | ~sound
+        truncated = ~sound | outcome.truncated
         if self.task.episode_length is not None:
             truncated |= sums.length >= min(self.task.episode_length, 2**31 - 1)
         return EnvState(state, sums, sound), outcome._replace(truncated=truncated, metrics=None)
 
-    def _repeat(self, key: jax.Array, env: EnvState, action: jax.Array) -> tuple[EnvState, Outcome]:
+    def _repeat(self, key: Key, env: EnvState, action: Action) -> tuple[EnvState, Outcome]:
         def again(k: jax.Array, before: tuple[EnvState, Outcome]) -> tuple[EnvState, Outcome]:
             env, so_far = before
             env, outcome = self._once(jax.random.fold_in(key, k), env, action)
             after = env, outcome._replace(reward=so_far.reward + outcome.reward)
-            return where(so_far.terminated | so_far.truncated, before, after)
+            return where(jnp.logical_or(so_far.terminated, so_far.truncated), before, after)
 
-        nothing = jax.tree.map(jnp.zeros_like, self.traced.outcome._replace(metrics=None))
+        nothing = zeros_like(self.traced.outcome._replace(metrics=None))
         return jax.lax.fori_loop(0, self.task.action_repeat, again, (env, nothing))
 
-    def _advance(
-        self, key: jax.Array, env: EnvState, action: jax.Array
-    ) -> tuple[EnvState, Transition]:
-        env, outcome = (self._repeat if self.task.action_repeat > 1 else self._once)(
-            key, env, action
+    def _advance(self, key: Key, env: EnvState, action: Action) -> tuple[EnvState, Transition]:
+        step = self._repeat if self.task.action_repeat > 1 else self._once
+        env, outcome = step(key, env, action)
+        obs, terminated = masked(env.sound, outcome.obs), env.sound & outcome.terminated
+        return env, Transition(
+            obs=obs,
+            next_obs=obs,
+            reward=jnp.where(env.sound, outcome.reward, 0),
+            terminated=terminated,
+            truncated=~terminated & outcome.truncated,
+            valid=env.sound,
+            episode=env.episode,
+            diverged=~env.sound,
         )
-        obs, reward, terminated = _or_zeros(env.sound, outcome[:3])
-        truncated = outcome.truncated & ~terminated
-        flags = terminated, truncated, env.sound
-        return env, Transition(obs, obs, reward, *flags, env.episode, ~env.sound)
 
-    def _reset(self, key: jax.Array, index: jax.Array) -> tuple[EnvState, Any]:
+    def _reset(self, key: Key, index: jax.Array) -> tuple[EnvState, Obs]:
         return self.start(jax.random.fold_in(key, index))
 
+    def _begin(self, platform: str, size: int, key_and_index: Arrays) -> list[jax.Array]:
+        """`_reset` as a step from before the first episode, since that kernel holds a reset."""
+        env, action = zeros_like((self.reset.out_shape[0], self.traced.action))
+        env = env._replace(episode=env.episode._replace(length=jnp.int32(_NOT_BEGUN)))
+        env, action = jax.tree.map(lambda a: a[None], (env, action))  # all instances share them
+        results = self.step.on_kernel(platform, size, jax.tree.leaves((env, key_and_index, action)))
+        envs, transition = self.step.unflatten(results)
+        return jax.tree.leaves((envs, transition.obs))
+
     def _step(
-        self, env: EnvState, key: jax.Array, index: jax.Array, action: jax.Array
+        self, env: EnvState, key: Key, index: jax.Array, action: Action
     ) -> tuple[EnvState, Transition]:
         step_key, reset_key = _keys(key, index)
-        env, transition = self.advance(step_key, env, action)
-        # A kernel skips this branch unless one of the environments in its vector needs it.
+        begun = env.sound | (env.episode.length != _NOT_BEGUN)
+        reset_key = where(begun, reset_key, jax.random.fold_in(key, index))
+        blank = jax.eval_shape(self.advance, step_key, env, action)
+        # A kernel skips a branch unless an environment in its vector or warp needs it.
+        operands = step_key, env, action
+        env, transition = jax.lax.cond(begun, self.advance, lambda *_: zeros_like(blank), *operands)
         going_on = env, transition.obs
-        env, obs = jax.lax.cond(transition.done, self.start, lambda _: going_on, reset_key)
+        env, obs = jax.lax.cond(transition.done | ~begun, self.start, lambda _: going_on, reset_key)
         return env, transition._replace(obs=obs)
 
     def _step_batch(
-        self, envs: EnvState, key: jax.Array, index: jax.Array, action: jax.Array
+        self, envs: EnvState, key: Key, index: jax.Array, action: Action
     ) -> tuple[EnvState, Transition]:
         """`_step` of a flat batch for XLA, where `vmap` would make every environment pay a reset."""
         step_keys, reset_keys = jax.vmap(_keys)(key, index)
@@ -164,18 +209,26 @@ class Episodes:
         rank = jnp.cumsum(transition.done)  # of each finished environment among them, from 1
         some = jnp.arange(1, -(-size // _RESETS_PER_BATCH) + 1)
 
-        def reset_some(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-            finished, batch = carry
-            rows = jnp.searchsorted(rank, finished + some, method="compare_all")
-            fresh = jax.vmap(self.start)(reset_keys[jnp.minimum(rows, size - 1)])
-            batch = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), batch, fresh)
-            return finished + len(some), batch
+        def put(rows: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+            # A deterministic GPU orders the writes, which is slow, unless the rows must differ.
+            return old.at[rows].set(new, mode="drop", unique_indices=True)
 
-        start = jnp.zeros_like(rank[0]), (envs, transition.obs)
-        _, (envs, obs) = jax.lax.while_loop(lambda carry: carry[0] < rank[-1], reset_some, start)
+        def some_left(so_far: _Resetting) -> jax.Array:
+            return so_far.finished < rank[-1]
+
+        def reset_some(so_far: _Resetting) -> _Resetting:
+            finished, batch = so_far
+            rows = jnp.searchsorted(rank, finished + some, method="scan_unrolled")
+            fresh = jax.vmap(self.start)(reset_keys[jnp.minimum(rows, size - 1)])
+            rows = jnp.where(rows < size, rows, size + some)  # past the last that ended
+            batch = jax.tree.map(functools.partial(put, rows), batch, fresh)
+            return _Resetting(finished + len(some), batch)
+
+        start = _Resetting(jnp.zeros_like(rank[0]), (envs, transition.obs))
+        envs, obs = jax.lax.while_loop(some_left, reset_some, start).batch
         return envs, transition._replace(obs=obs)
 
 
-def _keys(key: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _keys(key: Key, index: jax.Array) -> tuple[jax.Array, jax.Array]:
     step_key, reset_key = jax.random.split(jax.random.fold_in(key, index))
     return step_key, reset_key

@@ -1,16 +1,23 @@
 """What adapters share: quiet imports, and constructors called with checked options."""
 
-from __future__ import annotations
-
 import contextlib
-import importlib
 import inspect
 import io
+import numbers
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
+
+from jaxrl_gpu import imports
 from jaxrl_gpu.errors import UsageError, choose
+from jaxrl_gpu.trees import T
+
+_MOST_WRAPPERS = 20
+Options = dict[str, Any]
+"""For an environment's constructor."""
 
 
 @contextlib.contextmanager
@@ -21,34 +28,87 @@ def quiet() -> Iterator[None]:
         yield
 
 
-def require(module: str, extra: str) -> Any:
-    """Imports an optional dependency, or names the extra that installs it."""
+@contextlib.contextmanager
+def importing_mjx() -> Iterator[None]:
+    """MJX loads Warp for a back end that we do not use, and SciPy for meshes that few models have."""
+    with quiet(), imports.without("warp"), imports.postponing("mujoco.mjx._src.mesh"):
+        yield
+
+
+def unpin_mjx() -> None:
+    """If MJX is in use, lets its arrays follow the program that reads them, as others do.
+
+    Unless it is given a device, it ties them to `jax.devices()[0]`, and Brax and Playground give it
+    none. That device is another process's in a cluster, and the GPU where the CPU is meant.
+    """
+    module: Any = sys.modules.get("mujoco.mjx._src.io")
+    original: Any = getattr(module, "_resolve_impl_and_device", None)
+    if original is None or original.__module__ == __name__:
+        return
+
+    def resolve(impl: Any, device: object = None) -> tuple[object, object]:
+        impl, default = original(impl, device)
+        return impl, device if impl.value == "jax" else default
+
+    module._resolve_impl_and_device = resolve
+
+
+@contextlib.contextmanager
+def needs(extra: str) -> Iterator[None]:
+    """Around the import of an optional dependency. If that fails, names the extra to install."""
     try:
         with quiet():
-            return importlib.import_module(module)
+            yield
     except ImportError as error:
         raise UsageError(
             f"This needs the '{extra}' extra ({error}). Install it: pip install 'jaxrl-gpu[{extra}]'"
         ) from error
 
 
-def spell(
-    constructor: Callable[..., Any], options: Mapping[str, Any], label: str
-) -> dict[str, Any]:
-    """`options` as `constructor` spells them. One that takes any keyword gets the rest as given."""
-    parameters = inspect.signature(constructor).parameters.values()
+def respell(constructor: Callable[..., object], options: Options) -> Options:
+    """`options` as `constructor` spells them. Those that it does not name stay as they are."""
     spelled = {}
     for name, value in options.items():
-        try:
-            spelled[_option(constructor, name, label)] = value
-        except UsageError:
-            if not any(p.kind == p.VAR_KEYWORD for p in parameters):
-                raise
-            spelled[name] = value
+        with contextlib.suppress(UsageError):
+            name = _option(constructor, name, "")
+        spelled[name] = value
     return spelled
 
 
-def build(constructor: Callable[..., Any], options: Mapping[str, Any], label: str) -> Any:
+def spell(constructor: Callable[..., object], options: Options, label: str) -> Options:
+    """`respell`, which refuses other names unless `constructor` takes any keyword."""
+    if not any(p.kind == p.VAR_KEYWORD for p in inspect.signature(constructor).parameters.values()):
+        for name in options:
+            _option(constructor, name, label)
+    return respell(constructor, options)
+
+
+def traits_of(env: object) -> Options:
+    """The plain attributes that its constructor names, and those of what it wraps.
+
+    Other attributes may be the state of an episode.
+    """
+    traits: Options = {}
+    for _ in range(_MOST_WRAPPERS):
+        own = getattr(env, "__dict__", {})
+        for name in inspect.signature(type(env).__init__).parameters:
+            value = (
+                getattr(env, name, own.get(f"_{name}")) if {name, f"_{name}"} & own.keys() else ...
+            )
+            if all(
+                isinstance(a, numbers.Real | str) for a in jax.tree.leaves([value], _is_mapping)
+            ):
+                traits.setdefault(name, value)
+        inner = own.get("envs")
+        env = inner[0] if isinstance(inner, list) and inner else own.get("env")
+    return traits
+
+
+def _is_mapping(node: object) -> bool:
+    return isinstance(node, Mapping)
+
+
+def build(constructor: Callable[..., T], options: Options, label: str) -> T:
     """`constructor(**options)`, with a suggestion for an option that it does not take."""
     options = spell(constructor, options, label)
     try:
@@ -64,7 +124,7 @@ def build(constructor: Callable[..., Any], options: Mapping[str, Any], label: st
         raise
 
 
-def _option(constructor: Callable[..., Any], name: str, label: str) -> str:
+def _option(constructor: Callable[..., object], name: str, label: str) -> str:
     parameters = inspect.signature(constructor).parameters.values()
     known = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     if name in known:

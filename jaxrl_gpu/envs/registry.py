@@ -1,45 +1,48 @@
 """`make`: from a name, a class or an object to an environment."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import importlib
 import sys
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from jaxrl_gpu.envs.base import Env, Task
 from jaxrl_gpu.envs.host.base import HostTask
-from jaxrl_gpu.envs.loading import build
+from jaxrl_gpu.envs.loading import Options, build, unpin_mjx
 from jaxrl_gpu.errors import UsageError, choose, whole
-from jaxrl_gpu.spaces import Box, Discrete
+from jaxrl_gpu.spaces import Space
 
 SOURCES = {
-    "classic": ("classic", None),
-    "brax": ("brax", "brax"),
-    "playground": ("playground", "mujoco_playground"),
-    "gymnax": ("gymnax", "gymnax"),
-    "dm_control": ("host.dm_control", "dm_control"),
-    "envpool": ("host.envpool", "envpool"),
+    "classic": ("tasks.classic", None),
+    "brax": ("adapters.brax", "brax"),
+    "playground": ("adapters.playground", "mujoco_playground"),
+    "gymnax": ("adapters.gymnax", "gymnax"),
+    "dm_control": ("host.dm_control", None),
+    "envpool": ("host.envpool", None),
     "gymnasium": ("host.gymnasium", "gymnasium"),
 }
-"""For each prefix of names, its adapter and the package that it adapts.
+"""For each prefix of names, its adapter, and the package whose objects it takes, if any.
 
 An adapter has `names()` and `load(name, options)`. If it takes objects, also `owns` and `adapt`.
 """
 
 
-def adapter(source: str) -> Any:
-    return importlib.import_module(f"jaxrl_gpu.envs.{SOURCES[source][0]}")
+def adapter(source: str) -> ModuleType:
+    name, _ = SOURCES[source]
+    module = importlib.import_module(f"jaxrl_gpu.envs.{name}")
+    unpin_mjx()
+    return module
 
 
 def make(
-    env: Any,
+    env: object,
     *,
     episode_length: int | None = None,
     action_repeat: int | None = None,
     fuse: bool | None = None,
-    **options: Any,
+    **options: object,
 ) -> Any:
     """Builds an environment.
 
@@ -49,7 +52,7 @@ def make(
             convention; or a class or function that returns one of these or a Gymnasium environment.
         episode_length: The time limit, in the environment's own steps. By default, its usual one.
         action_repeat: How many of those steps each action is held for. By default 1.
-        fuse: False runs the step through XLA on a CPU too.
+        fuse: False runs the step through XLA, and not as a kernel.
         **options: For the environment's constructor, such as Brax's `backend`.
     """
     settings: dict[str, Any] = {}
@@ -62,21 +65,20 @@ def make(
             raise UsageError(f"fuse must be True or False, not {fuse!r}.")
         settings["fuse"] = bool(fuse)
 
+    unpin_mjx()
     if isinstance(env, str):
         task = _from_name(env, options)
     elif isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
         task = _from_function(env, options)
     elif options:
-        raise UsageError(
-            f"An environment that is already built takes no options: {sorted(options)}."
-        )
+        raise UsageError(f"An environment that is already built takes no options: {[*options]}.")
     else:
         task = _from_object(env)
     changed = any(getattr(task, name) != value for name, value in settings.items())
     return dataclasses.replace(task, **settings) if changed else task
 
 
-def make_pure(env: Any) -> Task:
+def make_pure(env: object) -> Task:
     """`make`, for callers that need the environment as JAX functions."""
     if isinstance(task := make(env), HostTask):
         raise UsageError(
@@ -86,7 +88,7 @@ def make_pure(env: Any) -> Task:
     return task
 
 
-def _from_name(full: str, options: dict[str, Any]) -> Task | HostTask:
+def _from_name(full: str, options: Options) -> Task | HostTask:
     prefix, slash, name = full.strip().partition("/")
     if not slash:
         known = [f"{source}/{n}" for source in ("classic", "brax") for n in adapter(source).names()]
@@ -96,7 +98,7 @@ def _from_name(full: str, options: dict[str, Any]) -> Task | HostTask:
             raise UsageError(f"{error} Names start with one of: {'/, '.join(SOURCES)}/.") from None
     source = choose("source of environments", prefix, SOURCES)
     module = adapter(source)
-    if ":" not in name:  # Gymnasium imports the module before a colon, which registers the id
+    if source != "gymnasium" or ":" not in name:  # a module before a colon registers the id
         known = [f"{source}/{n}" for n in module.names()]
         name = choose("environment", f"{source}/{name}", known).partition("/")[2]
     full = f"{source}/{name}"
@@ -106,15 +108,13 @@ def _from_name(full: str, options: dict[str, Any]) -> Task | HostTask:
     return dataclasses.replace(task, source=full, options=options)
 
 
-def _from_function(function: Any, options: dict[str, Any]) -> Task | HostTask:
+def _from_function(function: Callable[..., object], options: Options) -> Task | HostTask:
     name = getattr(function, "__name__", type(function).__name__)
     own = {k: v for k, v in options.items() if k != "subprocesses"}
     env = build(function, own, name)
     if "gymnasium" in sys.modules and adapter("gymnasium").is_single(env):
         factory = functools.partial(build, function, own, name)
-        task = adapter("gymnasium").from_factory(
-            name, factory, env, options.get("subprocesses", False)
-        )
+        task = adapter("gymnasium").from_factory(name, factory, env, options.get("subprocesses"))
     elif own != options:
         raise UsageError(f"Only Gymnasium's environments run in subprocesses, and {name} is none.")
     else:
@@ -122,7 +122,7 @@ def _from_function(function: Any, options: dict[str, Any]) -> Task | HostTask:
     return dataclasses.replace(task, source=function, options=options)
 
 
-def _from_object(env: Any) -> Task | HostTask:
+def _from_object(env: object) -> Task | HostTask:
     if isinstance(env, Task | HostTask):
         return env
     name, adapted = type(env).__name__, env
@@ -138,11 +138,10 @@ def _as_task(env: Any, name: str) -> Task | HostTask:
     if isinstance(env, HostTask):
         return dataclasses.replace(env, name=name)
     if not (hasattr(env, "reset") and hasattr(env, "step")):
-        raise UsageError(
-            f"A {name} is not an environment. Pass a name, or an Env with reset and step."
-        )
-    if not isinstance(getattr(env, "action_space", None), Box | Discrete):
-        raise UsageError(f"{name}.action_space must be a jaxrl_gpu.Box or a jaxrl_gpu.Discrete.")
+        raise UsageError(f"A {name} is not an environment. Pass a name or a jaxrl_gpu.Env.")
+    if not isinstance(getattr(env, "action_space", None), Space):
+        kinds = "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
+        raise UsageError(f"{name}.action_space must be a jaxrl_gpu.{kinds}.")
     limit = getattr(env, "episode_length", None)
     limit = None if limit is None else whole("episode_length", limit)
     return Task(env, name, limit, whole("action_repeat", getattr(env, "action_repeat", 1)))

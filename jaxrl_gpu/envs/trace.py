@@ -5,19 +5,21 @@ and reads a few dozen. Only the leaves that a step or a picture reads are carrie
 that can differ between episodes or steps.
 """
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import partial_eval
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_gpu.envs.base import Outcome, Task
 from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.kernels.digest import digest
+from jaxrl_gpu.kernels.switch import kernels_allowed
+from jaxrl_gpu.spaces import shapes_in
+from jaxrl_gpu.trees import Action, Key, Obs, T, Tree, shapes_of
 
 PHYSICS_PRECISION = "highest"
 """Accelerators multiply float32 matrices at lower precision unless told otherwise."""
@@ -25,90 +27,101 @@ PHYSICS_PRECISION = "highest"
 State = dict[str, jax.Array]
 
 
-def key_shape() -> Any:
+def key_shape() -> jax.ShapeDtypeStruct:
     return jax.eval_shape(lambda: jax.random.key(0))
 
 
 class Traced:
-    """An environment's `reset` and `step` over the trimmed state: a dict from path to array."""
+    """An environment's `reset` and `step` over the trimmed state: a dict from name to array."""
 
     def __init__(self, task: Task) -> None:
-        def reset(key: jax.Array) -> tuple[Any, Any]:
-            state, obs = _pair(task.reset(key), f"{task.name}.reset", "(state, obs)")
-            return jax.tree.map(jnp.asarray, state), _as_arrays(obs)
+        promoted: dict[int, DTypeLike] = {}
 
-        def step(key: jax.Array, leaves: list[Any], action: jax.Array) -> tuple[Any, Outcome]:
+        def reset(key: Key) -> tuple[Tree, Obs]:
+            state, obs = _pair(task.reset(key), f"{task.name}.reset", "(state, obs)")
+            leaves, tree = jax.tree.flatten(state)
+            arrays = [jnp.asarray(leaf, promoted.get(k)) for k, leaf in enumerate(leaves)]
+            return jax.tree.unflatten(tree, arrays), _as_arrays(obs)
+
+        def step(key: Key, leaves: list[jax.Array], action: Action) -> tuple[Tree, Outcome]:
             result = task.step(key, jax.tree.unflatten(tree, leaves), action)
             after, outcome = _pair(result, f"{task.name}.step", "(state, Outcome(...))")
-            after, outcome = jax.tree.map(jnp.asarray, after), _tidy(task.name, outcome)
-            _agree(task.name, "state", state, after)
-            _agree(task.name, "obs", self.obs, outcome.obs)
-            return jax.tree.leaves(after), outcome
+            return jax.tree.map(jnp.asarray, after), _tidy(task.name, outcome)
 
-        space = task.action_space
-        self.action = jax.ShapeDtypeStruct(space.shape, space.dtype)
-        resetting, (state, self.obs) = _trace(task, reset, key_shape())
-        paths, tree = jax.tree.flatten_with_path(state)
-        self._shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for _, leaf in paths]
-        stepping, (_, self.outcome) = _trace(task, step, key_shape(), self._shapes, self.action)
+        self.action = shapes_in(task.action_space)
+        while True:  # a 0 from reset becomes a float if step makes one of it, as in `scan`
+            resetting, (state, self.obs) = _trace(task, reset, key_shape())
+            named, tree = jax.tree.flatten_with_path(state)
+            given, self._shapes = jax.tree.leaves(state), shapes_of(jax.tree.leaves(state))
+            stepping, (after, self.outcome) = _trace(
+                task, step, key_shape(), self._shapes, self.action
+            )
+            pairs = enumerate(zip(given, jax.tree.leaves(after), strict=False))
+            wider = {k: b.dtype for k, (a, b) in pairs if _widens(a, b) and k not in promoted}
+            if not wider or jax.tree.structure(after) != tree:  # type: ignore[operator]
+                break
+            promoted |= wider
+        _agree(task.name, "state", state, after)
+        _agree(task.name, "obs", self.obs, self.outcome.obs)
+        self._jaxprs = resetting, stepping
 
-        def pose(leaves: list[Any]) -> Any:
+        def pose(leaves: list[jax.Array]) -> Tree:
             return _as_arrays(task.pose(jax.tree.unflatten(tree, leaves)))
 
         posing, self._pose_shape = _trace(task, pose, self._shapes)
         self._pose, shown = _prune(posing, [True] * len(posing.out_avals))
 
-        count, others = len(paths), len(jax.tree.leaves(self.outcome))
-        same = map(lambda a, b: a is b, stepping.jaxpr.invars[1:-1], stepping.jaxpr.outvars)
+        count, others = len(named), len(jax.tree.leaves(self.outcome))
+        of_state = slice(1, 1 + count)  # the step's arguments are a key, the state and the action
+        same = map(lambda a, b: a is b, stepping.jaxpr.invars[of_state], stepping.jaxpr.outvars)
         fixed = [a and not b for a, b in zip(same, _depends_on_input(resetting), strict=False)]
         kept = [False] * count
         while True:
             self._step, read = _prune(stepping, kept + [True] * others)
-            uses = zip(read[1:-1], shown, self._shapes, strict=True)
+            uses = zip(read[of_state], shown, self._shapes, strict=True)
             read = [(by_step or by_pose) and leaf.size > 0 for by_step, by_pose, leaf in uses]
             needed = [k or (r and not f) for k, r, f in zip(kept, read, fixed, strict=True)]
             if needed == kept:
                 break
             kept = needed
-        self._kept = {jax.tree_util.keystr(paths[k][0]): k for k in range(count) if kept[k]}
+        self._kept = {jax.tree_util.keystr(keys): k for k, (keys, _) in enumerate(named) if kept[k]}
         self._fixed = [k for k in range(count) if read[k] and fixed[k]]
         observed = len(jax.tree.leaves(self.obs))
         self._reset, _ = _prune(resetting, kept + [True] * observed)
         self._constants, _ = _prune(resetting, [k in self._fixed for k in range(count + observed)])
 
-    def reset(self, key: jax.Array) -> tuple[State, Any]:
+    def reset(self, key: Key) -> tuple[State, Obs]:
         return self._unpack(self._reset(key), self.obs)
 
-    def step(self, key: jax.Array, state: State, action: jax.Array) -> tuple[State, Outcome]:
-        return self._unpack(self._step(key, *self._leaves(key, state), action), self.outcome)
+    def step(self, key: Key, state: State, action: Action) -> tuple[State, Outcome]:
+        results = self._step(key, *self._leaves(key, state), *jax.tree.leaves(action))
+        return self._unpack(results, self.outcome)
 
-    def pose(self, state: State) -> Any:
+    def digest(self) -> str:
+        """Changes whenever the environment's code or data does."""
+        return digest(*self._jaxprs)
+
+    def pose(self, state: State) -> Tree:
         results = self._pose(*self._leaves(jax.random.key(0), state))
         return jax.tree.unflatten(jax.tree.structure(self._pose_shape), results)
 
-    def _leaves(self, key: jax.Array, state: State) -> list[jax.Array]:
+    def _leaves(self, key: Key, state: State) -> list[jax.Array]:
         known = dict(zip(self._fixed, self._constants(key), strict=True))
         known |= {k: state[name] for name, k in self._kept.items()}
-        return [known[k] if k in known else _blank(s) for k, s in enumerate(self._shapes)]
+        blank = [jax.lax.full(s.shape, 0, s.dtype) for s in self._shapes]  # which nothing reads
+        return [known.get(k, unread) for k, unread in enumerate(blank)]
 
-    def _unpack(self, results: Sequence[jax.Array], like: Any) -> tuple[State, Any]:
+    def _unpack(self, results: Sequence[jax.Array], like: T) -> tuple[State, T]:
         rest = jax.tree.unflatten(jax.tree.structure(like), results[len(self._kept) :])
         return dict(zip(self._kept, results, strict=False)), rest
 
 
-def _blank(shape: Any) -> jax.Array:
-    return jax.lax.full(shape.shape, 0, shape.dtype)
-
-
-def _trace(task: Task, function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+def _trace(task: Task, function: Callable[..., T], *args: object) -> tuple[core.ClosedJaxpr, T]:
     try:
-        with jax.default_matmul_precision(PHYSICS_PRECISION):
-            return jax.make_jaxpr(function, return_shape=True)(*args)
-    except (
-        jax.errors.ConcretizationTypeError,
-        jax.errors.TracerArrayConversionError,
-        jax.errors.TracerIntegerConversionError,
-    ) as error:
+        with jax.default_matmul_precision(PHYSICS_PRECISION), kernels_allowed(task.fuse):
+            # As a new function each time, or JAX would answer from its cache.
+            return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:  # all about tracers
         raise UsageError(
             f"{task.name}.{function.__name__} uses a traced value in Python or NumPy{_place(error)}. "
             "Use jnp.where or jax.lax.cond in place of if, and jax.numpy in place of numpy or math."
@@ -122,24 +135,30 @@ def _trace(task: Task, function: Callable[..., Any], *args: Any) -> tuple[Any, A
         ) from error
 
 
+def _widens(first: jax.ShapeDtypeStruct, later: jax.ShapeDtypeStruct) -> bool:
+    return jnp.issubdtype(first.dtype, jnp.integer) and jnp.issubdtype(later.dtype, jnp.floating)
+
+
 def _place(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if "/jax/" not in frame.filename.replace("\\", "/")]
     return f" ({own[-1].filename}, line {own[-1].lineno}: {own[-1].line})" if own else ""
 
 
-def _prune(closed: Any, wanted: Sequence[bool]) -> tuple[Callable[..., Any], list[bool]]:
+def _prune(
+    closed: core.ClosedJaxpr, wanted: Sequence[bool]
+) -> tuple[Callable[..., list[jax.Array]], list[bool]]:
     """A function of the same arguments for the wanted results, and which arguments it reads."""
     jaxpr, read = partial_eval.dce_jaxpr(closed.jaxpr, wanted)
 
-    def function(*args: jax.Array) -> Any:
+    def function(*args: jax.Array) -> list[jax.Array]:
         operands = [a for a, used in zip(args, read, strict=True) if used]
         return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, closed.consts))(*operands)
 
     return function, read
 
 
-def _depends_on_input(closed: Any) -> list[bool]:
+def _depends_on_input(closed: core.ClosedJaxpr) -> list[bool]:
     varying = set(map(id, closed.jaxpr.invars))
     for eqn in closed.jaxpr.eqns:
         if eqn.effects or not varying.isdisjoint(map(id, eqn.invars)):
@@ -147,27 +166,25 @@ def _depends_on_input(closed: Any) -> list[bool]:
     return [id(var) in varying for var in closed.jaxpr.outvars]
 
 
-def _pair(result: Any, name: str, wanted: str) -> tuple[Any, Any]:
+def _pair(result: T, name: str, wanted: str) -> T:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise UsageError(f"{name} must return {wanted}.")
-    return result[0], result[1]
+    return result
 
 
-def _as_arrays(tree: Any) -> Any:
+def _as_arrays(tree: T) -> T:
     """Arrays of settled types: a Python number's would depend on what it meets."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)
 
 
-def _tidy(name: str, outcome: Any) -> Outcome:
+def _tidy(name: str, outcome: Outcome) -> Outcome:
     if not all(hasattr(outcome, field) for field in Outcome._fields):
         raise UsageError(f"{name}.step must return (state, Outcome(...)).")
 
-    def scalar(field: str, value: Any, dtype: Any) -> jax.Array:
+    def scalar(field: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
         value = jnp.asarray(value)
         if value.size != 1:
-            raise UsageError(
-                f"{name}.step's {field} must be one number, not of shape {value.shape}."
-            )
+            raise UsageError(f"{name}.step's {field} must be one number, not {value.shape}.")
         return value.reshape(()).astype(dtype)
 
     return Outcome(
@@ -179,16 +196,16 @@ def _tidy(name: str, outcome: Any) -> Outcome:
     )
 
 
-def _agree(name: str, what: str, from_reset: Any, from_step: Any) -> None:
-    def describe(tree: Any) -> dict[str, str]:
+def _agree(name: str, what: str, from_reset: object, from_step: object) -> None:
+    def describe(tree: object) -> dict[str, str]:
         leaves = jax.tree.leaves_with_path(tree)
         return {jax.tree_util.keystr(p): f"{leaf.dtype}{list(leaf.shape)}" for p, leaf in leaves}
 
     first, second = describe(from_reset), describe(from_step)
-    for path in first | second:
-        if first.get(path) != second.get(path):
+    for entry in first | second:
+        if first.get(entry) != second.get(entry):
             raise UsageError(
-                f"{name}: {what}{path} is {first.get(path, 'missing')} after reset but "
-                f"{second.get(path, 'missing')} after step. Give both the same structure, shapes "
+                f"{name}: {what}{entry} is {first.get(entry, 'missing')} after reset but "
+                f"{second.get(entry, 'missing')} after step. Give both the same structure, shapes "
                 "and dtypes."
             )

@@ -4,42 +4,49 @@ What is exported is the policy's own JAX program, operation by operation, so the
 clipping and the action bounds come with it, and so do your own agents and networks.
 """
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from jaxrl_gpu.envs.loading import require
+from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.export.graph import graph_of
+from jaxrl_gpu.files import absolute, write_whole
 from jaxrl_gpu.policy import Policy
+
+if TYPE_CHECKING:
+    import torch
 
 __all__ = ["to_onnx", "to_torch"]
 
 
-def to_torch(policy: Policy, path: str | os.PathLike[str] | None = None) -> Any:
-    """A `torch.nn.Module`: `module(obs)`, or with memory `module(carry, obs) -> (carry, action)`.
+def to_torch(
+    policy: Policy, path: str | os.PathLike[str] | None = None, *, one_hot: bool = True
+) -> "torch.nn.Module":
+    """A `torch.nn.Module`: `module(obs)`, or if recurrent, `module(carry, obs) -> (carry, action)`.
 
     Args:
         path: Also save it: for `torch.export.load` if this ends in .pt2, else for `torch.jit.load`.
+        one_hot: False takes a simulator's `Discrete` observations as the whole numbers they are.
     """
-    require("torch", "torch")
-    from jaxrl_gpu.export import torch_module
+    with needs("torch"):
+        from jaxrl_gpu.export import torch_module
 
-    graph = graph_of(policy)
+    graph = graph_of(policy, one_hot)
     module = torch_module.build(graph)
     if path is not None:
-        torch_module.save(module, graph, Path(path).expanduser())
+        as_program = Path(path).suffix.lower() == ".pt2"
+        write_whole(absolute(path), torch_module.serialize(module, graph, as_program))
     return module
 
 
-def to_onnx(policy: Policy, path: str | os.PathLike[str]) -> None:
+def to_onnx(policy: Policy, path: str | os.PathLike[str], *, one_hot: bool = True) -> None:
     """Writes an ONNX file whose arrays have a free first axis.
 
-    Its input is "obs", or the entries of a dict observation by name, and its output is "action".
-    With memory it also takes "carry" and gives "next_carry".
+    Its input is "obs", or the entries of a dict observation by name, and its output is "action",
+    or for several arrays "action/NAME". A recurrent policy also takes "carry" and gives "next_carry".
+    `one_hot` is as for `to_torch`.
     """
-    require("onnx", "onnx")
-    from jaxrl_gpu.export import onnx_file
+    with needs("onnx"):
+        from jaxrl_gpu.export import onnx_file
 
-    Path(path).expanduser().write_bytes(onnx_file.build(graph_of(policy)).SerializeToString())
+    write_whole(absolute(path), onnx_file.build(graph_of(policy, one_hot)).SerializeToString())

@@ -1,7 +1,6 @@
 """Writes a graph as an ONNX model."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from jaxrl_gpu.export.graph import BATCH, Graph, Node, Port, Value
 _OPSET, _IR_VERSION = 18, 8
 
 
-def build(graph: Graph) -> Any:
-    nodes, constants = list[Any](), list[Any]()
+def build(graph: Graph) -> onnx.ModelProto:
+    nodes, constants = list[onnx.NodeProto](), list[onnx.TensorProto]()
     names: dict[Any, str] = {port.value: port.name for port in graph.inputs}
 
     def name_of(value: Value) -> str:
@@ -23,10 +22,9 @@ def build(graph: Graph) -> Any:
         constants.append(numpy_helper.from_array(value, f"/c{len(constants)}"))
         return constants[-1].name
 
-    def add(op: str, inputs: list[Value], name: str, **attributes: Any) -> str:
-        nodes.append(
-            helper.make_node(op, list(map(name_of, inputs)), [name_of(name)], **attributes)
-        )
+    def add(op: str, inputs: Sequence[Value], name: str, **attributes: Any) -> str:
+        operands = list(map(name_of, inputs))
+        nodes.append(helper.make_node(op, operands, [name_of(name)], **attributes))
         return name
 
     def operands(node: Node) -> tuple[list[Value], dict[str, Any]]:
@@ -34,23 +32,18 @@ def build(graph: Graph) -> Any:
         op, inputs, given = node.op, list(node.inputs), node.attributes
         if op == "Expand":
             rows = add("Shape", [graph.inputs[0].value], f"{node.name}.rows", end=1)
-            sizes: list[Value] = [
-                rows if n == BATCH else np.array([n], np.int64) for n in given["shape"]
-            ]
+            sizes = [rows if n == BATCH else np.array([n], np.int64) for n in given["shape"]]
             return [*inputs, add("Concat", sizes, f"{node.name}.shape", axis=0)], {}
         if op == "Reshape":
             return [*inputs, np.array(given["shape"], np.int64)], {}
         if op == "Slice":
-            return inputs + [
-                np.array([given[k]], np.int64) for k in ("start", "stop", "axis", "step")
-            ], {}
+            cut = [np.array([given[k]], np.int64) for k in ("start", "stop", "axis", "step")]
+            return inputs + cut, {}
         if op == "Pad":
             return [inputs[0], np.array(given["padding"], np.int64).T.ravel(), inputs[1]], {}
         if op.startswith("Reduce"):
-            return [*inputs, np.array(given["axes"], np.int64)], {
-                "keepdims": 0,
-                "noop_with_empty_axes": 1,
-            }
+            axes = np.array(given["axes"], np.int64)
+            return [*inputs, axes], {"keepdims": 0, "noop_with_empty_axes": 1}
         if op == "Cast":
             return inputs, {"to": _type(given["to"])}
         return inputs, given | ({"keepdims": 0} if op == "ArgMax" else {})
@@ -71,11 +64,11 @@ def build(graph: Graph) -> Any:
     return model
 
 
-def _type(dtype: Any) -> int:
+def _type(dtype: str | np.dtype) -> int:
     if dtype == "bfloat16":
         return onnx.TensorProto.BFLOAT16
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
-def _describe(port: Port) -> Any:
+def _describe(port: Port) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(port.name, _type(port.dtype), ["batch", *port.shape])

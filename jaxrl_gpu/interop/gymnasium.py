@@ -1,8 +1,6 @@
 """Our environments behind Gymnasium's interfaces."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,35 +8,51 @@ import numpy as np
 
 from jaxrl_gpu.envs import Transition
 from jaxrl_gpu.envs.base import can_render
-from jaxrl_gpu.envs.loading import require
+from jaxrl_gpu.envs.host.base import Column
+from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.interop.stepper import Stepper
-from jaxrl_gpu.spaces import Discrete, Space
-from jaxrl_gpu.trees import children
+from jaxrl_gpu.interop.stepper import Device, Stepper
+from jaxrl_gpu.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from jaxrl_gpu.trees import Obs, Shapes, children
 
-gymnasium = require("gymnasium", "gymnasium")
+with needs("gymnasium"):
+    import gymnasium
 spaces, _Mode = gymnasium.spaces, gymnasium.vector.AutoresetMode
 
+Info = dict[str, Any]
+Batched = tuple[Obs, Column, Column, Column, Info]
+"""What a batch's step gives: observations, rewards, terminations, truncations and the rest."""
 
-def observation_space(shape: Any) -> Any:
+
+def observation_space(shape: Shapes) -> gymnasium.Space:
     if isinstance(shape, jax.ShapeDtypeStruct):
         if shape.dtype == bool:
-            return spaces.Box(0, 1, shape.shape, bool)
+            return spaces.Box(0, 1, shape.shape, shape.dtype)
         whole = shape.dtype.kind in "iu"
         low = np.iinfo(shape.dtype).min if whole else -np.inf
         high = np.iinfo(shape.dtype).max if whole else np.inf
         return spaces.Box(low, high, shape.shape, shape.dtype)
-    parts = plain(shape, observation_space)
-    return spaces.Dict(parts) if isinstance(parts, dict) else spaces.Tuple(parts)
+    parts = plain(shape, lambda leaf: leaf)
+    if isinstance(parts, dict):
+        return spaces.Dict({name: observation_space(part) for name, part in parts.items()})
+    return spaces.Tuple(map(observation_space, parts))
 
 
-def action_space(space: Space) -> Any:
+def action_space(space: Space) -> gymnasium.Space:
     if isinstance(space, Discrete):
-        return spaces.Discrete(space.n)
+        return spaces.Discrete(space.n, start=space.start)
+    if isinstance(space, MultiDiscrete):
+        return spaces.MultiDiscrete(space.nvec, start=space.start)
+    if isinstance(space, MultiBinary):
+        return spaces.MultiBinary(space.n)
+    if isinstance(space, Dict):
+        return spaces.Dict({name: action_space(part) for name, part in space.spaces.items()})
+    if isinstance(space, Tuple):
+        return spaces.Tuple(map(action_space, space.spaces))
     return spaces.Box(space.low, space.high)
 
 
-def plain(obs: Any, convert: Any) -> Any:
+def plain(obs: Any, convert: Callable[..., object]) -> Any:
     """`obs` in dicts and tuples, which are all that Gymnasium knows, with `convert` on its arrays."""
     if hasattr(obs, "dtype"):
         return convert(obs)
@@ -48,7 +62,7 @@ def plain(obs: Any, convert: Any) -> Any:
     return {name: plain(part, convert) for name, part in parts.items()}
 
 
-def metadata(stepper: Stepper, render_mode: str | None) -> dict[str, Any]:
+def metadata(stepper: Stepper, render_mode: str | None) -> Info:
     task = stepper.task
     modes = ["rgb_array"] if can_render(task.env) else []
     if render_mode not in (None, *modes):
@@ -58,16 +72,16 @@ def metadata(stepper: Stepper, render_mode: str | None) -> dict[str, Any]:
     return {"render_modes": modes, "render_fps": max(round(1 / (task.dt * task.action_repeat)), 1)}
 
 
-def _first_row(array: Any) -> Any:
+def _first_row(array: Column) -> Column:
     return array[0, ...].copy()
 
 
-class GymnasiumEnv(gymnasium.Env):  # type: ignore[name-defined]
+class GymnasiumEnv(gymnasium.Env):
     """One environment. The last step of an episode has the sums of its metrics in `info`.
 
     Args:
         env: Anything that `make` takes, with `options` for it.
-        device: Where it steps.
+        device: Where it steps. If `JAX_PLATFORMS` leaves the CPU out, "cpu" is JAX's default device.
         jax_arrays: Observations are JAX arrays on that device, not NumPy's.
     """
 
@@ -75,24 +89,25 @@ class GymnasiumEnv(gymnasium.Env):  # type: ignore[name-defined]
 
     def __init__(
         self,
-        env: Any,
+        env: object,
         *,
-        device: Any = "cpu",
+        device: Device = "cpu",
         jax_arrays: bool = False,
         render_mode: str | None = None,
         **options: Any,
     ) -> None:
+        device = None if device == "cpu" else device  # which for one environment prefers the CPU
         self._stepper = stepper = Stepper(env, 1, "Disabled", device, not jax_arrays, **options)
         self.metadata, self.render_mode = metadata(stepper, render_mode), render_mode
         self.observation_space = observation_space(stepper.envs.obs_shape)
         self.action_space = action_space(stepper.envs.action_space)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Obs, Info]:
         super().reset(seed=seed)
         return plain(self._stepper.reset([self.np_random]), _first_row), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        t = self._stepper.step(action[None] if hasattr(action, "shape") else [action])
+    def step(self, action: Any) -> tuple[Obs, float, bool, bool, Info]:
+        t = self._stepper.step(action)
         terminated, truncated, info = t.terminated.item(), t.truncated.item(), {}
         if terminated or truncated:
             info = {name: total.item() for name, total in ending(t).items()}
@@ -102,12 +117,12 @@ class GymnasiumEnv(gymnasium.Env):  # type: ignore[name-defined]
         return self._stepper.frames()[0] if self.render_mode else None
 
 
-def ending(transition: Transition) -> dict[str, Any]:
+def ending(transition: Transition) -> Info:
     sums = {f"episode/{name}": total for name, total in transition.episode.metrics.items()}
     return {"diverged": transition.diverged, **sums}
 
 
-class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[name-defined]
+class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
     """A batch of environments.
 
     Args:
@@ -123,28 +138,29 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[name-defin
 
     def __init__(
         self,
-        env: Any,
+        env: object,
         num_envs: int,
         *,
-        autoreset_mode: Any = "next_step",
-        device: Any = None,
+        autoreset_mode: object = "next_step",
+        device: Device = None,
         jax_arrays: bool = False,
         render_mode: str | None = None,
         **options: Any,
     ) -> None:
         given = getattr(autoreset_mode, "value", autoreset_mode)
         mode: Any = choose("autoreset_mode", given, [each.value for each in _Mode])
-        self._stepper = stepper = Stepper(env, num_envs, mode, device, not jax_arrays, **options)
+        in_numpy = self._takes_numpy(jax_arrays)
+        self._stepper = stepper = Stepper(env, num_envs, mode, device, in_numpy, **options)
         self.metadata = metadata(stepper, render_mode) | {"autoreset_mode": _Mode(mode)}
         self.num_envs, self.render_mode = stepper.num_envs, render_mode
-        self._on_host = not jax_arrays
+        self._in_numpy = not jax_arrays
         self.single_observation_space = observation_space(stepper.envs.obs_shape)
         self.single_action_space = action_space(stepper.envs.action_space)
         batch = gymnasium.vector.utils.batch_space
         self.observation_space = batch(self.single_observation_space, self.num_envs)
         self.action_space = batch(self.single_action_space, self.num_envs)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Obs, Info]:
         """`seed` is one for the batch or one for each. `options={"reset_mask": ...}` resets some."""
         if np.ndim(seed) and len(seed) != self.num_envs:
             raise UsageError(f"There are {len(seed)} seeds for {self.num_envs} environments.")
@@ -154,7 +170,7 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[name-defin
             self.np_random = random[0]
         return plain(self._stepper.reset(random, (options or {}).get("reset_mask")), self._give), {}
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Any) -> Batched:
         t, give = self._stepper.step(actions), self._give
         reward, terminated, truncated = map(give, (t.reward, t.terminated, t.truncated))
         return plain(t.obs, give), reward, terminated, truncated, self._info(t)
@@ -162,28 +178,25 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[name-defin
     def render(self) -> tuple[np.ndarray, ...] | None:
         return tuple(self._stepper.frames()) if self.render_mode else None
 
-    def _give(self, array: Any) -> Any:
-        return array.copy() if self._on_host else array
+    def _takes_numpy(self, jax_arrays: bool) -> bool | None:
+        """Whether `_give` wants NumPy's arrays or JAX's. None if it can do with either."""
+        return not jax_arrays
 
-    def _info(self, t: Transition) -> dict[str, Any]:
+    def _give(self, array: Column) -> Any:
+        return array.copy() if self._in_numpy else array
+
+    def _info(self, t: Transition) -> Info:
         same_step = self.metadata["autoreset_mode"] == _Mode.SAME_STEP
-        if not self._on_host:
+        if not self._in_numpy:
             final = {"final_obs": plain(t.next_obs, self._give)} if same_step else {}
             return {name: self._give(values) for name, values in ending(t).items()} | final
         if not (done := t.done).any():
             return {}
-        info = {
-            name: np.where(done, values, values.dtype.type(0)) for name, values in ending(t).items()
-        }
+        info = {name: np.where(done, a, a.dtype.type(0)) for name, a in ending(t).items()}
         info |= {f"_{name}": done.copy() for name in info}
         if not same_step:
             return info
         last = np.full(self.num_envs, None, object)
         for row in np.flatnonzero(done):
             last[row] = plain(t.next_obs, lambda a, row=row: a[row, ...].copy())
-        return {
-            "final_obs": last,
-            "_final_obs": done,
-            "final_info": info,
-            "_final_info": done.copy(),
-        }
+        return dict(final_obs=last, _final_obs=done, final_info=info, _final_info=done.copy())

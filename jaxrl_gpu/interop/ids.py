@@ -1,7 +1,5 @@
 """Importing this registers ids for `gymnasium.make` and `make_vec`: brax/ant as jaxrl_gpu/brax-ant."""
 
-from __future__ import annotations
-
 import contextlib
 
 from jaxrl_gpu.envs import registry

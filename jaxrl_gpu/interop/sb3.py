@@ -1,8 +1,7 @@
 """Our environments, and batched torch simulators, as a Stable-Baselines3 `VecEnv`."""
 
-from __future__ import annotations
-
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,21 +9,37 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_gpu.envs import Transition, make
-from jaxrl_gpu.envs.loading import require
+from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import where
+from jaxrl_gpu.spaces import Box, Choices, Discrete, MultiBinary, MultiDiscrete, Space, shapes_in
+from jaxrl_gpu.trees import Obs, where
 
-VecEnv = require("stable_baselines3.common.vec_env", "sb3").VecEnv
+with needs("sb3"):
+    from stable_baselines3.common.vec_env import VecEnv
 
-# ruff: noqa: E402  (these come after the message for a missing extra)
 from jaxrl_gpu.envs.host import tensors
 from jaxrl_gpu.envs.host.base import HostTask, HostVectorize
 from jaxrl_gpu.interop import gymnasium as bridge
-from jaxrl_gpu.interop.stepper import Stepper, choose_device
+from jaxrl_gpu.interop.stepper import Device, Stepper, choose_device
 
+_Indices = int | Iterable[int] | None
 _WIDEST_ACTION = 100.0
 """Stable-Baselines3 refuses infinite bounds, so they become this."""
+
+
+def _offered(space: Space) -> Space:
+    """The nearest space that its algorithms act in: finite, flat, and counted from 0."""
+    if isinstance(space, Box):
+        low = np.nan_to_num(space.low, neginf=-_WIDEST_ACTION)
+        return Box(low, np.nan_to_num(space.high, posinf=_WIDEST_ACTION), exact=True)
+    if isinstance(space, MultiBinary):
+        return MultiBinary(space.nvec.size)
+    if isinstance(space, Choices):
+        return MultiDiscrete(space.nvec.ravel()) if space.shape else Discrete(int(space.nvec))
+    raise UsageError(
+        f"Stable-Baselines3 cannot act in {space}. Train it with jaxrl_gpu.agents.PPO, or give the "
+        "environment one Box or MultiDiscrete."
+    )
 
 
 class _Simulated:
@@ -33,19 +48,19 @@ class _Simulated:
     def __init__(self, task: HostTask, num_envs: int) -> None:
         self.task, self.envs = task, HostVectorize(task, num_envs)
 
-    def reset(self, random: list[np.random.Generator]) -> Any:
+    def reset(self, random: list[np.random.Generator]) -> Obs:
         self._state, self._obs = self.envs.reset(random[0].integers(2**32, size=2, dtype=np.uint32))
         return jax.device_get(self._obs)
 
     def step(self, action: np.ndarray) -> Transition:
-        sent = jnp.array(action, self.task.action_space.dtype)
+        sent = jnp.array(action, shapes_in(self.task.action_space).dtype)
         self._state, t = self.envs.step(np.zeros(2, np.uint32), self._state, sent)
         # Where the last observation is unknown, the one before it is the nearest to bootstrap from.
         t, self._obs = t._replace(next_obs=where(t.valid, t.next_obs, self._obs)), t.obs
         return jax.device_get(t)
 
 
-class SB3VecEnv(VecEnv):  # type: ignore[misc,valid-type]
+class SB3VecEnv(VecEnv):
     """Resets in the same step. An episode's last `info` has "terminal_observation" and "episode".
 
     The instances are one batch, not separate objects, so `get_attr` and `env_method` ask this
@@ -59,10 +74,10 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc,valid-type]
 
     def __init__(
         self,
-        env: Any,
+        env: object,
         num_envs: int | None = None,
         *,
-        device: Any = None,
+        device: Device = None,
         render_mode: str | None = None,
         **options: Any,
     ) -> None:
@@ -77,21 +92,14 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc,valid-type]
         else:
             self._stepper, self._inner = Stepper(task, num_envs, "SameStep", device, True), task.env  # type: ignore[arg-type]
             metadata = bridge.metadata(self._stepper, render_mode)
-        envs, space = self._stepper.envs, task.action_space
-        if isinstance(space, Box):
-            space = Box(
-                *np.nan_to_num(
-                    [space.low, space.high], neginf=-_WIDEST_ACTION, posinf=_WIDEST_ACTION
-                )
-            )
-        super().__init__(
-            envs.num_envs, bridge.observation_space(envs.obs_shape), bridge.action_space(space)
-        )
+        envs, space = self._stepper.envs, _offered(task.action_space)
+        observed = bridge.observation_space(envs.obs_shape)
+        super().__init__(envs.num_envs, observed, bridge.action_space(space))
         if render_mode is not None:
             self.metadata["render_fps"] = metadata["render_fps"]
         self._random, self._started = np.random.default_rng(), time.monotonic()
 
-    def reset(self) -> Any:
+    def reset(self) -> Obs:
         # SB3 counts up from one seed. Using only the first keeps neighbouring seeds apart.
         if self._seeds[0] is not None:
             self._random = np.random.default_rng(self._seeds[0])
@@ -100,18 +108,19 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc,valid-type]
         return bridge.plain(self._stepper.reset([self._random]), np.array)
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._actions = np.array(actions)
+        self._actions, space = np.array(actions), self._stepper.task.action_space
+        if isinstance(space, Choices):
+            self._actions = self._actions.reshape(-1, *space.shape) + space.start
 
-    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+    def step_wait(self) -> tuple[Obs, np.ndarray, np.ndarray, list[bridge.Info]]:
         t = self._stepper.step(self._actions)
-        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": cut} for cut in t.truncated.tolist()]
+        infos: list[bridge.Info] = [{"TimeLimit.truncated": cut} for cut in t.truncated.tolist()]
         for row in np.flatnonzero(t.done):
             infos[row] |= {name: values[row].item() for name, values in bridge.ending(t).items()}
-            infos[row]["terminal_observation"] = bridge.plain(
-                t.next_obs, lambda a, row=row: np.array(a[row])
-            )
+            last = bridge.plain(t.next_obs, lambda a, row=row: np.array(a[row]))
             totals = {"r": float(t.episode.reward[row]), "l": int(t.episode.length[row])}
-            infos[row]["episode"] = totals | {"t": time.monotonic() - self._started}
+            totals["t"] = time.monotonic() - self._started
+            infos[row] |= {"terminal_observation": last, "episode": totals}
         return bridge.plain(t.obs, np.array), np.array(t.reward), t.done, infos
 
     def get_images(self) -> list[np.ndarray | None]:
@@ -123,24 +132,20 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc,valid-type]
     def _find(self, name: str) -> Any:
         return getattr(self if hasattr(self, name) else self._inner, name)
 
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: _Indices = None) -> list[object]:
         return [self._find(attr_name) for _ in self._get_indices(indices)]
 
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: _Indices = None) -> None:
         if set(self._get_indices(indices)) != set(range(self.num_envs)):
-            raise UsageError(
-                "The environments are one batch, so an attribute is set for all or none."
-            )
+            raise UsageError("The environments are one batch. Set an attribute for all or none.")
         own = hasattr(self, attr_name) or not hasattr(self._inner, attr_name)
         if not own and isinstance(self._stepper, Stepper):
-            raise UsageError(
-                f"{attr_name} is compiled into the step. Build the environment anew with it."
-            )
+            raise UsageError(f"{attr_name} is compiled into the step. Build a new environment.")
         setattr(self if own else self._inner, attr_name, value)
 
     def env_method(
-        self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any
-    ) -> list[Any]:
+        self, method_name: str, *args: object, indices: _Indices = None, **kwargs: object
+    ) -> list[object]:
         if method_name in ("reset", "step"):
             raise UsageError(f"The environments are one batch. Call its own {method_name}.")
         if method_name == "render":
@@ -149,6 +154,6 @@ class SB3VecEnv(VecEnv):  # type: ignore[misc,valid-type]
         result = self._find(method_name)(*args, **kwargs)
         return [result for _ in self._get_indices(indices)]
 
-    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: _Indices = None) -> list[bool]:
         """True for `Monitor`, whose "episode" entries this class writes itself."""
         return [wrapper_class.__name__ == "Monitor" for _ in self._get_indices(indices)]

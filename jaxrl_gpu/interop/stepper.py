@@ -1,10 +1,8 @@
 """A batch of environments that keeps its own state, for callers that step it from Python."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,94 +13,130 @@ from jaxrl_gpu.envs import Transition, Vectorize, make
 from jaxrl_gpu.envs.episodes import EnvState, Episodes
 from jaxrl_gpu.envs.trace import key_shape
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.kernels.direct import DirectCall
+from jaxrl_gpu.kernels.choice import Choice
+from jaxrl_gpu.kernels.cpu.direct import DirectCall
+from jaxrl_gpu.kernels.cpu.kernel import CpuKernel
 from jaxrl_gpu.kernels.keys import as_words, is_key, typed_key
+from jaxrl_gpu.kernels.platforms import devices_of, platform_of
 from jaxrl_gpu.kernels.primitive import Program
-from jaxrl_gpu.trees import where
+from jaxrl_gpu.kernels.trial import Trial
+from jaxrl_gpu.spaces import entries_of, shapes_in
+from jaxrl_gpu.trees import Action, Key, Obs, unstack, where, zeros_like
 
+Device: TypeAlias = str | jax.Device | None
 Mode = Literal["NextStep", "SameStep", "Disabled"]
 """When an environment resets itself, by the values of Gymnasium's `AutoresetMode`."""
 
 
 class _State(NamedTuple):
-    key: jax.Array
+    key: Key
     env: EnvState
-    waiting: Any
+    waiting: tuple[jax.Array, Obs] | None
     """In NextStep mode: whether the last step ended an episode, and the next one's observation."""
 
 
-def _reset(episodes: Episodes, mode: Mode, words: jax.Array) -> tuple[_State, Any]:
+def _reset(episodes: Episodes, mode: Mode, words: jax.Array) -> tuple[_State, Obs]:
     key, reset_key = jax.random.split(jax.random.wrap_key_data(words, impl=key_shape().dtype._impl))
     env, obs = episodes.reset(reset_key, jnp.uint32(0))
     return _State(key, env, (jnp.array(False), obs) if mode == "NextStep" else None), obs
 
 
 def _step(
-    episodes: Episodes, mode: Mode, state: _State, action: jax.Array
+    episodes: Episodes, mode: Mode, state: _State, action: Action
 ) -> tuple[_State, Transition]:
     key, step_key = jax.random.split(state.key)
     if mode == "Disabled":
         env, transition = episodes.advance(step_key, state.env, action)
     else:
         env, transition = episodes.step(state.env, step_key, jnp.uint32(0), action)
-    if mode != "NextStep":
+    if state.waiting is None:
         return _State(key, env, None), transition
     # The reset has already happened. This step only reveals it.
     waiting, first = state.waiting
-    idle = jax.tree.map(jnp.zeros_like, transition)._replace(obs=first, next_obs=first)
+    idle = zeros_like(transition)._replace(obs=first, next_obs=first)
     env, transition = where(waiting, (state.env, idle), (env, transition))
-    return _State(key, env, (transition.done, transition.obs)), transition._replace(
-        obs=transition.next_obs
-    )
+    state = _State(key, env, waiting=(transition.done, transition.obs))
+    return state, transition._replace(obs=transition.next_obs)
 
 
-def choose_device(device: Any, num_envs: int | None) -> Any:
-    """By default the CPU for one environment, so that the caller's learner keeps the GPU."""
-    if device is None and num_envs != 1:
-        return jax.local_devices()[0]
-    return devices.find("cpu" if device is None else device)
+def _fitted(action: Any, like: jax.ShapeDtypeStruct) -> Any:
+    """In the wanted shape, from which it may differ by axes of length 1."""
+    if not isinstance(action, jax.Array):
+        action = np.array(action, like.dtype)  # a copy: JAX may read it after we return
+    if action.shape == like.shape:
+        return action
+    if [n for n in action.shape if n != 1] != [n for n in like.shape if n != 1]:
+        raise UsageError(f"The actions must have shape {like.shape}, not {action.shape}.")
+    return action.reshape(like.shape)
+
+
+def choose_device(device: Device, num_envs: int | None) -> jax.Device:
+    """By default a CPU for one environment, if JAX has one, so that a learner keeps the GPU."""
+    if device is not None:
+        return devices.find(device)
+    return (num_envs == 1 and devices_of("cpu") or jax.local_devices())[0]
 
 
 class Stepper:
-    """`reset` and `step` give new JAX arrays. With `on_host`, they give NumPy arrays that are only
-    valid until the next call, so copy what you hand out.
+    """`reset` and `step` give new JAX arrays. With `in_numpy`, they give NumPy arrays that are only
+    valid until the next call, so copy what you hand out. None stands for whichever is faster.
     """
 
     def __init__(
-        self, env: Any, num_envs: int, mode: Mode, device: Any, on_host: bool, **options: Any
+        self,
+        env: object,
+        num_envs: int,
+        mode: Mode,
+        device: Device,
+        in_numpy: bool | None,
+        **kw: Any,
     ) -> None:
-        self.device, self.on_host = choose_device(device, num_envs), on_host
+        self.device = choose_device(device, num_envs)
+        self.in_numpy = self.device.platform == "cpu" if in_numpy is None else in_numpy
         with jax.default_device(self.device):
-            self.envs = Vectorize(make(env, **options), num_envs)
+            self.envs = Vectorize(make(env, **kw), num_envs)
         self.task, self.num_envs = self.envs.env, self.envs.num_envs
-        self._episodes, self._mode, space = Episodes.of(self.task), mode, self.envs.action_space
-        self._action = jax.ShapeDtypeStruct((self.num_envs, *space.shape), space.dtype)
+        self._episodes, self._mode = Episodes.of(self.task), mode
+        self._actions, self._structure = jax.tree.flatten(
+            shapes_in(self.envs.action_space, self.num_envs)
+        )
         self._state: Any = None
         self._obs: Any = None
 
     @functools.cached_property
-    def _programs(self) -> tuple[Any, Any, DirectCall | None]:
-        episodes, kernel, direct = self._episodes, None, None
+    def _programs(self) -> tuple[Callable[..., Any], Callable[..., Any], DirectCall | None]:
+        with jax.default_device(self.device):  # one array on a GPU would reserve most of its RAM
+            return self._compile()
+
+    def _compile(self) -> tuple[Callable[..., Any], Callable[..., Any], DirectCall | None]:
+        episodes, platform, direct = self._episodes, platform_of(self.device), None
         reset = functools.partial(_reset, episodes, self._mode)
         step: Any = functools.partial(_step, episodes, self._mode)
-        with jax.default_device(self.device):
-            if self.envs.fused:
-                state = jax.eval_shape(reset, jnp.zeros(2, jnp.uint32))[0]
-                step = Program(step, (state, episodes.traced.action), self.task.name, loops=True)
-                kernel = step.kernel()
-        if kernel is not None and self.on_host:
-            direct = DirectCall(kernel, self.num_envs)
-            results = jax.tree.unflatten(jax.tree.structure(step.out_shape), direct.results)
-            self._buffers, self._transition = results
+        if episodes.choice.refusal(platform) is None:
+            args = jax.eval_shape(reset, jnp.zeros(2, jnp.uint32))[0], episodes.traced.action
+            choice = Choice(self.task.name, lambda trial: self._play(trial, reset, step))
+            step = Program(step, args, self.task.name, loops=True, choice=choice)
+            kernel = step.kernel(platform) if choice.refusal(platform) is None else None
+            if isinstance(kernel, CpuKernel) and self.in_numpy:
+                direct = DirectCall(kernel, self.num_envs)
+                self._buffers, self._transition = step.unflatten(direct.results)
         return jax.jit(jax.vmap(reset)), jax.jit(jax.vmap(step), donate_argnums=0), direct
 
-    def reset(self, random: Sequence[np.random.Generator], mask: Any = None) -> Any:
+    def _play(self, trial: Trial, reset: Callable[..., object], step: Program) -> None:
+        """Random actions, and then resets, which follow where an environment is unsound."""
+        words = trial.random.integers(2**32, size=(trial.size, 2), dtype=np.uint32)
+        state, _ = jax.jit(jax.vmap(reset))(words)
+        for key in jax.random.split(jax.random.key(0), 20):
+            action = self.envs.action_space.sample(key, (trial.size,))
+            state, _ = trial.compare(step, state, action, group="steps")
+        unsound = state.env._replace(sound=jnp.zeros(trial.size, bool))
+        trial.compare(step, state._replace(env=unsound), action, group="resets")
+
+    def reset(self, random: Sequence[np.random.Generator], mask: np.ndarray | None = None) -> Obs:
         """Draws keys from one generator, or from one for each environment. `mask` chooses some."""
         reset, _, direct = self._programs
         size = self.num_envs // len(random), 2
-        words = np.concatenate(
-            [each.integers(2**32, size=size, dtype=np.uint32) for each in random]
-        )
+        words = np.concatenate([each.integers(2**32, None, size, np.uint32) for each in random])
         state, obs = reset(jax.device_put(words, self.device))
         self._like = jax.tree.map(jax.typeof, state)
         state = state if direct is None else jax.device_get(jax.tree.map(as_words, state))
@@ -113,42 +147,35 @@ class Stepper:
         if direct is not None:
             jax.tree.map(np.copyto, self._buffers, jax.device_get(state))
         self._state = state if direct is None else self._buffers
-        self._obs = jax.device_get(obs) if self.on_host else obs
+        self._obs = jax.device_get(obs) if self.in_numpy else obs
         return self._obs
 
     def step(self, action: Any) -> Transition:
         self._require_reset()
         _, step, direct = self._programs
-        if not isinstance(action, jax.Array):
-            action = np.array(action, self._action.dtype)  # a copy: JAX may read it after we return
-        if action.shape != self._action.shape:
-            if [n for n in action.shape if n != 1] != [n for n in self._action.shape if n != 1]:
-                raise UsageError(
-                    f"The actions must have shape {self._action.shape}, not {action.shape}."
-                )
-            action = action.reshape(self._action.shape)
+        arrays = list(map(_fitted, entries_of(self.envs.action_space, action), self._actions))
         if direct is not None:
-            direct.arguments[-1][...] = action
+            for buffer, array in zip(direct.arguments[-len(arrays) :], arrays, strict=True):
+                buffer[...] = array
             direct()
             transition = self._transition
         else:
-            if isinstance(action, jax.Array):
-                action = jax.device_put(action.astype(self._action.dtype), self.device)
-            self._state, transition = step(self._state, action)
-            transition = jax.tree.map(np.asarray, transition) if self.on_host else transition
+            for k, like in enumerate(self._actions):
+                if isinstance(arrays[k], jax.Array):
+                    arrays[k] = jax.device_put(arrays[k].astype(like.dtype), self.device)
+            self._state, transition = step(self._state, jax.tree.unflatten(self._structure, arrays))
+            transition = jax.tree.map(np.asarray, transition) if self.in_numpy else transition
         self._obs = transition.obs
         return transition
 
     def frames(self) -> list[np.ndarray]:
         self._require_reset()
         poses = jax.device_get(self._pose(jax.device_put(self._state.env, self.device)))
-        return [
-            self.task.render(jax.tree.map(lambda a, k=k: a[k], poses)) for k in range(self.num_envs)
-        ]
+        return list(map(self.task.render, unstack(poses, self.num_envs)))
 
     @functools.cached_property
-    def _pose(self) -> Any:
-        def typed(leaf: jax.Array, like: Any) -> jax.Array:
+    def _pose(self) -> Callable[[EnvState], Obs]:
+        def typed(leaf: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
             return typed_key(leaf) if is_key(like.dtype) else leaf
 
         return jax.jit(lambda env: self.envs.pose(jax.tree.map(typed, env, self._like.env)))

@@ -1,21 +1,18 @@
 """Our environments with torch tensors in and out, which never leave their device."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax
 
-from jaxrl_gpu.envs.loading import require
+from jaxrl_gpu.envs.host.base import Column
+from jaxrl_gpu.envs.loading import needs
+from jaxrl_gpu.spaces import Box, Choices, entries_of
 
-torch = require("torch", "torch")
+with needs("torch"):
+    import torch
 
-from jaxrl_gpu.interop.gymnasium import GymnasiumVectorEnv  # noqa: E402  (after the check above)
-
-
-def to_jax(tensor: Any) -> jax.Array:
-    """Shares the tensor's memory if it is dense, so do not write to it while JAX may be reading."""
-    return jax.dlpack.from_dlpack(tensor.detach().contiguous())
+from jaxrl_gpu.envs.host.tensors import share
+from jaxrl_gpu.interop.gymnasium import Batched, GymnasiumVectorEnv
 
 
 class TorchVectorEnv(GymnasiumVectorEnv):
@@ -25,22 +22,29 @@ class TorchVectorEnv(GymnasiumVectorEnv):
     """
 
     def __init__(
-        self, env: Any, num_envs: int, *, autoreset_mode: Any = "same_step", **options: Any
+        self, env: object, num_envs: int, *, autoreset_mode: object = "same_step", **options: Any
     ) -> None:
         super().__init__(env, num_envs, autoreset_mode=autoreset_mode, jax_arrays=True, **options)
         device = self._stepper.device
-        on_cpu = device.platform == "cpu"
-        self.device = (
-            torch.device("cpu") if on_cpu else torch.device("cuda", device.local_hardware_id)
+        name = "cpu" if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
+        self.device = torch.device(name)
+
+    def step(self, actions: Any) -> Batched:
+        space = self._stepper.envs.action_space
+        parts, structure = jax.tree.flatten(space.parts)
+        return super().step(
+            jax.tree.unflatten(structure, map(self._take, entries_of(space, actions), parts))
         )
-        with jax.default_device(device):  # a kernel is called without XLA, on NumPy's arrays
-            self._stepper.on_host = self._stepper.envs.fused
-        self._dtype = getattr(torch, self._stepper.envs.action_space.dtype.name)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def _take(self, entry: object, space: Box | Choices) -> Column:
         # The copy is small, and lets the caller write to its tensor at once.
-        actions = torch.as_tensor(actions).detach().to(self.device, self._dtype, copy=True)
-        return super().step(actions.numpy() if self.device.type == "cpu" else to_jax(actions))
+        dtype = getattr(torch, space.dtype.name)
+        tensor = torch.as_tensor(entry).detach().to(self.device, dtype, copy=True)
+        return tensor.numpy() if self.device.type == "cpu" else share(tensor)
 
-    def _give(self, array: Any) -> Any:
-        return torch.from_numpy(array.copy()) if self._stepper.on_host else torch.from_dlpack(array)
+    def _takes_numpy(self, jax_arrays: bool) -> None:
+        return None
+
+    def _give(self, array: Any) -> torch.Tensor:
+        convert = torch.from_numpy if self._stepper.in_numpy else torch.from_dlpack
+        return convert(array.copy() if self._stepper.in_numpy else array)

@@ -1,6 +1,4 @@
-"""`fuse`: a small JAX function as one SIMD kernel. Imports nothing else from the package."""
-
-from __future__ import annotations
+"""`fuse`: a small JAX function as one kernel. Imports nothing else from the package."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +6,9 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxrl_gpu.kernels.primitive import FuseWarning, Program
+from jaxrl_gpu.kernels.choice import FuseWarning
+from jaxrl_gpu.kernels.primitive import Program
+from jaxrl_gpu.kernels.switch import kernels_allowed
 
 __all__ = ["FuseWarning", "fuse"]
 
@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def fuse(function: F) -> F:
-    """Returns `function` again. Under `jax.vmap` on a CPU it runs as one kernel.
+    """Returns `function` again. Under `jax.vmap` on a CPU or an NVIDIA GPU it runs as one kernel.
 
     Write `function` for one instance, over small arrays. As with `jax.jit`, its arguments are
     pytrees of arrays. Derivatives and other platforms use the function as it is, and so does a
@@ -26,6 +26,11 @@ def fuse(function: F) -> F:
 
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return Program(lambda a, k: function(*a, **k), (args, kwargs), name)(args, kwargs)
+        # A kernel multiplies at full precision, so XLA must too wherever it stands in for one.
+        with jax.default_matmul_precision("highest"):
+            if not kernels_allowed.value:
+                return function(*args, **kwargs)
+            program = Program(lambda a, k: function(*a, **k), (args, kwargs), name)
+        return program(args, kwargs)
 
     return cast(F, jax.jit(fused))

@@ -1,13 +1,17 @@
 """An on-disk cache of bytes that tolerates concurrent writers, damage and a read-only disk."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
+import llvmlite.binding as llvm
+
+from jaxrl_gpu.kernels.graph.nodes import Unsupported
+
+_Emit = Callable[[llvm.ModuleRef, str], bytes]
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
@@ -19,6 +23,20 @@ def cache_dir() -> Path:
 
 def _digest(name: str, data: bytes) -> bytes:
     return hashlib.sha256(name.encode() + data).digest()
+
+
+def compiled(ir: str, settings: object, kind: str, emit: _Emit) -> tuple[str, bytes]:
+    """A name that changes with `ir`, the settings and LLVM, and `emit(module, name)`, cached."""
+    identity = repr((settings, llvm.llvm_version_info, ir))
+    name = "jaxrl_gpu_" + hashlib.sha256(identity.encode()).hexdigest()[:32]
+    if (code := read(f"{name}.{kind}")) is None:
+        try:
+            module = llvm.parse_assembly(ir)
+            module.verify()
+        except RuntimeError as error:
+            raise Unsupported(f"LLVM refused its kernel ({str(error)[:200]})") from error
+        write(f"{name}.{kind}", code := emit(module, name))
+    return name, code
 
 
 def read(name: str) -> bytes | None:

@@ -1,17 +1,14 @@
 """Between JAX's typed PRNG keys and the 32-bit words that buffers and checkpoints hold."""
 
-from __future__ import annotations
-
-from typing import Any
-
 import jax
+from jax.typing import DTypeLike
 
 
-def is_key(dtype: Any) -> bool:
+def is_key(dtype: DTypeLike) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def as_words(array: Any) -> Any:
+def as_words(array: jax.Array) -> jax.Array:
     """A key's data, or any other array as it is."""
     return jax.random.key_data(array) if is_key(array.dtype) else array
 

@@ -4,25 +4,24 @@ Every operand has a first axis of length `size`, or of length 1 if all instances
 merges its axis into that one, so any nest of them ends as a single flat batch.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxrl_gpu.kernels.graph import Unsupported
-from jaxrl_gpu.kernels.kernel import Kernel
-
-
-class FuseWarning(UserWarning):
-    """A function runs through XLA where a kernel was asked for."""
+from jaxrl_gpu.kernels.back_end import Arrays, Kernel
+from jaxrl_gpu.kernels.choice import Choice
+from jaxrl_gpu.kernels.graph.nodes import Unsupported
+from jaxrl_gpu.kernels.lapack import without_hangs
+from jaxrl_gpu.kernels.made_up import on_made_up_arguments
+from jaxrl_gpu.kernels.meshless import has_mesh, without_mesh
+from jaxrl_gpu.kernels.platforms import BACK_ENDS
 
 
 class Program:
@@ -31,68 +30,84 @@ class Program:
     Args:
         name: What warnings call it.
         batched: The same function of a whole batch, if it has a better form for XLA than `vmap`.
-        loops: Its first result is the next value of its first argument.
+        stateful: It returns `(state, ...)`.
+        loops: That state is the next value of its first argument.
+        choice: The one to join. By default it has its own, with a trial on made-up arguments.
+        borrowed: Runs a batch on a platform by the kernel of that choice's program, so that this
+            one needs none.
+
+    Attributes:
+        state_size: How many of its first results are the state's arrays.
     """
 
     def __init__(
         self,
         function: Callable[..., Any],
-        args: Sequence[Any],
+        args: Sequence[object],
         name: str,
         batched: Callable[..., Any] | None = None,
+        stateful: bool = False,
         loops: bool = False,
+        choice: Choice | None = None,
+        borrowed: Callable[[str, int, Arrays], list[jax.Array]] | None = None,
     ) -> None:
         closed, self.out_shape = jax.make_jaxpr(function, return_shape=True)(*args)
         self._in_tree: Any = jax.tree.structure(tuple(args))
-        self.name, self.captured = name, [c for c in closed.consts if _is_tracer(c)]
+        self.name, self.captured = name, [c for c in closed.consts if isinstance(c, Tracer)]
         self.jaxpr = _with_captured_as_arguments(closed) if self.captured else closed
         self._batched = None if self.captured else batched
-        self._carried = len(jax.tree.leaves(args[0])) if loops and not self.captured else 0
-        self.refusal: str | None = None
-        """Why it runs through XLA on a CPU too, once that is known."""
+        self.state_size = len(jax.tree.leaves(self.out_shape[0])) if stateful or loops else 0
+        self._carried = self.state_size if loops and not self.captured else 0
+        self.choice = choice or Choice(name, functools.partial(on_made_up_arguments, self))
+        self._borrowed = borrowed
+        if borrowed is None:
+            self.choice.program = self
         self.transposed: Program | None = None
         """If it is linear in its last arguments: from the others and a cotangent, to theirs."""
-        self._kernel: Kernel | None = None
-        self._lock = threading.RLock()
+        self._kernels: dict[str, Kernel] = {}
+        self._lock = threading.Lock()
 
     def __repr__(self) -> str:
         return self.name
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> Any:
         operands = [*self.captured, *self._in_tree.flatten_up_to(args)]
         if self.jaxpr.effects:  # JAX must see these, in order, so they cannot hide in a primitive
-            self.kernel()
-            results = core.jaxpr_as_fun(self.jaxpr)(*operands)
-        else:
-            rows = fused_p.bind(*(jnp.asarray(a)[None] for a in operands), program=self, size=1)
-            results = [jax.lax.squeeze(row, [0]) for row in rows]
+            self.choice.refusal("cpu")  # which warns, since no platform will get to
+            return self.unflatten(core.jaxpr_as_fun(self.jaxpr)(*operands))
+        rows = fused_p.bind(*(jnp.asarray(a)[None] for a in operands), program=self, size=1)
+        return self.unflatten([jax.lax.squeeze(row, [0]) for row in rows])
+
+    def unflatten(self, results: Sequence[object]) -> Any:
         return jax.tree.unflatten(jax.tree.structure(self.out_shape), results)
 
-    def kernel(self, warn: bool = True) -> Kernel | None:
-        """Compiles the kernel on the first call. None, after one warning, if there can be none."""
+    def kernel(self, platform: str) -> Kernel:
+        """Compiles it on the first call, and checks nothing. Raises `Unsupported` if it cannot."""
+        if self.jaxpr.effects:
+            raise Unsupported("it has a side effect, such as a callback, a print or a collective")
         with self._lock:
-            if self._kernel is None and self.refusal is None:
+            if platform not in self._kernels:
                 try:
-                    self._kernel = Kernel(self.jaxpr, self._carried)
-                except Unsupported as error:
-                    self.refuse(str(error), warn)
+                    kernel = BACK_ENDS[platform](self.jaxpr, platform, self._carried)
                 except RecursionError:
-                    self.refuse("its branches are nested too deeply", warn)
-            return self._kernel
+                    raise Unsupported("its branches are nested too deeply") from None
+                self._kernels[platform] = kernel
+            return self._kernels[platform]
 
-    def refuse(self, cause: str, warn: bool = True) -> None:
-        """Sends every program that is lowered from now on through XLA."""
-        self._kernel, self.refusal = None, cause
-        if warn:
-            message = f"{self.name} runs through XLA, not as a kernel, because {cause}."
-            warnings.warn(message, FuseWarning, stacklevel=2)
+    def on_kernel(self, platform: str, size: int, args: Arrays) -> list[jax.Array]:
+        if self._borrowed is not None:
+            return self._borrowed(platform, size, args)
+        return self.kernel(platform)(size, args)
 
     def mapped(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
-        """The batch under plain `vmap`: the reference, and the source of derivatives."""
-        shared = [len(a) != size for a in args]
-        operands = [a[0] if one else a for a, one in zip(args, shared, strict=True)]
-        axes = tuple(None if one else 0 for one in shared)
-        return jax.vmap(core.jaxpr_as_fun(self.jaxpr), axes, axis_size=size)(*operands)
+        """The batch under plain `vmap`, which is the source of derivatives."""
+        return _mapped(self.jaxpr, size, args)
+
+    def reference(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
+        """The batch through XLA for a trial, which is on one device."""
+        if has_mesh(self.jaxpr):
+            return _mapped(without_mesh(self.jaxpr), size, args)
+        return self.on_xla(size, args)
 
     def on_xla(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
         if self._batched is None:
@@ -100,25 +115,30 @@ class Program:
         whole = [jnp.broadcast_to(a, (size, *a.shape[1:])) for a in args]
         return jax.tree.leaves(self._batched(*jax.tree.unflatten(self._in_tree, whole)))
 
-    def on_cpu(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
-        kernel = self.kernel() if size else None
-        return self.on_xla(size, args) if kernel is None else kernel(size, args)
+    def on(self, platform: str, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
+        """The batch on a platform that has a back end."""
+        if size == 0 or self.choice.refusal(platform) is not None:
+            return without_hangs(platform, functools.partial(self.on_xla, size))(args)
+        return self.on_kernel(platform, size, args)
 
 
-def _is_tracer(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
+def _mapped(jaxpr: core.ClosedJaxpr, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
+    shared = [len(a) != size for a in args]
+    operands = [a[0] if one else a for a, one in zip(args, shared, strict=True)]
+    axes = tuple(None if one else 0 for one in shared)
+    return jax.vmap(core.jaxpr_as_fun(jaxpr), axes, axis_size=size)(*operands)
 
 
-def _with_captured_as_arguments(closed: Any) -> Any:
+def _with_captured_as_arguments(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """Moves the closed-over tracers to the front of the arguments. Constants stay constants."""
-    fixed = [None if _is_tracer(c) else c for c in closed.consts]
+    fixed = [None if isinstance(c, Tracer) else c for c in closed.consts]
 
-    def function(captured: list[Any], args: list[Any]) -> Any:
+    def function(captured: list[jax.Array], args: list[jax.Array]) -> object:
         supply = iter(captured)
         consts = [next(supply) if c is None else c for c in fixed]
         return core.jaxpr_as_fun(core.ClosedJaxpr(closed.jaxpr, consts))(*args)
 
-    avals = [jax.typeof(c) for c in closed.consts if _is_tracer(c)]
+    avals = [jax.typeof(c) for c in closed.consts if isinstance(c, Tracer)]
     return jax.make_jaxpr(function)(avals, list(closed.in_avals))
 
 
@@ -131,12 +151,10 @@ def _compiled(*args: jax.Array, program: Program, size: int) -> list[jax.Array]:
     return fused_p.bind(*args, program=program, size=size)
 
 
+@fused_p.def_impl
 def _run(*args: jax.Array, program: Program, size: int) -> list[jax.Array]:
     with jax.disable_jit(False):
         return _compiled(*args, program=program, size=size)
-
-
-fused_p.def_impl(_run)
 
 
 @fused_p.def_abstract_eval
@@ -186,12 +204,18 @@ def _transpose(cotangents: Sequence[Any], *args: Any, program: Program, size: in
     return [*[None] * fixed, *map(onto, args[fixed:], results)]
 
 
-def _lowering(method: str) -> Any:
-    return mlir.lower_fun(lambda *args, program, size: getattr(program, method)(size, args))
+def _lower(
+    platform: str | None, context: Any, *operands: Any, program: Program, size: int
+) -> Sequence[Any]:
+    # An export outlives this process and its kernels, and runs on devices that were never checked.
+    portable = context.module_context.lowering_parameters.for_export
+    on_xla = platform is None or portable
+    batch = program.on_xla if on_xla else functools.partial(program.on, str(platform))
+    return mlir.lower_fun(lambda *args: batch(size, args))(context, *operands)
 
 
 batching.primitive_batchers[fused_p] = _merge_axis
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
-mlir.register_lowering(fused_p, _lowering("on_xla"))
-mlir.register_lowering(fused_p, _lowering("on_cpu"), platform="cpu")
+for _platform in (None, *BACK_ENDS):
+    mlir.register_lowering(fused_p, functools.partial(_lower, _platform), platform=_platform)

@@ -1,7 +1,5 @@
 """Line charts as inline SVG."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from html import escape
@@ -32,13 +30,11 @@ def style(index: int) -> str:
 
 
 def number(value: float) -> str:
-    for scale, suffix in ((1e15, None), (1e9, "B"), (1e6, "M"), (1e4, "k")):
-        if abs(value) >= scale:
-            return (
-                f"{value / (1e3 if suffix == 'k' else scale):.4g}{suffix}"
-                if suffix
-                else f"{value:.2g}"
-            )
+    if abs(value) >= 1e15:
+        return f"{value:.2g}"
+    for least, scale, suffix in ((1e9, 1e9, "B"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
+        if abs(value) >= least:
+            return f"{value / scale:.4g}{suffix}"
     return f"{value:,.4g}"
 
 
@@ -66,16 +62,14 @@ def chart(title: str, across: str, curves: Sequence[Curve]) -> str:
     def points(x: np.ndarray, y: np.ndarray) -> str:
         return " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(at_x(x), at_y(y), strict=True))
 
-    parts = [
-        f'<text x="{(_LEFT + right) / 2}" y="{_HEIGHT - 4}" text-anchor="middle">{across}</text>'
-    ]
+    def text(x: float, y: float, words: str, anchor: str = "middle") -> str:
+        return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{words}</text>'
+
+    parts = [text((_LEFT + right) / 2, _HEIGHT - 4, across)]
     for y, at in zip(ys, at_y(ys), strict=True):
         parts.append(f'<path d="M{_LEFT},{at:.1f}H{right}" stroke="#8884"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{at + 4:.1f}" text-anchor="end">{number(y)}</text>')
-    for x in xs[(xs >= 0) & (xs <= end)]:
-        parts.append(
-            f'<text x="{at_x(x):.1f}" y="{floor + 16}" text-anchor="middle">{number(x)}</text>'
-        )
+        parts.append(text(_LEFT - 6, at + 4, number(y), "end"))
+    parts += [text(float(at_x(x)), floor + 16, number(x)) for x in xs[(xs >= 0) & (xs <= end)]]
     for curve in curves:
         shown = np.unique(np.linspace(0, len(curve.x) - 1, _MOST_POINTS).round().astype(int))
         x, (low, line, high) = curve.x[shown], curve.y[:, shown]

@@ -1,19 +1,18 @@
 """The report's HTML. Every name and setting goes through `escape`."""
 
-from __future__ import annotations
-
 import base64
 import collections
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxrl_gpu import population
+from jaxrl_gpu.population import FAILED, Row
 from jaxrl_gpu.report.charts import Curve, chart, number, style
-from jaxrl_gpu.run import population, settings
-from jaxrl_gpu.run.directory import Row
+from jaxrl_gpu.storage.records import short_name
+from jaxrl_gpu.storage.settings import Settings
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -32,12 +31,13 @@ svg text { font-size: 12px; fill: currentColor; opacity: .75 }
 td, th { padding: .25em 1.2em .25em 0; min-width: 5em; text-align: left; border-bottom: 1px solid #8884 }
 .differs { background: #e69f0030 }
 </style>"""
+_BANDS = "<p>A line is the interquartile mean over seeds, and its band the middle half of them.</p>"
 _RETURNS = {"eval/return": "Evaluation return", "train/return": "Training return"}
 
 
 class Run(NamedTuple):
     name: str
-    record: dict[str, Any]
+    settings: Settings
     rows: list[Row]
     video: bytes | None = None
     note: str = ""
@@ -54,22 +54,19 @@ class _Group(NamedTuple):
 
 def page(runs: Sequence[Run]) -> str:
     names = collections.Counter(run.name for run in runs)
-    runs = [
-        r._replace(name=f"{r.name} ({k + 1})") if names[r.name] > 1 else r
-        for k, r in enumerate(runs)
-    ]
+    apart = [r._replace(name=f"{r.name} ({k})") for k, r in enumerate(runs, 1)]
+    runs = [own if names[r.name] > 1 else r for r, own in zip(runs, apart, strict=True)]
     groups = [group for run in runs for group in _groups(run, named=len(runs) > 1)]
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     metrics = {name for run in runs for row in run.rows for name in row}
-    metrics -= {"step", "seconds", "member", "diverged", *_RETURNS}
+    metrics -= {"step", "seconds", "member", FAILED, *_RETURNS}
     learner = sorted(name for name in metrics if not name.startswith(("train/", "eval/")))
     returns = [_chart(groups, name, x) for name in _RETURNS for x in ("step", "seconds")]
-    banded = any(run.record["config"]["num_seeds"] > 1 for run in runs)
+    banded = any(run.settings.config["num_seeds"] > 1 for run in runs)
     parts = [
         f"{_HEAD}<title>{title}</title><h1>{title}</h1>",
         _summary(groups),
-        "<p>A line is the interquartile mean over seeds, and its band the middle half of them.</p>"
-        * banded,
+        _BANDS * banded,
         _section("Learning", returns, "wide") or "<p>No episode has ended yet.</p>",
         _section("The policy in motion", map(_video, runs)),
         _section("Losses and speed", (_chart(groups, name) for name in learner)),
@@ -82,16 +79,14 @@ def page(runs: Sequence[Run]) -> str:
 
 
 def _groups(run: Run, named: bool) -> Iterator[_Group]:
-    members, seeds = settings.members_of(run.record), run.record["config"]["num_seeds"]
+    members, seeds = run.settings.members, run.settings.config["num_seeds"]
     ranks = population.ranking(members, run.rows)
     for point, member in enumerate(members[::seeds]):
         label = population.label(member.settings)
-        yield _Group(
-            f"{run.name}: {label}" if named and label else label or run.name,
-            run,
-            [row for row in run.rows if row.get("member", 0) // seeds == point],
-            next((rank for rank in ranks if rank.settings == member.settings), None),
-        )
+        label = f"{run.name}: {label}" if named and label else label or run.name
+        rows = [row for row in run.rows if row.get("member", 0) // seeds == point]
+        rank = next((rank for rank in ranks if rank.settings == member.settings), None)
+        yield _Group(label, run, rows, rank)
 
 
 def _section(title: str, figures: Iterable[str], kind: str = "") -> str:
@@ -108,14 +103,12 @@ def _chart(groups: Sequence[_Group], name: str, across: str = "step") -> str:
         if values:
             y = [_spread(np.array(each, float)) for each in values.values()]
             curves.append(Curve(group.label, index, np.array(list(values), float), np.array(y).T))
-    return (
-        chart(_RETURNS.get(name, name), "steps" if across == "step" else across, curves)
-        if curves
-        else ""
-    )
+    if not curves:
+        return ""
+    return chart(_RETURNS.get(name, name), "steps" if across == "step" else across, curves)
 
 
-def _spread(values: np.ndarray) -> Sequence[Any]:
+def _spread(values: np.ndarray) -> Sequence[float]:
     if len(values) == 1:
         return [values[0]] * 3
     low, high = np.percentile(values, [25, 75])
@@ -141,58 +134,28 @@ def _cells(texts: Iterable[str]) -> str:
 
 def _summary(groups: Sequence[_Group]) -> str:
     rows = []
-    order = sorted(
-        enumerate(groups), key=lambda pair: -pair[1].rank.iqm if pair[1].rank else np.inf
-    )
-    for index, (label, run, own, rank) in order:
-        config, last = run.record["config"], own[-1] if own else {"step": 0, "seconds": 0}
+    for index in np.argsort([-g.rank.iqm if g.rank else np.inf for g in groups], kind="stable"):
+        label, run, own, rank = groups[index]
+        config, last = run.settings.config, own[-1] if own else {"step": 0, "seconds": 0}
         steps, seeds, result = number(last["step"]), str(config["num_seeds"]), "–"
         if last["step"] < config["total_steps"]:
             steps += f" of {number(config['total_steps'])}"
         if rank is not None:
             spread = f" ({number(rank.low)} to {number(rank.high)})" * (len(rank.members) > 1)
             result = number(rank.iqm) + spread
-            seeds += f", {len(rank.diverged)} diverged" * bool(rank.diverged)
-        key = (
-            f'<svg width="26" height="10"><path d="M0,5H20" stroke-width="3" {style(index)}/></svg>'
-        )
-        facts = (
-            _name(config["agent"]),
-            _name(config["env"]),
-            seeds,
-            steps,
-            f"{last['seconds']:,.0f} s",
-            result,
-        )
+            seeds += f", {len(rank.failed)} failed" if rank.failed else ""
+        line = f'<path d="M0,5H20" stroke-width="3" {style(index)}/>'
+        key = f'<svg width="26" height="10">{line}</svg>'
+        agent, env = short_name(config["agent"]), short_name(config["env"])
+        facts = agent, env, seeds, steps, f"{last['seconds']:,.0f} s", result
         rows.append(f"<tr><td>{key}{escape(label)}</td>{_cells(facts)}</tr>")
     several = any(group.rank and len(group.rank.members) > 1 for group in groups)
     head = "Run", "Agent", "Environment", "Seeds", "Steps", "Time"
     return _table([*head, "Last return" + ": IQM (95% interval)" * several], rows)
 
 
-def _name(recorded: Any) -> str:
-    return (
-        str(next(iter(recorded.values()))).rpartition(":")[2]
-        if isinstance(recorded, dict)
-        else str(recorded)
-    )
-
-
-def _flat(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _flat(
-                item, name if key in ("$class", "$import") else f"{name}.{key}".lstrip(".")
-            )
-    else:
-        yield name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def _settings(runs: Sequence[Run]) -> str:
-    facts = "path", "device", "physics_precision", "versions"
-    columns = [
-        dict(_flat(r.record["config"] | {k: r.record.get(k, {}) for k in facts})) for r in runs
-    ]
+    columns = [run.settings.as_text() for run in runs]
     rows = []
     for name in dict.fromkeys(name for column in columns for name in column):
         values = [column.get(name, "") for column in columns]

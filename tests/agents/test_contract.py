@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxrl_gpu as jrl
@@ -110,6 +111,21 @@ def test_nothing_is_learned_from_an_invalid_row(agent):
     for a, b in zip(*(jax.tree.leaves(learned(junk)) for junk in (np.nan, 1e6)), strict=True):
         assert np.isfinite(a).all()
         np.testing.assert_array_equal(a, b)
+
+
+def test_it_takes_an_optimizer_and_sizes_for_its_critic(agent):
+    def halving(rate):
+        return optax.chain(optax.set_to_zero(), optax.add_decayed_weights(-0.5))
+
+    agent = agent.replace(optimizer=halving, critic_hidden_sizes=(5, 7))
+    (before, memory), rollout = first_state(agent), rollout_of(agent)
+    after, *_ = learn(agent, before, memory, KEY, rollout)
+    name = next(name for name in before.params if name.startswith("critic"))
+    old, new = (s.params[name]["params"]["head"]["hidden_1"]["kernel"] for s in (before, after))
+    steps = 4  # 2 epochs of 2 minibatches, or one for each step of the rollout
+    assert old.shape[-2:] == (5, 7)
+    np.testing.assert_allclose(new, old / 2**steps)
+    assert before.params["actor"]["params"]["head"]["output"]["kernel"].shape[0] == 16
 
 
 def test_it_learns_resumes_exactly_and_its_policy_loads(agent, tmp_path):

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrl_gpu import Box, UsageError
 from jaxrl_gpu.agents import PPO, Rollout, Spec
-from jaxrl_gpu.loop import check_agent
+from jaxrl_gpu.loop import check_settings
 
 STEPS, ENVS, KEY = 4, 16, jax.random.key(0)
 SPEC = Spec(jax.ShapeDtypeStruct((3,), jnp.float32), Box(-1, 1, (2,)), ENVS, num_updates=4)
@@ -89,6 +90,17 @@ def test_the_clip_stops_a_ratio_that_has_gone_far_enough_but_lets_one_come_back(
     assert moved(state, after, "actor") > 0 and metrics["clip_fraction"] == 0
 
 
+def test_a_rare_large_reward_keeps_its_weight(state):
+    """One success in 256 steps stands 16 deviations out, and the advantages still average 0."""
+    obs, yes = np.zeros((16, ENVS, 3), np.float32), np.ones((16, ENVS), bool)
+    action, log_prob = explore(state, obs.reshape(-1, 3))
+    reward = np.float32(np.arange(256) == 0).reshape(yes.shape)
+    rollout = Rollout(
+        obs, action.reshape(16, ENVS, 2), reward, obs, yes, ~yes, yes, log_prob.reshape(yes.shape)
+    )
+    assert learn(AGENT, state, rollout)[1]["policy_loss"] == pytest.approx(0, abs=1e-5)
+
+
 def test_the_entropy_bonus_widens_a_policy_that_the_reward_narrows(state, rollout):
     rollout = rollout._replace(reward=-1e3 * (rollout.action**2).sum(-1), terminated=rollout.valid)
     plain, metrics = learn(AGENT, state, rollout)
@@ -99,7 +111,7 @@ def test_the_entropy_bonus_widens_a_policy_that_the_reward_narrows(state, rollou
 
 def test_gradients_are_clipped_to_the_given_norm(state, rollout):
     after, _ = learn(AGENT.replace(max_grad_norm=0.01), state, rollout)
-    first_moment = np.concatenate([np.ravel(a) for a in jax.tree.leaves(after.adam.mu)])
+    first_moment = np.concatenate([np.ravel(a) for a in jax.tree.leaves(after.opt_state[0].mu)])
     assert np.linalg.norm(first_moment / (1 - 0.9)) == pytest.approx(0.01, rel=1e-4)
 
 
@@ -184,10 +196,13 @@ def test_a_rollout_with_no_valid_row_changes_no_weight(state, rollout):
         ({"learning_rate": float("nan")}, "learning_rate must be a number"),
         ({"clip": 0.0}, "clip must be a number above 0"),
         ({"schedule": "aneal"}, "Did you mean 'anneal'"),
+        ({"optimizer": optax.adam(1e-3)}, "optimizer must be a function.*do not call it"),
+        ({"critic_hidden_sizes": (0,)}, "Each of critic_hidden_sizes must be a positive"),
         ({"hidden_sizes": 64}, "hidden_sizes must be a tuple"),
         ({"actor_keys": ("state",)}, "the observation is not a dict"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, message):
     with pytest.raises(UsageError, match=message):
-        check_agent(AGENT.replace(**settings), SPEC)
+        check_settings(agent := AGENT.replace(**settings))
+        agent.check(SPEC)

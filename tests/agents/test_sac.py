@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import SAC, Spec
-from jaxrl_gpu.loop import check_agent
+from jaxrl_gpu.replay import Sample
 from tests import probes
 
 SMALL = SAC(hidden_sizes=(16,), batch_size=32, buffer_size=1000, warmup_steps=0, learning_rate=1e-2)
@@ -37,6 +38,52 @@ def q_values(agent, state, obs):
     return np.asarray(agent.q_values(state.agent, jnp.array(obs), jnp.zeros((len(obs), 1))))
 
 
+def linear(kernel, bias):
+    return {
+        "params": {"head": {"output": {"kernel": np.float32(kernel), "bias": np.float32(bias)}}}
+    }
+
+
+def test_the_critics_target_and_the_actors_loss_are_the_papers():
+    """Linear networks, whose every value is worked out here in NumPy and SciPy."""
+    agent, key = SAC(hidden_sizes=(), initial_alpha=0.2), jax.random.key(0)
+    state, _ = agent.init(key, SPEC)
+    # The mean is s / 2, and the deviation's raw output of -0.9 is halfway from e⁻⁵ to e².
+    # Q = (s + a, 2·s - a), and the targets are (3·s + a + 10, s - 4·a + 12).
+    params = state.params | {
+        "actor": linear([[0.5, 0]], [0, -0.9]),
+        "critics": linear([[[1], [1]], [[2], [-1]]], [[0], [0]]),
+    }
+    targets = {"critics": linear([[[3], [1]], [[1], [-4]]], [[10], [12]])}
+    state = state._replace(params=params, targets=targets)
+    s, a, reward, after = np.float32([[1, 0, -1, 9], [0.5, 0, -1, 9], [1, 2, 3, 9], [-1, 2, 1, 9]])
+    discount, valid = np.float32([0.9, 0.81, 0, 0.9]), np.bool_([1, 1, 1, 0])
+    batch = Sample(s[:, None], a[:, None], reward, after[:, None], discount, valid)
+
+    def draw(s):
+        u = s / 2 + np.exp(-1.5) * np.float64(jax.random.normal(key, (4, 1)))[:, 0]
+        return np.tanh(u), stats.norm.logpdf(u, s / 2, np.exp(-1.5)) + 2 * np.log(np.cosh(u))
+
+    b, log_prob = draw(after)
+    first, second = 3 * after + b + 10, after - 4 * b + 12
+    assert first[0] < second[0] and second[1] < first[1]  # so that each is once the smaller
+    y = reward + discount * (np.minimum(first, second) - 0.2 * log_prob)
+    errors = (np.array([s + a, 2 * s - a]) - y)[:, valid]
+    (loss, _), grads = jax.value_and_grad(agent.critic_loss, has_aux=True)(
+        params, state, batch, key
+    )
+    assert loss == pytest.approx(np.mean(errors**2), rel=1e-5)
+    bias = grads["critics"]["params"]["head"]["output"]["bias"]
+    np.testing.assert_allclose(bias[:, 0], errors.mean(1), rtol=1e-5)
+
+    b, log_prob = draw(s)
+    expected = (0.2 * log_prob - np.minimum(s + b, 2 * s - b))[valid].mean()
+    excess = -log_prob[valid].mean() + 1
+    (loss, _), grads = jax.value_and_grad(agent.actor_loss, has_aux=True)(params, state, batch, key)
+    assert loss == pytest.approx(expected + np.log(0.2) * excess, rel=1e-5)
+    assert grads["log_alpha"] == pytest.approx(excess, rel=1e-5)
+
+
 @pytest.mark.parametrize("options", [{}, {"n_steps": 3, "layer_norm": True, "reward_scale": 0.5}])
 def test_the_critics_bootstrap_through_a_time_limit(options):
     agent = SMALL.replace(gamma=0.9, tau=0.2, initial_alpha=1e-6, **options)
@@ -60,7 +107,7 @@ def test_warm_up_is_uniform_and_then_updates_are_counted_per_step_of_the_batch()
     agent = SMALL.replace(warmup_steps=400, updates_per_step=1.5, rollout_length=2, actor_every=3)
     state, totals = trained(agent, Steady(), 53)
     assert (totals.learner["critic_loss"] > 0).tolist() == [False] * 49 + [True] * 4
-    counts = {name: int(adam.count) for name, adam in state.agent.adam.items()}
+    counts = {name: int(adam.count) for name, (adam, _) in state.agent.opt_state.items()}
     assert counts == {"critics": 12, "actor": 4, "log_alpha": 4}
     quartiles = np.percentile(state.memory.rows.action[:100], [25, 50, 75])
     assert quartiles == pytest.approx([-0.5, 0, 0.5], abs=0.12)
@@ -74,6 +121,7 @@ def test_one_environment_and_thousands(num_envs):
     assert np.isfinite(first).all() and not np.allclose(first, second)
 
 
+@pytest.mark.slow
 def test_the_training_step_needs_no_second_buffer():
     def temporary(buffer_size):
         agent, envs = SMALL.replace(buffer_size=buffer_size), probes.batch(Steady(), 4)
@@ -96,7 +144,7 @@ def test_the_training_step_needs_no_second_buffer():
 )
 def test_what_cannot_work_is_refused(agent, space, message):
     with pytest.raises(jrl.UsageError, match=message):
-        check_agent(agent, Spec(SPEC.obs, space, 4, 10))
+        agent.check(Spec(SPEC.obs, space, 4, 10))
 
 
 def test_a_buffer_larger_than_memory_is_refused():

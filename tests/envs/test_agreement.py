@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_gpu import FuseWarning, Outcome, UsageError, Vectorize, check_fused, make
-from jaxrl_gpu.envs import agreement
+from jaxrl_gpu import FuseWarning, Outcome, UsageError, Vectorize, check_fused, make, train
+from jaxrl_gpu.agents import PPO
+from tests.commands import rows, saved_arrays, untimed
 from tests.probes import Counter, Noise, play
+
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
@@ -15,9 +18,8 @@ def test_the_classic_kernels_agree_with_xla(name):
     assert check_fused(f"classic/{name}").largest < 1e-5
 
 
-@pytest.mark.parametrize(
-    "backend", ["spring", *(pytest.param(b, marks=pytest.mark.slow) for b in ("positional", "mjx"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["spring", "positional", "mjx"])
 def test_ants_kernel_agrees_with_xla(backend):
     assert check_fused(make("brax/ant", backend=backend)).ok
 
@@ -41,20 +43,6 @@ class CallsBack(Counter):
     def step(self, key, state, action):
         state = jax.pure_callback(lambda x: x + 1, state, state, vmap_method="expand_dims")
         return state, Outcome(state, 1.0)
-
-
-@pytest.fixture
-def comparisons(monkeypatch, tmp_path):
-    """The names of the environments that are compared, with a cache that starts empty."""
-    names, compare = [], agreement._compare
-
-    def counted(episodes, *args):
-        names.append(episodes.task.name)
-        return compare(episodes, *args)
-
-    monkeypatch.setenv("JAXRL_GPU_CACHE", str(tmp_path))
-    monkeypatch.setattr(agreement, "_compare", counted)
-    return names
 
 
 def test_an_environment_is_checked_once_and_again_when_it_changes(comparisons):
@@ -83,8 +71,38 @@ def test_a_kernel_that_disagrees_is_dropped_with_a_warning_every_time(comparison
     np.testing.assert_array_equal(play(envs, 2)[1].reward, play(unfused, 2)[1].reward)
 
 
+@pytest.mark.slow
+def test_nothing_learned_from_a_wrong_kernel_is_kept(comparisons, tmp_path):
+    """On a CPU, training begins while the trial runs."""
+    seen, agent = [], PPO(hidden_sizes=(8,), num_minibatches=1)
+    sizes = {"agent": agent, "num_envs": 8, "total_steps": 640, "log_every": 1, "eval_every": 0}
+    first, second = tmp_path / "fused", tmp_path / "unfused"
+    with pytest.warns(FuseWarning, match="differs"):
+        result = train(env=ChaoticStep, run_dir=first, callback=lambda *a: seen.append(a), **sizes)
+    train(env=make(ChaoticStep, fuse=False), run_dir=second, **sizes)
+    assert untimed(rows(first)) == untimed(result.history) == untimed(rows(second))
+    assert len(seen) == 5
+    assert saved_arrays(first) == saved_arrays(second)
+
+
 def test_resets_are_compared_too():
     assert not check_fused(ChaoticReset, steps=2)
+
+
+class Touchy(Noise):
+    """As on a height field, the last bits decide between results that are a little apart."""
+
+    def reset(self, key):
+        return 0.0, 0.03 * scramble(jax.nn.relu(jax.random.uniform(key, (2,))))
+
+    def step(self, key, start, action):
+        return start, Outcome(jnp.zeros(2), 0.03 * scramble(jax.random.normal(key)))
+
+
+def test_a_difference_that_rounding_explains_is_not_wrong():
+    agreement = check_fused(Touchy, steps=2)
+    assert agreement.median > 5 * agreement.tolerance and agreement.ok
+    assert Vectorize(Touchy, 2).fused
 
 
 def test_an_environment_with_no_kernel_runs_through_xla_with_a_warning():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxrl_gpu import Box, Discrete, Outcome, UsageError, Vectorize, make
-from jaxrl_gpu.envs.loading import require
+from jaxrl_gpu.envs.loading import needs
 from tests.probes import Counter
 
 
@@ -114,7 +114,8 @@ def test_a_mistake_in_a_step_is_named(step, message):
 
 def test_a_missing_extra_is_named():
     with pytest.raises(UsageError, match=r"pip install 'jaxrl-gpu\[robots\]'"):
-        require("a_module_that_is_not_installed", "robots")
+        with needs("robots"):
+            import a_module_that_is_not_installed  # noqa: F401
 
 
 def test_actions_are_mapped_to_each_dimension_and_clipped():

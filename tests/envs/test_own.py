@@ -1,8 +1,7 @@
-"""A user's own environments: `check_env`, the MJX base class and the two examples."""
+"""A user's own environments: `check_env` and the two examples."""
 
 import warnings
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ import pytest
 import jaxrl_gpu as jrl
 from envs.pup import Pup
 from envs.rocket_landing import RocketLanding
-from jaxrl_gpu.envs.mjx import MjxEnv
 from tests.commands import ROOT, elsewhere, here, rows
 
 
@@ -71,52 +69,6 @@ def test_the_rocket_learns_to_land(tmp_path):
     )
     assert (status, err) == (0, "")
     assert rows(tmp_path)[-1]["eval/metrics/landed"] >= 0.9
-
-
-PUCK = """<mujoco><!-- é --><option timestep="0.01"/><worldbody><geom type="plane" size="0 0 1"/>
-<body pos="0 0 1"><joint name="x" type="slide" axis="1 0 0"/>
-<geom size=".1" mass="2" contype="0" conaffinity="0"/>
-</body></worldbody><actuator><motor joint="x" ctrlrange="-4 4"/></actuator></mujoco>"""
-
-
-class Puck(MjxEnv):
-    def observe(self, data):
-        return data.qvel
-
-    def reward(self, data, action):
-        return data.qpos[0]
-
-
-def test_mass_and_friction_are_drawn_for_each_episode(tmp_path):
-    path = tmp_path / "my pück.xml"
-    path.write_bytes(PUCK.replace("\n", "\r\n").encode("utf-8-sig"))
-    puck = Puck(path, substeps=10, mass_range=(0.5, 2), friction_range=(0.1, 0.2), start_noise=0)
-    assert puck.action_space == jrl.Box([-4], [4])
-    envs = jrl.Vectorize(jrl.make(puck, episode_length=1), 8)
-    state, masses = envs.reset(jax.random.key(0))[0], []
-    for k in (1, 2):
-        state, transition = envs.step(jax.random.key(k), state, np.full((8, 1), 4.0))
-        masses += (4 * 0.1 / transition.next_obs[:, 0]).tolist()  # force × time / speed
-    assert len(set(masses)) == 16 and 1 <= min(masses) < 2 < max(masses) <= 4
-    friction = puck.randomize(jax.random.key(0))["geom_friction"]
-    assert (0.1 <= friction[:, 0]).all() and (friction[:, 0] <= 0.2).all()
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (None, "There is no MJCF file"),
-        (PUCK.replace("size=", "sise=").encode(), "MuJoCo cannot read .*sise"),
-        (PUCK.encode("utf-16"), "UTF-16"),
-        (PUCK.replace("timestep", 'solver="PGS" timestep').encode(), "feature that MJX lacks.*PGS"),
-        (b"<mujoco/>", "no actuator"),
-    ],
-)
-def test_a_model_that_cannot_be_loaded_gets_one_message(tmp_path, content, message):
-    if content:
-        (tmp_path / "model.xml").write_bytes(content)
-    with pytest.raises(jrl.UsageError, match=message):
-        Puck(tmp_path / "model.xml")
 
 
 def test_list_shows_environments_and_configs():

@@ -9,8 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_gpu import Outcome, Vectorize, make
 from jaxrl_gpu.kernels import FuseWarning, fuse
-from tests.kernels.compare import normal
+from tests.kernels.compare import kernels_in, normal
+from tests.kernels.cuda.emulator import emulated
+from tests.probes import Noise
 
 
 def step(x, w):
@@ -44,7 +47,12 @@ def sharded():
     def resharding(x, w):
         return step(jax.sharding.reshard(x, jax.P()), w)
 
+    def environment(x, w):  # which is traced, and later checked, inside the shard_map
+        envs = Vectorize(Noise, len(x))
+        return batch()(x, w) + 0 * envs.reset(jax.random.key(0))[1][:, :1]
+
     ways = {
+        "shard_map, environment": (mapped(environment, auto), auto),
         "shard_map": (mapped(batch(), auto), auto),
         "shard_map, unchecked": (mapped(batch(), auto, check_vma=False), auto),
         "shard_map, closure": (mapped(closure, explicit), explicit),
@@ -58,10 +66,32 @@ def sharded():
             rows = jax.device_put(x, specs[0])
             lowered = jax.jit(function).lower(rows, w)
             error = np.abs(np.asarray(lowered.compile()(rows, w)) - np.asarray(expected)).max()
-        report[name] = {"kernel": "jaxrl_gpu_" in lowered.as_text(), "error": float(error)}
+        report[name] = {"kernel": kernels_in(lowered), "error": float(error)}
     return report
+
+
+def sharded_as_cuda():
+    with emulated():
+        return sharded()
+
+
+class Factorises(Noise):
+    """Observes the first entries of Cholesky factors that XLA may work out at the same time."""
+
+    def step(self, key, start, action):
+        factors = [jnp.linalg.cholesky((start + k) * jnp.eye(40 + k)) for k in range(1, 5)]
+        return start, Outcome(jnp.stack([start, sum(factor[0, 0] for factor in factors)]), 0.0)
+
+
+def factorisations():
+    envs, key = Vectorize(make(Factorises, fuse=False), 500), jax.random.key(0)
+    state, step = envs.reset(key)[0], jax.jit(envs.step)
+    for _ in range(30):
+        state, transition = step(key, state, np.zeros(500, "int32"))
+    start, found = np.asarray(transition.next_obs).T
+    return {"error": float(abs(found - sum(np.sqrt(start + k) for k in range(1, 5))).max())}
 
 
 if __name__ == "__main__":
     warnings.simplefilter("error", FuseWarning)
-    print(json.dumps({"digest": digest, "sharded": sharded}[sys.argv[1]]()))
+    print(json.dumps(globals()[sys.argv[1]]()))

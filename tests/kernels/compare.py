@@ -1,9 +1,13 @@
 """Runs a function as a kernel and through XLA, and compares the two."""
 
+import re
+
 import jax
 import numpy as np
 
 from jaxrl_gpu.kernels import fuse
+from jaxrl_gpu.kernels.platforms import default_platform
+from jaxrl_gpu.kernels.primitive import Program
 
 QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 
@@ -12,14 +16,24 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
 
+def kernels_in(lowered):
+    """The calls of CPU kernels, of CUDA kernels, and of the emulator's."""
+    targets = r'jaxrl_gpu_|"?__gpu\$xla\.gpu\.ptx|xla_buffer_python'
+    return len(re.findall(rf"custom_call @({targets})", lowered.as_text()))
+
+
 def on_kernel(function, *args):
     lowered = jax.jit(jax.vmap(fuse(function))).lower(*args)
-    assert "jaxrl_gpu_" in lowered.as_text()
+    assert kernels_in(lowered)
     return lowered.compile(QUICK_COMPILE)(*args)
 
 
 def on_xla(function, *args):
     return jax.jit(jax.vmap(function), compiler_options=QUICK_COMPILE)(*args)
+
+
+def operations(function, *args):
+    return Program(function, args, "function").kernel(default_platform()).operations
 
 
 def _numbers(a):

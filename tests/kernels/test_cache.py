@@ -1,10 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_gpu.kernels import cache, fuse, native
+from jaxrl_gpu.kernels import back_end, cache, fuse
+from jaxrl_gpu.kernels.cpu import native
 from jaxrl_gpu.kernels.primitive import Program
 from tests.kernels.compare import on_kernel
 
@@ -62,15 +64,28 @@ def test_threads_may_compile_and_run_one_function_together():
     assert sums == [4713 * n for n in range(50_000, 50_004)]
 
 
+def test_an_expansion_is_reused_until_the_code_or_its_data_changes(monkeypatch):
+    expanded, expand = [], back_end.expand
+    monkeypatch.setattr(back_end, "expand", lambda *args: expanded.append(1) or expand(*args))
+    table, x = np.arange(2000, dtype="float32"), np.float32([1])
+
+    def result(combine):
+        return on_kernel(lambda x: jax.jit(lambda x: combine(x, table)[1000])(x), x).item()
+
+    assert [result(jnp.add), result(jnp.add), len(expanded)] == [1001, 1001, 1]
+    assert result(jnp.subtract) == -999
+    table = np.where(table == 1000, 5, table)  # in the middle, which a printed array leaves out
+    assert result(jnp.add) == 6
+
+
 def test_the_name_follows_the_content_the_cpu_and_llvm(monkeypatch):
     def name(function, label="f"):
-        return Program(function, (1.0,), label).kernel().name
+        return Program(function, (1.0,), label).kernel("cpu").name
 
-    monkeypatch.setattr(native, "register", lambda name, ir: None)
     names = [name(lambda x: x + 2), name(lambda x: x + 3)]
     assert name(lambda y: y + 2, "g") == names[0]
-    host = native.host()._replace(cpu="another")
-    monkeypatch.setattr(native, "host", lambda: host)
+    host = native.processor()._replace(features="")
+    monkeypatch.setattr(native, "processor", lambda: host)
     names.append(name(lambda x: x + 2))
     monkeypatch.setattr(native.llvm, "llvm_version_info", (99, 0, 0))
     names.append(name(lambda x: x + 2))

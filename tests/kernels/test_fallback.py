@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from jax import lax, random
 
-from jaxrl_gpu.kernels import FuseWarning, expand, fuse, graph, handler, kernel
+from jaxrl_gpu.kernels import FuseWarning, expand, fuse
+from jaxrl_gpu.kernels.cpu import handler
+from jaxrl_gpu.kernels.expand import expander
+from jaxrl_gpu.kernels.expand.rules import control
+from jaxrl_gpu.kernels.graph import nodes
 from jaxrl_gpu.kernels.primitive import Program
-from jaxrl_gpu.kernels.rules import control
 from tests.kernels.compare import assert_matches_vmap, assert_same, normal
 
 
@@ -36,10 +39,10 @@ def _callback(x):
         (lambda x: random.bits(random.key(x.argmax(), impl="rbg")), "the dtype key<rbg>"),
         (lambda x: lax.bitcast_convert_type(x, jnp.uint8), "'bitcast_convert_type'"),
         (lambda x: jnp.tile(x, 6000), r"24,004 scalars \(limit 20,000\)"),
-        (lambda x: jnp.tile(x, 200_000).max(), "an array of 800,000 elements"),
+        (lambda x: jnp.tile(x, 200_000)[5], "an array of 800,000 elements"),
     ],
 )
-def test_unsupported_functions(function, cause):
+def test_unsupported_functions(function, cause, back_end):
     assert_falls_back(function, cause)
 
 
@@ -55,7 +58,7 @@ def test_a_collective_over_the_batch():
 
 def test_a_function_that_calls_a_refused_one():
     inner = Program(jnp.negative, [normal(4)], "inner")
-    inner.refuse("it was told to", warn=False)
+    inner.choice.refuse("it was told to", warn=False)
     assert_falls_back(lambda x: inner(x), "it calls inner.*it was told to")
 
 
@@ -80,14 +83,14 @@ def test_side_effects_still_happen():
 @pytest.mark.parametrize(
     "module, limit, cause",
     [
-        (kernel, "MAX_OPERATIONS", r"operations \(limit 50\)"),
-        (graph, "MAX_NODES", "more than 50 scalar values"),
-        (graph, "MAX_STEPS", "more than 50 steps"),
+        (expand, "MAX_OPERATIONS", r"operations \(limit 50\)"),
+        (nodes, "MAX_NODES", "more than 50 scalar values"),
+        (nodes, "MAX_STEPS", "more than 50 steps"),
     ],
 )
 def test_each_limit_on_size(module, limit, cause, monkeypatch):
     monkeypatch.setattr(module, limit, 50)
-    assert_falls_back(lambda x: jnp.sin(x), cause)
+    assert_falls_back(lambda x: jnp.exp(x), cause)
 
 
 def test_branches_nested_beyond_pythons_stack(monkeypatch):
@@ -102,34 +105,40 @@ def test_branches_nested_beyond_pythons_stack(monkeypatch):
     assert_falls_back(function, "nested too deeply", normal(3, 600) > 0)
 
 
-def test_a_huge_product_is_refused_before_it_is_expanded(monkeypatch):
-    """Its 64 million multiplications are duplicates, which the limit on values does not see."""
-    monkeypatch.setattr(graph.Graph, "op", lambda *args: pytest.fail("it was expanded"))
-
-    def function(x):
-        matrix = jnp.broadcast_to(x, (400, 400))
-        return (matrix @ matrix)[0, 0]
-
-    assert_falls_back(function, "steps", np.float32([1, 2, 3]))
+def _all_pairs(x):
+    points = jnp.tile(x, 150)
+    return jnp.sort(points[:, None] - points, axis=None)[7]
 
 
-def test_the_most_scalars_allowed_fit_on_the_stack():
+def test_a_huge_function_is_refused_unexpanded_with_its_size_and_the_cause(monkeypatch):
+    monkeypatch.setattr(nodes.Graph, "op", lambda *args: pytest.fail("it was expanded"))
+    size = r"about [\d,]{9,} operations before simplification \(limit 900,000\)"
+    place = r"100% in _all_pairs of test_fallback.py; .* a 'sort' of shape \(360000,\)"
+    assert_falls_back(_all_pairs, f"{size}: {place}")
+
+
+def test_a_table_that_is_too_large():
+    table = np.zeros(expander.MAX_TABLE_SIZE + 1, np.int8)
+    assert_falls_back(lambda x: jnp.asarray(table)[x.argmax()], "a table of 4,194,305 elements")
+
+
+def test_the_most_scalars_allowed_fit_on_the_stack(back_end):
     with jax.enable_x64():
-        x = normal(200, kernel.MAX_SCALARS - 1).astype(np.float64)
+        x = normal(200, expand.MAX_SCALARS - 1).astype(np.float64)
         assert_matches_vmap(lambda x: x[-1] + x[0], x)
 
 
-def test_an_unknown_ffi_version(monkeypatch):
+def test_an_unknown_ffi_version(monkeypatch, on_the_cpu):
     monkeypatch.setattr(handler, "ffi_version", lambda: (9, 1))
     assert_falls_back(lambda x: x + 1, "version 9.1 of XLA's FFI")
 
 
-def test_a_missing_ffi_header(monkeypatch, tmp_path):
+def test_a_missing_ffi_header(monkeypatch, tmp_path, on_the_cpu):
     monkeypatch.setattr(handler, "header", lambda: tmp_path / "c_api.h")
     monkeypatch.setattr(handler, "ffi_version", handler.ffi_version.__wrapped__)
     assert_falls_back(lambda x: x + 1, "FFI cannot be read")
 
 
 def test_a_primitive_whose_parameters_a_new_jax_has_changed(monkeypatch):
-    monkeypatch.setitem(expand.RULES, "rev", lambda x, eqn, a: eqn.params["renamed"])
+    monkeypatch.setitem(expander.RULES, "rev", lambda x, eqn, a: eqn.params["renamed"])
     assert_falls_back(lambda x: x[::-1], "'rev'.*renamed")

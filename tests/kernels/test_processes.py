@@ -16,6 +16,7 @@ def run_child(task, **env):
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
+        timeout=600,
     )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
@@ -36,7 +37,7 @@ def runs(tmp_path_factory):
             JAX_COMPILATION_CACHE_DIR=str(root / "jax"),
             JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
         )
-        (entry,) = (root / "kernels").iterdir()
+        (entry,) = (p for p in (root / "kernels").iterdir() if "expansion" not in p.name)
         return report | {"entry": entry, "code": entry.read_bytes(), "inode": entry.stat().st_ino}
 
     cold, warm = run(1), run(4)
@@ -58,6 +59,21 @@ def test_a_stored_kernel_is_reused_and_a_damaged_one_is_replaced(runs):
     assert damaged["code"] == cold["code"]
 
 
-def test_a_batch_spread_over_devices():
-    for name, report in run_child("sharded", JAX_NUM_CPU_DEVICES="4").items():
+@pytest.mark.parametrize("task", ["sharded", "sharded_as_cuda"])
+def test_a_batch_spread_over_devices(task):
+    for name, report in run_child(task, JAX_NUM_CPU_DEVICES="4").items():
         assert report["kernel"] and report["error"] < 1e-5, name
+
+
+def test_large_batches_of_factorisations_do_not_hang_two_threads():
+    assert run_child("factorisations", PJRT_NPROC="2")["error"] < 1e-4
+
+
+def test_the_largest_kernel_runs_on_a_thread_with_a_small_stack():
+    script = (
+        "import threading, jax, numpy, jaxrl_gpu\n"
+        "ends = jax.jit(jax.vmap(jaxrl_gpu.fuse(lambda x: x[0] + x[-1])))\n"
+        "def run(): print(ends(numpy.ones((1, 19_000), 'f'))[0])\n"
+        "run(); threading.stack_size(256 * 1024); threading.Thread(target=run).start()"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"2.0", b"2.0"]

@@ -3,12 +3,13 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxrl_gpu.kernels.primitive import Program
-from tests.kernels.compare import assert_matches_vmap, normal, on_kernel
+from tests.kernels.compare import assert_matches_vmap, normal, on_kernel, operations
+from tests.kernels.properties import for_all
+
+pytestmark = pytest.mark.usefixtures("back_end")
 
 # Values are int32 vectors, so that no rounding can flip a branch and the comparison is exact.
 # A step that holds a block runs it on all the values so far, which makes closures of every kind.
@@ -67,36 +68,16 @@ def _blocks(depth, longest):
     return st.lists(step, min_size=longest // 2, max_size=longest)
 
 
-def _check_random_programs(examples):
-    @settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(_blocks(2, 6))
-    def check(steps):
-        def function(a, b):
-            return _run(steps, [jnp.array([0, 1, 0]), a, b])[-2:]
+def _check_program(steps):
+    def function(a, b):
+        return _run(steps, [jnp.array([0, 1, 0]), a, b])[-2:]
 
-        assert_matches_vmap(function, *(100 * normal(2, 37, 3)).astype(np.int32))
-
-    check()
+    assert_matches_vmap(function, *(100 * normal(2, 37, 3)).astype(np.int32))
 
 
-def test_random_programs_match_vmap():
-    _check_random_programs(12)
-
-
-@pytest.mark.slow
-def test_many_random_programs_match_vmap():
-    _check_random_programs(100)
-
-
-def _operations(function, *args):
-    return Program(function, args, "function").kernel().operations
+@pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
+def test_random_programs_match_vmap(examples):
+    for_all(_blocks(2, 6), examples, _check_program)
 
 
 def _large(x):
@@ -107,7 +88,7 @@ def test_a_long_scan_is_a_loop():
     def repeat(length):
         return lambda x: lax.scan(lambda c, _: (0.5 * c + x, None), x, length=length)[0]
 
-    assert _operations(repeat(10**6), 1.0) == _operations(repeat(10**4), 1.0) < 20
+    assert operations(repeat(10**6), 1.0) == operations(repeat(10**4), 1.0) < 20
     np.testing.assert_allclose(on_kernel(repeat(10**4), normal(5)), 2 * normal(5), rtol=1e-6)
 
 
@@ -142,7 +123,7 @@ def test_a_chain_of_branches_grows_linearly():
         return function
 
     x, flags = normal(20), normal(20, 4) > 0
-    assert _operations(chain(4), x[0], flags[0]) <= 4 * _operations(chain(1), x[0], flags[0])
+    assert operations(chain(4), x[0], flags[0]) <= 4 * operations(chain(1), x[0], flags[0])
     assert_matches_vmap(chain(4), x, flags, atol=1e-4)
 
 
@@ -159,7 +140,7 @@ def test_a_repeated_sine_is_computed_once():
     def twice(x):
         return jnp.sin(x), jnp.sin(x)
 
-    assert _operations(twice, 1.0) == _operations(jnp.sin, 1.0)
+    assert operations(twice, 1.0) == operations(jnp.sin, 1.0)
 
 
 def test_structural_zeros_cost_nothing_inside_a_loop():
@@ -170,6 +151,6 @@ def test_structural_zeros_cost_nothing_inside_a_loop():
 
         return function
 
-    assert _operations(power(20), 3, 1.0) < 100
+    assert operations(power(20), 3, 1.0) < 100
     result = on_kernel(power(20), np.int32([0, 3]), np.float32([5, 2]))
     np.testing.assert_array_equal(result, [np.eye(20), 8 * np.eye(20)])

@@ -1,4 +1,4 @@
-"""`fuse` as a JAX function: batches, nested `vmap`, closures, derivatives and other platforms."""
+"""`fuse` as a JAX function: batches, nested `vmap`, closures and derivatives."""
 
 import jax
 import jax.numpy as jnp
@@ -7,19 +7,19 @@ import pytest
 from jax import lax, random
 
 from jaxrl_gpu.kernels import fuse
-from tests.kernels.compare import assert_matches_vmap, assert_same, normal, on_kernel
+from tests.kernels.compare import assert_matches_vmap, assert_same, kernels_in, normal, on_kernel
 
 
 def swing(x, w):
     return jnp.sin(x) * w + x.sum()
 
 
-fused_swing = fuse(swing)
+pytestmark = pytest.mark.usefixtures("back_end")
 
 
-def assert_same_under(transform, *args, function=swing, fused=fused_swing, kernels=1):
-    lowered = jax.jit(transform(fused)).lower(*args)
-    assert lowered.as_text().count("custom_call @jaxrl_gpu_") == kernels
+def assert_same_under(transform, *args, function=swing, fused=None, kernels=1):
+    lowered = jax.jit(transform(fused or fuse(function))).lower(*args)
+    assert kernels_in(lowered) == kernels
     assert_same(lowered.compile()(*args), jax.jit(transform(function))(*args))
 
 
@@ -29,7 +29,7 @@ def test_any_batch_size(size):
 
 
 def test_a_call_without_vmap_or_jit():
-    x = normal(5)
+    x, fused_swing = normal(5), fuse(swing)
     assert_same(fused_swing(x, 2.0), swing(x, 2.0))
     with jax.disable_jit():
         assert_same(fused_swing(x, w=2.0), swing(x, 2.0))
@@ -76,7 +76,7 @@ def test_keys_are_shared_and_nested_like_any_argument():
         return jax.vmap(jax.vmap(f, (None, 0)), (0, None))
 
     keys = random.split(random.key(0), 3)
-    assert_same_under(grid, keys, np.arange(7), function=draw, fused=fuse(draw))
+    assert_same_under(grid, keys, np.arange(7), function=draw)
 
 
 def test_closed_over_tracers_become_arguments():
@@ -106,7 +106,7 @@ def test_inside_scan_and_another_fused_function():
 
     assert_same_under(rollout, normal(7, 5), normal(3, 7))
     args = normal(7, 2, 5), normal(7)
-    assert_same(on_kernel(twice(fused_swing), *args), jax.vmap(twice(swing))(*args))
+    assert_same(on_kernel(twice(fuse(swing)), *args), jax.vmap(twice(swing))(*args))
 
 
 def _total(f):
@@ -140,12 +140,6 @@ def test_derivatives_keep_custom_rules_and_pass_integers_and_keys():
         return jax.vmap(jax.grad(f, has_aux=True))(normal(3), np.arange(3), keys)
 
     assert_same(slopes(fuse(function)), slopes(function))
-
-
-def test_other_platforms_get_the_original_function():
-    traced = jax.jit(jax.vmap(fused_swing)).trace(normal(7, 5), normal(7))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "stablehlo.sine" in text and "custom_call" not in text
 
 
 def test_a_lane_does_not_depend_on_its_neighbours():

@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_gpu.envs.episodes import DIVERGED, Episode, Transition
-from jaxrl_gpu.errors import TrainingError, UsageError
-from jaxrl_gpu.spaces import Space
+from jaxrl_gpu.errors import TrainingError, UsageError, whole
+from jaxrl_gpu.spaces import Choices, Space
+from jaxrl_gpu.trees import Action, Obs, Shapes, T
+
+Column = np.ndarray | jax.Array
+"""One entry for each environment."""
 
 
 class SimulatorError(TrainingError):
     """A simulator raised, or its process died."""
+
+
+class ApiError(SimulatorError, UsageError):
+    """A simulator does not keep to its interface."""
 
 
 class Step(NamedTuple):
@@ -32,24 +41,24 @@ class Step(NamedTuple):
         known: False where `next_obs` is needed and the simulator did not give it.
     """
 
-    obs: Any
-    next_obs: Any
-    reward: Any
-    terminated: Any
-    truncated: Any
-    length: Any = 1
-    known: Any = True
+    obs: Obs
+    next_obs: Obs
+    reward: Column
+    terminated: Column
+    truncated: Column
+    length: Column
+    known: Column | bool = True
 
 
 class Simulator(abc.ABC):
     """A batch of environments that reset themselves."""
 
     @abc.abstractmethod
-    def reset(self, seeds: list[int]) -> Any:
+    def reset(self, seeds: list[int]) -> Obs:
         """The first observations, given a seed for each environment."""
 
     @abc.abstractmethod
-    def step(self, action: jax.Array) -> Step: ...
+    def step(self, action: Action) -> Step: ...
 
     def close(self) -> None:  # noqa: B027
         """Frees what the simulator holds."""
@@ -62,18 +71,26 @@ class HostTask:
     Attributes:
         open: `open(task, num_envs)` builds a batch.
         built: A batch that the user built, of which there is only that one.
+        actor_keys: The entries of the observation for an actor, where the agents' default is wrong.
+        one_hot: As in `Spec`.
+        traits: Its `traits_of`, as it was built.
+        most_envs: The largest batch that can be opened.
     """
 
     name: str
     open: Callable[[HostTask, int], Simulator] = field(repr=False)
-    obs_shape: Any
+    obs_shape: Shapes
     action_space: Space
     episode_length: int | None = None
     action_repeat: int = 1
     fuse: bool = field(default=True, repr=False)
     built: Any = field(default=None, repr=False)
-    source: Any = field(default=None, repr=False)
-    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    actor_keys: tuple[str, ...] | None = field(default=None, repr=False)
+    one_hot: tuple[Choices | None, ...] = field(default=(), repr=False)
+    traits: Mapping[str, object] = field(default_factory=dict, repr=False)
+    most_envs: int = field(default=2**16, repr=False)
+    source: object = field(default=None, repr=False)
+    options: Mapping[str, object] = field(default_factory=dict, repr=False)
 
     @property
     def num_envs(self) -> int | None:
@@ -83,9 +100,7 @@ class HostTask:
         if self.num_envs not in (None, num_envs):
             raise UsageError(f"num_envs is {num_envs}, but {self.name} has {self.num_envs}.")
         if self.num_envs is not None and (self.episode_length or self.action_repeat > 1):
-            raise UsageError(
-                f"{self.name} is already built, so set its time limit and action repeat in it."
-            )
+            raise UsageError(f"{self.name} is already built: set its time limit and repeat in it.")
 
 
 class HostVectorize:
@@ -97,12 +112,14 @@ class HostVectorize:
     restorable = False
 
     def __init__(self, task: HostTask, num_envs: int) -> None:
+        if task.built is None:
+            whole(f"num_envs for {task.name}", num_envs, most=task.most_envs)
         task.check(num_envs)
-        self.env, self.num_envs, self.path = task, num_envs, "simulator on the host"
+        self.env, self.num_envs, self.stepping = task, num_envs, "simulator on the host"
         self.obs_shape, self.action_space = task.obs_shape, task.action_space
         self._simulator: Simulator | None = None
 
-    def reset(self, key: np.ndarray, step: int | None = None) -> tuple[Episode, Any]:
+    def reset(self, key: np.ndarray, step: int | None = None) -> tuple[Episode, Obs]:
         """A run gives its `step`, so that it does not play its first episodes again on resuming."""
         entropy = key.tolist() + ([] if step is None else [*divmod(step, 2**32)])
         # Simulators count on from one seed, so that seeds 0 and 1 would share all streams but one.
@@ -113,7 +130,7 @@ class HostVectorize:
         zeros: Any = np.zeros(self.num_envs, np.int32)
         return Episode(zeros.astype(np.float32), zeros, {}), _sound(jnp, obs)[1]
 
-    def step(self, key: np.ndarray, episode: Episode, action: Any) -> tuple[Episode, Transition]:
+    def step(self, key: object, episode: Episode, action: Action) -> tuple[Episode, Transition]:
         assert self._simulator is not None
         with self._blamed():
             step = self._simulator.step(action)
@@ -131,6 +148,8 @@ class HostVectorize:
     def _blamed(self) -> Iterator[None]:
         try:
             yield
+        except ApiError as error:
+            raise ApiError(f"{self.env.name}: {error}") from error
         except Exception as error:
             lost = isinstance(error, EOFError | ConnectionError)
             if lost and getattr(self._simulator, "has_workers", False):
@@ -139,7 +158,7 @@ class HostVectorize:
             raise SimulatorError(f"The simulator {self.env.name} raised {cause}.") from error
 
 
-def _sound(xp: Any, tree: Any) -> tuple[Any, Any]:
+def _sound(xp: ModuleType, tree: T) -> tuple[jax.Array, T]:
     """Which rows are finite, and `tree` with zeros for what is not."""
     leaves, structure = jax.tree.flatten(tree)
     sound = xp.ones(len(leaves[0]), bool)
@@ -152,7 +171,7 @@ def _sound(xp: Any, tree: Any) -> tuple[Any, Any]:
     return sound, jax.tree.unflatten(structure, leaves)
 
 
-def _account(xp: Any, episode: Episode, step: Step) -> tuple[Episode, Transition]:
+def _account(xp: ModuleType, episode: Episode, step: Step) -> tuple[Episode, Transition]:
     sound, (next_obs, reward) = _sound(xp, (step.next_obs, step.reward))
     obs = next_obs if step.obs is step.next_obs else _sound(xp, step.obs)[1]
     valid = sound & step.known & (step.length > 0)
@@ -160,7 +179,8 @@ def _account(xp: Any, episode: Episode, step: Step) -> tuple[Episode, Transition
     truncated = (step.truncated | ~valid) & ~terminated
     sums = Episode(episode.reward + reward, episode.length + step.length, {})
     going = ~(terminated | truncated)
-    transition = Transition(obs, next_obs, reward, terminated, truncated, valid, sums, ~sound)
+    columns = reward, terminated, truncated, valid
+    transition = Transition(obs, next_obs, *columns, episode=sums, diverged=~sound)  # type: ignore[arg-type]
     return Episode(sums.reward * going, sums.length * going, {}), transition
 
 

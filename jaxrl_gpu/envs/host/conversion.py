@@ -1,34 +1,64 @@
 """From Gymnasium's spaces, which EnvPool and Isaac Lab use too, to ours."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl_gpu.envs.loading import require
+from jaxrl_gpu.envs.loading import Options, needs
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.spaces import Box, Discrete, Space
+from jaxrl_gpu.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from jaxrl_gpu.trees import Obs, Shapes
 
-spaces = require("gymnasium", "gymnasium").spaces
+with needs("gymnasium"):
+    from gymnasium import spaces
+    from gymnasium.vector.utils import create_empty_array
+
+_MOST_VALUES = 10_000
 
 
-def action_space(space: Any) -> Space:
-    if isinstance(space, spaces.Discrete) and space.start == 0:
-        return Discrete(int(space.n))
-    if isinstance(space, spaces.Box) and space.dtype.kind == "f":
+def action_space(space: spaces.Space) -> Space:
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
         return Box(space.low, space.high)
+    if isinstance(space, spaces.Box):  # of whole numbers
+        low, counts = space.low.astype(object), space.high.astype(object) - space.low + 1
+        if np.max(counts) > _MOST_VALUES:
+            raise UsageError(
+                f"{space} has over {_MOST_VALUES:,} values to choose among. Narrow its bounds, or "
+                "give it a dtype of floats."
+            )
+        low = low + 0  # False as 0
+        return MultiDiscrete(counts, start=low) if space.shape else Discrete(int(counts), int(low))
+    if isinstance(space, spaces.Discrete):
+        return Discrete(int(space.n), int(space.start))
+    if isinstance(space, spaces.MultiDiscrete):
+        return MultiDiscrete(space.nvec, start=space.start)
+    if isinstance(space, spaces.MultiBinary):
+        return MultiBinary(space.n)
+    if isinstance(space, spaces.Dict):
+        return Dict({name: action_space(part) for name, part in space.items()})
+    if isinstance(space, spaces.Tuple):
+        return Tuple(list(map(action_space, space.spaces)))
     raise UsageError(
-        f"Actions must be Discrete from 0 or a Box of floats, not {space}. Wrap the environment."
+        f"Actions in {space} have no fixed shape, so no agent here can take them. Wrap the "
+        "environment in Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
     )
 
 
-def actions(space: Any, action: Any) -> np.ndarray:
+def _parts(space: spaces.Space) -> Any:
+    """A tree of dicts and tuples, with a space for each array."""
+    if isinstance(space, spaces.Dict):
+        return {name: _parts(part) for name, part in space.items()}
+    return tuple(map(_parts, space.spaces)) if isinstance(space, spaces.Tuple) else space
+
+
+def actions(space: spaces.Space, action: Any) -> Any:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return jax.tree.map(actions, _parts(space), action)
     return np.array(action, space.dtype)
 
 
-def observations(space: Any, obs: Any) -> Any:
+def observations(space: spaces.Space, obs: Any) -> Obs:
     """A copy of one observation or of a batch, with floats as float32 and choices one-hot."""
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return np.array(obs, space.dtype if space.dtype in (np.uint8, bool) else np.float32)
@@ -37,13 +67,24 @@ def observations(space: Any, obs: Any) -> Any:
     if isinstance(space, spaces.Tuple):
         return tuple(map(observations, space.spaces, obs))
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        choices = np.arange(space.n if isinstance(space, spaces.Discrete) else space.nvec.max())
-        return np.float32(np.asarray(obs - space.start)[..., None] == choices)
+        most = space.n if isinstance(space, spaces.Discrete) else space.nvec.max()
+        return (np.asarray(obs - space.start)[..., None] == np.arange(int(most))).astype(np.float32)
     raise UsageError(f"Observations in a {type(space).__name__} space have no fixed shape.")
 
 
-def obs_shape(space: Any) -> Any:
-    example = observations(
-        space, require("gymnasium.vector.utils", "gymnasium").create_empty_array(space)
-    )
+def _obs_shape(space: spaces.Space) -> Shapes:
+    example = observations(space, create_empty_array(space))
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), example)
+
+
+def described(obs: spaces.Space, action: spaces.Space) -> Options:
+    """The fields of a `HostTask` that follow from its two spaces."""
+    encoded = spaces.Discrete | spaces.MultiDiscrete
+    one_hot = [
+        action_space(p) if isinstance(p, encoded) else None for p in jax.tree.leaves(_parts(obs))
+    ]
+    return dict(
+        obs_shape=_obs_shape(obs),
+        action_space=action_space(action),
+        one_hot=tuple(one_hot) if any(one_hot) else (),
+    )

@@ -1,65 +1,43 @@
 """The adapter for Gymnasium."""
 
-from __future__ import annotations
-
 import contextlib
-import copy
 import functools
+import importlib
 import multiprocessing
 import signal
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterable
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl_gpu.envs.camera import silent_mujoco
-from jaxrl_gpu.envs.episodes import DIVERGED
+from jaxrl_gpu.envs.drawing.camera import silent_mujoco
 from jaxrl_gpu.envs.host import conversion, tensors
-from jaxrl_gpu.envs.host.base import HostTask, Simulator, Step
-from jaxrl_gpu.envs.loading import quiet, require
+from jaxrl_gpu.envs.host.base import ApiError, HostTask, Simulator, Step
+from jaxrl_gpu.envs.loading import Options, needs, quiet, respell, traits_of
 from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.trees import Action, Obs
 
-gymnasium = require("gymnasium", "gymnasium")
+with needs("gymnasium"):
+    import gymnasium
+
+from jaxrl_gpu.envs.host.guard import LENGTH, Guarded
+
+_MOST_PROCESSES = 1024
+Factory = Callable[[], gymnasium.Env]
 _Mode = gymnasium.vector.AutoresetMode
 
 
-class _Guarded(gymnasium.Wrapper):  # type: ignore[name-defined]
-    """Adds the action repeat and the time limit, and ends an episode whose physics diverged."""
-
-    def __init__(self, env: Any, limit: int | None, repeat: int) -> None:
-        super().__init__(env)
-        self.metadata = dict(env.metadata)  # Gymnasium 1.3's vector environments write into it
-        self._limit, self._repeat, self._steps = limit or np.inf, repeat, 0
-
-    def reset(self, **options: Any) -> Any:
-        self._steps = 0
-        return self.env.reset(**options)[0], {}
-
-    def step(self, action: Any) -> Any:
-        total, before = 0.0, self._steps
-        for _ in range(self._repeat):
-            obs, reward, terminated, truncated, _ = self.env.step(action)
-            total, self._steps = total + float(reward), self._steps + 1
-            sound = abs(total) < DIVERGED and all(
-                np.abs(a).max(initial=0) < DIVERGED for a in jax.tree.leaves(obs)
-            )
-            truncated = truncated or not sound or self._steps >= self._limit
-            if terminated or truncated:
-                obs = copy.deepcopy(obs)  # the reset may write into the same array
-                break
-        length = self._steps - before
-        return obs, total, terminated, truncated, {"jaxrl_gpu/length": length} if length > 1 else {}
-
-
-def _instance(factory: Callable[[], Any], limit: int | None, repeat: int, apart: bool) -> Any:
+def _instance(factory: Factory, limit: int | None, repeat: int, apart: bool) -> gymnasium.Env:
     if apart and multiprocessing.parent_process() is not None:
         # A terminal or a scheduler signals every process. The trainer saves, and then ends them.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-    return _Guarded(factory(), limit, repeat)
+    return Guarded(factory(), limit, repeat)
 
 
 class Vector(Simulator):
@@ -70,17 +48,17 @@ class Vector(Simulator):
         self._obs = functools.partial(conversion.observations, env.single_observation_space)
         self._same_step = _mode(env) == _Mode.SAME_STEP
 
-    def reset(self, seeds: list[int]) -> Any:
+    def reset(self, seeds: list[int]) -> Obs:
         kinds = gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv
         each = isinstance(self.env.unwrapped, kinds)
         self._resetting = np.zeros(len(seeds), bool)
         return self._obs(self.env.reset(seed=seeds if each else seeds[0])[0])
 
-    def step(self, action: jax.Array) -> Step:
+    def step(self, action: Action) -> Step:
         sent = conversion.actions(self.env.single_action_space, action)
         obs, reward, terminated, truncated, info = self.env.step(sent)
         obs = next_obs = self._obs(obs)
-        done, length = terminated | truncated, np.int32(~self._resetting)
+        done, length = terminated | truncated, (~self._resetting).astype(np.int32)
         if not self._same_step:
             self._resetting = done
         elif done.any():
@@ -90,9 +68,10 @@ class Vector(Simulator):
                 for rows, value in zip(jax.tree.leaves(next_obs), final, strict=True):
                     rows[row] = value
         for part in (info, info.get("final_info", ())):
-            if "jaxrl_gpu/length" in part:
-                length = np.int32(np.maximum(length, part["jaxrl_gpu/length"]))
-        return Step(obs, next_obs, np.float32(reward), terminated.copy(), truncated.copy(), length)
+            if LENGTH in part:
+                length = np.maximum(length, part[LENGTH]).astype(np.int32)
+        reward = reward.astype(np.float32)
+        return Step(obs, next_obs, reward, terminated.copy(), truncated.copy(), length)
 
     @property
     def has_workers(self) -> bool:
@@ -110,7 +89,7 @@ class Vector(Simulator):
             self.env.close()
 
 
-def _end(processes: Iterable[Any], seconds: float) -> None:
+def _end(processes: Iterable[BaseProcess], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     for process in processes:
         process.join(max(deadline - time.monotonic(), 0))
@@ -118,17 +97,32 @@ def _end(processes: Iterable[Any], seconds: float) -> None:
         process.join()
 
 
-def _mode(env: Any) -> Any:
+def _mode(env: gymnasium.vector.VectorEnv) -> _Mode:
     """The attribute comes first: in Gymnasium 1.3, batches of one class share their metadata."""
     stated = env.metadata.get("autoreset_mode", _Mode.NEXT_STEP)
     return _Mode(getattr(env.unwrapped, "autoreset_mode", stated))
 
 
-def _open(factory: Callable[[], Any], apart: bool, task: HostTask, num_envs: int) -> Simulator:
+def _require_distinct(batches: Iterable[Any]) -> None:
+    instances = [id(env.unwrapped) for batch in batches for env in getattr(batch, "envs", ())]
+    if len(set(instances)) < len(instances):
+        raise ApiError(
+            "The same object stands for several environments, whose episodes would get mixed up. "
+            "Build a new instance in each call: lambda: MyEnv(), and not lambda: env."
+        )
+
+
+def _open(
+    factory: Factory, apart: bool, opened: weakref.WeakSet, task: HostTask, num_envs: int
+) -> Simulator:
+    """`opened` has the task's other batches, such as that for evaluation."""
     makers = [functools.partial(_instance, factory, task.episode_length, task.action_repeat, apart)]
-    options = {"autoreset_mode": _Mode.SAME_STEP, "copy": False}
+    options: Options = {"autoreset_mode": _Mode.SAME_STEP, "copy": False}
     if not apart:
-        return Vector(gymnasium.vector.SyncVectorEnv(makers * num_envs, **options), owned=True)
+        batch = gymnasium.vector.SyncVectorEnv(makers * num_envs, **options)
+        _require_distinct([batch, *(other for other in opened if not other.closed)])
+        opened.add(batch)
+        return Vector(batch, owned=True)
     import cloudpickle
 
     if config := sys.modules.get("jaxrl_gpu_config"):  # a config file, which workers cannot import
@@ -145,28 +139,43 @@ def _open(factory: Callable[[], Any], apart: bool, task: HostTask, num_envs: int
 
 
 def from_factory(
-    name: str, factory: Callable[[], Any], example: Any, apart: bool, limit: int | None = None
+    name: str, factory: Factory, example: gymnasium.Env, apart: bool, limit: int | None = None
 ) -> HostTask:
     """`example` is one that the factory built. It is closed."""
     with example:
-        obs = conversion.obs_shape(example.observation_space)
-        space = conversion.action_space(example.action_space)
-    return HostTask(name, functools.partial(_open, factory, bool(apart)), obs, space, limit)
+        for attribute in ("observation_space", "action_space"):
+            if not isinstance(getattr(example, attribute, None), gymnasium.Space):
+                raise UsageError(f"{name} needs an {attribute} from gymnasium.spaces. Set one.")
+        about = conversion.described(example.observation_space, example.action_space)
+        about |= {"traits": traits_of(example)} | ({"most_envs": _MOST_PROCESSES} if apart else {})
+    opener = functools.partial(_open, factory, bool(apart), weakref.WeakSet())
+    return HostTask(name, opener, episode_length=limit, **about)
 
 
 def names() -> list[str]:
     return list(gymnasium.registry)
 
 
-def _make(spec: Any, options: dict[str, Any]) -> Any:
+def _make(spec: str | gymnasium.envs.registration.EnvSpec, options: Options) -> gymnasium.Env:
     with quiet(), silent_mujoco():
         return gymnasium.make(spec, max_episode_steps=-1, disable_env_checker=True, **options)
 
 
-def load(name: str, options: dict[str, Any]) -> HostTask:
+def _spelled(name: str, options: Options) -> Options:
+    module, _, id_ = name.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    entry: Any = gymnasium.spec(id_).entry_point
+    creator = entry if callable(entry) else gymnasium.envs.registration.load_env_creator(entry)
+    return respell(creator, options)
+
+
+def load(name: str, options: Options) -> HostTask:
     options = dict(options)
     apart, limit = options.pop("subprocesses", False), options.pop("max_episode_steps", None)
     try:
+        with quiet():
+            options = _spelled(name, options)
         example = _make(name, options)
     except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
         cause = str(error).split(" was raised from")[0]
@@ -177,11 +186,11 @@ def load(name: str, options: dict[str, Any]) -> HostTask:
     return from_factory(name, factory, example, apart, limit or spec.max_episode_steps)
 
 
-def is_single(env: Any) -> bool:
+def is_single(env: object) -> bool:
     return isinstance(env, gymnasium.Env) and not tensors.owns(env)
 
 
-def owns(env: Any) -> bool:
+def owns(env: object) -> bool:
     return isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv) or tensors.owns(env)
 
 
@@ -195,6 +204,8 @@ def adapt(env: Any) -> HostTask:
         )
     if _mode(env) == _Mode.DISABLED:
         raise UsageError("This VectorEnv does not reset itself. Choose another autoreset_mode.")
-    obs = conversion.obs_shape(env.single_observation_space)
-    space = conversion.action_space(env.single_action_space)
-    return HostTask("", lambda *_: Vector(env, owned=False), obs, space, built=env)
+    _require_distinct([env.unwrapped])
+    about = conversion.described(env.single_observation_space, env.single_action_space)
+    return HostTask(
+        "", lambda *_: Vector(env, owned=False), built=env, traits=traits_of(env), **about
+    )

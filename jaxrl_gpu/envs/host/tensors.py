@@ -5,21 +5,29 @@ extras)`. An environment resets in the step in which it ends. `extras["final_obs
 the whole batch's observation from before those resets.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxrl_gpu.envs.host import conversion
 from jaxrl_gpu.envs.host.base import HostTask, Simulator, Step
-from jaxrl_gpu.trees import where
+from jaxrl_gpu.envs.loading import Options, traits_of
+from jaxrl_gpu.spaces import is_privileged
+from jaxrl_gpu.trees import Action, Obs, Shapes, where
 
 
-def _to_jax(value: Any) -> Any:
+def share(tensor: Any) -> jax.Array:
+    """A JAX array over a dense tensor's own data, so do not write to it while JAX may be reading."""
+    # Torch hands over only what is on its current card, and orders the work by that card's stream.
+    with sys.modules["torch"].cuda.device_of(tensor):
+        return jax.dlpack.from_dlpack(tensor.detach().contiguous())
+
+
+def _to_jax(value: Any) -> Obs:
     if isinstance(value, Mapping):
         return {name: _to_jax(part) for name, part in value.items()}
     torch = sys.modules["torch"]
@@ -27,45 +35,43 @@ def _to_jax(value: Any) -> Any:
     # The simulator writes into its tensors again, so JAX is handed a copy on the same device.
     copy = value.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
     device = jax.local_devices()[0]  # the agent's, which DLPack reaches directly if it is the same
-    return jax.device_put(
-        jax.dlpack.from_dlpack(copy.cpu() if device.platform != "gpu" else copy), device
-    )
+    return jax.device_put(share(copy.cpu() if device.platform != "gpu" else copy), device)
 
 
 @jax.jit
-def _assemble(obs: Any, final: Any, reward: Any, terminated: Any, truncated: Any) -> Step:
-    reward, terminated, truncated = reward.ravel(), terminated.ravel() != 0, truncated.ravel() != 0
+def _assemble(obs: Obs, final: Obs | None, reward: Array, *flags: Array) -> Step:
+    reward, (terminated, truncated) = reward.ravel(), (flag.ravel() != 0 for flag in flags)
     next_obs = obs if final is None else where(terminated | truncated, final, obs)
     # Nothing bootstraps from the observation after a termination, so that row needs none.
     known = (final is not None) | terminated | ~truncated
-    return Step(
-        obs, next_obs, reward, terminated, truncated, jnp.ones(len(reward), jnp.int32), known
-    )
+    length = jnp.ones(len(reward), jnp.int32)
+    return Step(obs, next_obs, reward, terminated, truncated, length, known)
 
 
 class _Tensors(Simulator):
     def __init__(self, env: Any) -> None:
         self.env, self._torch = env, sys.modules["torch"]
 
-    def reset(self, seeds: list[int]) -> Any:
+    def reset(self, seeds: list[int]) -> Obs:
         return _to_jax(self.env.reset(seed=seeds[0])[0])
 
-    def step(self, action: jax.Array) -> Step:
-        inner = _inner(self.env)
-        tensor = self._torch.from_dlpack(action)
-        dtype = tensor.dtype if tensor.is_floating_point() else self._torch.int64
-        obs, *numbers, extras = self.env.step(tensor.to(inner.device, dtype, copy=True))
+    def step(self, action: Action) -> Step:
+        obs, *numbers, extras = self.env.step(jax.tree.map(self._to_torch, action))
         final = extras.get("final_obs")
-        return _assemble(
-            _to_jax(obs), None if final is None else _to_jax(final), *map(_to_jax, numbers)
-        )
+        final = None if final is None else _to_jax(final)
+        return _assemble(_to_jax(obs), final, *map(_to_jax, numbers))
+
+    def _to_torch(self, array: Array) -> object:
+        tensor = self._torch.from_dlpack(array)
+        dtype = tensor.dtype if tensor.is_floating_point() else self._torch.int64
+        return tensor.to(_inner(self.env).device, dtype, copy=True)
 
 
-def _inner(env: Any) -> Any:
+def _inner(env: object) -> Any:
     return getattr(env, "unwrapped", env)
 
 
-def owns(env: Any) -> bool:
+def owns(env: object) -> bool:
     wanted = "num_envs", "device", "single_observation_space", "single_action_space"
     inner = _inner(env)
     return (
@@ -78,6 +84,19 @@ def owns(env: Any) -> bool:
 
 def adapt(env: Any) -> HostTask:
     inner = _inner(env)
-    obs = conversion.obs_shape(inner.single_observation_space)
-    space = conversion.action_space(inner.single_action_space)
-    return HostTask("", lambda *_: _Tensors(env), obs, space, built=env)
+    spaces = conversion.described(inner.single_observation_space, inner.single_action_space)
+    obs = spaces["obs_shape"]
+    if any(leaf.ndim > 1 for leaf in jax.tree.leaves(obs)):
+        # Isaac Lab's spaces are all of floats, also for the images that it gives as bytes.
+        obs = _with_dtypes_of(_to_jax(env.reset()[0]), obs)
+    keys = None
+    if isinstance(obs, Mapping) and "teacher" in obs:  # what a student must do without
+        keys = tuple(k for k in obs if k != "teacher" and not is_privileged(k)) or None
+    about: Options = {"built": env, "actor_keys": keys, "traits": traits_of(env)}
+    return HostTask("", lambda *_: _Tensors(env), obs, spaces["action_space"], **about)
+
+
+def _with_dtypes_of(example: Any, shapes: Any) -> Shapes:
+    if isinstance(shapes, Mapping):
+        return {name: _with_dtypes_of(example[name], part) for name, part in shapes.items()}
+    return jax.ShapeDtypeStruct(shapes.shape, example.dtype)

@@ -1,0 +1,221 @@
+"""All that is to be measured on a GPU, the most valuable first.
+
+    python -m benchmarks gpu [PART ...]
+
+Each part runs in a process of its own and is stopped after nine minutes. Every result is appended to
+`gpu.jsonl` as it comes, in `$OUT` or else in `runs/`. Without a GPU it rehearses at small sizes.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxrl_gpu as jrl
+from benchmarks import bridges, ppo, runs, sac, timing
+from envs.pup import Pup
+from jaxrl_gpu import project
+from jaxrl_gpu.errors import choose
+from jaxrl_gpu.kernels.cuda.kernel import driver_version
+from jaxrl_gpu.storage.checkpoints import Checkpoints
+from jaxrl_gpu.storage.directory import RunDirectory
+
+_SECONDS_PER_PART = 540
+_RESULTS = Path(os.environ.get("OUT", runs.ROOT / "runs"), "gpu.jsonl")
+
+
+def _rehearsing() -> bool:
+    return jax.default_backend() != "gpu"
+
+
+def _record(what: str, **figures: Any) -> None:
+    machine = {"hardware": timing.hardware(), "driver": driver_version(), "jax": jax.__version__}
+    row = {"what": what, **figures, **machine, "rehearsal": _rehearsing()}
+    _RESULTS.parent.mkdir(parents=True, exist_ok=True)
+    with _RESULTS.open("a") as file:
+        print(json.dumps(row), file=file)
+    print(f"{what}:", ", ".join(f"{name} {value}" for name, value in figures.items()), flush=True)
+
+
+def _compare(what: str, contenders: dict[str, timing.Work], target: float | None = None) -> None:
+    """The first contender against the second."""
+    found = timing.rates(contenders, 0.05 if _rehearsing() else 0.5)
+    ratio = round(timing.ratio(*found.values()), 2)
+    speeds = {f"{name}, steps/s": round(statistics.median(each)) for name, each in found.items()}
+    _record(what, **speeds, ratio=ratio, **({"target": target} if target else {}))
+
+
+def _ant(backend: str = "spring", fuse: bool = True) -> Any:
+    return jrl.make("brax/ant", backend=backend, fuse=fuse)
+
+
+def _config(name: str) -> jrl.Config:
+    config = project.load_config(project.find_config(name))
+    if not _rehearsing():
+        return config
+    smaller = {"batch_size": 64, "buffer_size": 10**4, "warmup_steps": 64} if "sac" in name else {}
+    return config.replace(num_envs=64, agent=config.agent.replace(hidden_sizes=(16, 16), **smaller))
+
+
+def numbers() -> None:
+    """Each kernel against XLA, and how long its first use takes."""
+    tasks = {"Pendulum": "classic/Pendulum-v1", "Ant, spring": _ant()}
+    for name, env in (tasks | {"Ant, MJX": _ant("mjx"), "pup": Pup}).items():
+        started = time.perf_counter()
+        envs = jrl.Vectorize(env, 1)
+        _record(
+            f"First use of {name}",
+            stepping=envs.stepping,
+            seconds=round(time.perf_counter() - started),
+        )
+        try:
+            found = jrl.check_fused(envs.env, num_envs=16 if _rehearsing() else 1000, steps=10)
+            _record(f"{name} against XLA", **found._asdict(), wrong=found.wrong, ok=found.ok)
+        except jrl.UsageError as error:
+            _record(f"{name} against XLA", error=str(error))
+
+
+def stepping(backend: str) -> None:
+    ways = {"kernel": _ant(backend), "XLA": _ant(backend, fuse=False)}
+    for size in (16,) if _rehearsing() else (8192, 1024, 65_536, 262_144):
+        contenders = {name: timing.stepping(env, size, 32) for name, env in ways.items()}
+        _compare(f"Stepping {size:,} Ants, {backend}", contenders, 10 if size == 8192 else None)
+
+
+def beside_brax(name: str) -> None:
+    """Both trainers at the sizes of a config."""
+    config, updates = _config(name), 2 if _rehearsing() else 20
+    peer, target = (ppo.peer, 4) if "ppo" in name else (sac.peer, None)
+    if "sac" in name:  # as in Brax, so that both do the same work
+        config = config.replace(agent=config.agent.replace(actor_every=1, warmup_steps=0))
+    contenders = {
+        "ours": timing.running(config, updates),
+        "Brax": peer(config.agent, config.num_envs, updates),  # type: ignore[arg-type]
+    }
+    _compare(f"{name} beside Brax", contenders, target)
+
+
+def to_a_return() -> None:
+    """`ant_ppo_gpu` as a command. Its evaluations count towards the time."""
+    flags: list[object] = ["--log-every", "1M", "--eval-every", "4M", "--no-report"]
+    flags += ["--num-envs", 64, "--total-steps", "20k"] * _rehearsing()
+    with tempfile.TemporaryDirectory() as folder:
+        for seed, caches in enumerate(["cold"] + ["warm"] * (1 if _rehearsing() else 2)):
+            run = runs.train(folder, "ant_ppo_gpu", *flags, "--seed", seed, cache=Path(folder, "c"))
+            first = run.rows[0]
+            began = first["seconds"] - first["step"] / first["steps_per_second"]
+            _record(
+                f"ant_ppo_gpu, seed {seed}, {caches} caches",
+                stepping=RunDirectory(run.path).read_settings().as_text()["stepping"],
+                seconds_to_first_update=round(began, 1),
+                seconds_from_there_to_6000=f"{run.seconds_to(6000) - began:.1f}",
+                target=5,
+                steps_per_second=round(statistics.median(r["steps_per_second"] for r in run.rows)),
+                returns=[round(row["eval/return"]) for row in run.rows if "eval/return" in row],
+            )
+
+
+def resume() -> None:
+    """With `deterministic`, a stopped and resumed run should end where a whole one does."""
+
+    def saved_bytes(run_dir: Path) -> list[bytes]:
+        checkpoint = Checkpoints(run_dir).newest()
+        assert checkpoint is not None
+        items = [
+            checkpoint.read(k, dict.fromkeys(shapes)) for k, shapes in checkpoint.shapes.items()
+        ]
+        return [np.asarray(array).tobytes() for array in jax.tree.leaves(items)]
+
+    for name in ("ant_ppo_gpu", "ant_sac_gpu"):
+        config = _config(name)
+        steps = 80 * config.num_envs * config.agent.rollout_length
+        config = config.replace(env=_ant(), env_options={}, total_steps=steps, log_every=steps // 2)
+        config = config.replace(deterministic=True, eval_every=0, report=False)
+        with tempfile.TemporaryDirectory() as folder:
+            whole, parts = Path(folder, "whole"), Path(folder, "parts")
+            speed = jrl.train(config, run_dir=whole).history[-1]["steps_per_second"]
+            jrl.train(config, run_dir=parts, callback=lambda *_: True)
+            jrl.train(config, resume=parts)
+            same = saved_bytes(whole) == saved_bytes(parts)
+        _record(f"Resuming {name}", identical=same, deterministic_steps_per_second=round(speed))
+
+
+def dlpack() -> None:
+    """Torch's loop over our environments, whose tensors should never leave the device."""
+    import torch
+
+    from jaxrl_gpu.dlpack import to_jax
+    from jaxrl_gpu.interop import TorchVectorEnv
+
+    ant, size = _ant(), 16 if _rehearsing() else 8192
+    envs = TorchVectorEnv(ant, size)
+    obs = envs.reset(seed=0)[0]
+    shared = to_jax(obs).unsafe_buffer_pointer() == obs.data_ptr()
+    _record("DLPack", device=str(obs.device), shares_memory=shared)
+    queue = bridges.looped(envs, functools.partial(torch.as_tensor, device=envs.device))
+
+    def from_torch() -> int:
+        steps = queue()
+        envs.step(torch.zeros(size, 8, device=envs.device))[1].sum().item()  # waits for the device
+        return steps + size
+
+    contenders = {"TorchVectorEnv": from_torch, "scan": timing.stepping(ant, size, 32)}
+    _compare(f"{size:,} Ants from torch", contenders)
+
+
+def env_on_cpu() -> None:
+    """Few environments on the CPU beside the learner, and the same all on the GPU."""
+    config = _config("ant_sac_gpu").replace(env=_ant(), env_options={}, num_envs=16)
+    config = config.replace(agent=config.agent.replace(warmup_steps=0))
+    apart = config.replace(env_device="cpu")
+    _record("Environments on the CPU", stepping=timing.engine_of(apart).stepping)
+    contenders = {"apart": timing.running(apart, 20), "together": timing.running(config, 20)}
+    _compare("SAC with 16 Ants", contenders)
+
+
+PARTS = {
+    "numbers": numbers,
+    "stepping": functools.partial(stepping, "spring"),
+    "ppo": functools.partial(beside_brax, "ant_ppo_gpu"),
+    "return": to_a_return,
+    "stepping-mjx": functools.partial(stepping, "mjx"),
+    "sac": functools.partial(beside_brax, "ant_sac_gpu"),
+    "resume": resume,
+    "dlpack": dlpack,
+    "env-on-cpu": env_on_cpu,
+}
+
+
+def main(*names: str) -> None:
+    failed = []
+    for name in [choose("part", name, PARTS) for name in names] or PARTS:
+        command = [sys.executable, "-m", "benchmarks.gpu", name]
+        started = time.perf_counter()
+        status = subprocess.call(["timeout", str(_SECONDS_PER_PART), *command], cwd=runs.ROOT)
+        print(
+            f"[{name}: exit status {status} after {time.perf_counter() - started:.0f} s]",
+            flush=True,
+        )
+        failed += [name] * (status != 0)
+    if failed:
+        raise SystemExit(f"These parts failed or ran out of time: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    from jaxrl_gpu.cli.process import cache_compilations
+
+    cache_compilations()  # later parts reuse the programs of earlier ones
+    if _rehearsing():
+        print("There is no GPU, so this is a rehearsal at small sizes. Its figures mean nothing.")
+    PARTS[sys.argv[1]]()  # type: ignore[operator]

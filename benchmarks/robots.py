@@ -1,0 +1,91 @@
+"""Large models: compiling their kernels, and 1,024 of each beside XLA and beside MuJoCo in C."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+import jaxrl_gpu as jrl
+from benchmarks import runs, timing
+from jaxrl_gpu.envs import registry
+
+_SIZE, _STEPS = 1024, 20
+
+
+class _Targets(NamedTuple):
+    beside_xla: float
+    seconds: float
+    beside_c: float | None = None
+
+
+_ROBOTS = {
+    "HumanoidRun": _Targets(35, 20),
+    "Go1JoystickFlatTerrain": _Targets(40, 20, 5),
+    "Go1JoystickRoughTerrain": _Targets(40, 20, 5),
+    "G1JoystickFlatTerrain": _Targets(25, 45, 5),
+    "G1JoystickRoughTerrain": _Targets(25, 45, 5),
+    "PandaPickCube": _Targets(25, 45),
+}
+
+
+def _in_c(name: str) -> timing.Work:
+    """The physics alone, on every core, from the task's first pose and under its random actions."""
+    import mujoco
+    from mujoco import rollout
+
+    env, threads = registry.adapter("playground").load(name, {}).env, os.cpu_count() or 1
+    model, datas = env.mj_model, [mujoco.MjData(env.mj_model) for _ in range(threads)]
+    datas[0].qpos[:], physics = env._init_q, mujoco.mjtState.mjSTATE_FULLPHYSICS
+    start = np.zeros(mujoco.mj_stateSize(model, physics))
+    mujoco.mj_getState(model, datas[0], start, physics)
+    actions = np.random.default_rng(0).uniform(-1, 1, (64 * threads, _STEPS, model.nu))
+    targets = np.asarray(env._default_pose) + env._config.action_scale * actions
+    controls, pool = targets.repeat(env.n_substeps, axis=1), rollout.Rollout(nthread=threads)
+
+    def work() -> int:
+        pool.rollout(model, datas, start, controls)
+        return len(controls) * _STEPS
+
+    return work
+
+
+def measure(name: str) -> None:
+    targets, task = _ROBOTS[name], jrl.make(f"playground/{name}")
+    task = dataclasses.replace(task, checked=True)  # the time is the kernel's, not its trial's
+    envs = jrl.Vectorize(task, _SIZE)
+    started = time.perf_counter()
+    if not envs.fused:
+        raise SystemExit(f"{name}: {envs.stepping}")
+    seconds, usage = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF)
+    timing.verdict(f"{name}, compiling", seconds, targets.seconds, " s", at_most=True)
+    timing.verdict(f"{name}, peak memory", runs.peak_gb(usage), 4, " GB", at_most=True)
+
+    contenders = {
+        "fused": timing.stepping(task, _SIZE, _STEPS),
+        "XLA": timing.stepping(jrl.make(task, fuse=False), _SIZE, 1),
+    }
+    if targets.beside_c:
+        contenders["C"] = _in_c(name)
+    found = timing.rates(contenders, warm_ups=1)
+    timing.compare(name, found, "fused", "XLA", targets.beside_xla)
+    if targets.beside_c:
+        timing.compare(name, found, "fused", "C", targets.beside_c)
+
+
+def main(*parts: str) -> None:
+    for name in (name for name in _ROBOTS if not parts or any(part in name for part in parts)):
+        with tempfile.TemporaryDirectory() as cache:
+            command = [sys.executable, "-W", "ignore", "-m", "benchmarks.robots", name]
+            subprocess.run(command, cwd=runs.ROOT, env=runs.with_cache(cache), check=True)
+
+
+if __name__ == "__main__":
+    measure(sys.argv[1])

@@ -1,0 +1,279 @@
+"""What off-policy actor-critics share: the warm-up, replay, twin critics and target networks."""
+
+import abc
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import ClassVar, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxrl_gpu import control
+from jaxrl_gpu.agents.base import Rollout, Spec
+from jaxrl_gpu.agents.parts.actor_critic import ActorCritic
+from jaxrl_gpu.agents.parts.optimizers import descend
+from jaxrl_gpu.errors import UsageError, divides, whole, within
+from jaxrl_gpu.networks import Network
+from jaxrl_gpu.normalizer import Normalizer
+from jaxrl_gpu.replay import Replay, Sample
+from jaxrl_gpu.spaces import Box
+from jaxrl_gpu.trees import Carry, Key, Metrics, Obs, Params, reduce_together, where, zeros_like
+
+
+class OffPolicyState(NamedTuple):
+    spec: Spec
+    params: Params
+    """Of "actor", "critics" (two, along a first axis) and whatever else the actor's loss trains."""
+    opt_state: dict[str, optax.OptState]
+    targets: Params
+    """Slow copies of some of `params`."""
+    normalizer: Normalizer
+    gradient_steps: Array
+
+
+Learned = tuple[OffPolicyState, Metrics]
+_Loss = Callable[[Params, OffPolicyState, Sample, Key], tuple[Array, Metrics]]
+
+
+class OffPolicy(ActorCritic[OffPolicyState, Replay]):
+    """A subclass writes `action`, `critic_loss` and `actor_loss`.
+
+    All three see normalised observations. A batch's rewards are multiplied by `reward_scale`.
+    """
+
+    learning_rate: float = 3e-4
+    """The optimiser's step size, for all weights."""
+    gamma: float = 0.99
+    """The discount."""
+    tau: float = 0.005
+    """How far the target networks move towards the learned ones in each update."""
+    rollout_length: int = 1
+    """Steps of every environment between two rounds of updates."""
+    updates_per_step: int | float = 1
+    """Gradient steps per step of the whole batch of environments. 0.25 needs a rollout_length of 4."""
+    batch_size: int = 256
+    """Transitions per gradient step, over all devices."""
+    buffer_size: int = 1_000_000
+    """Transitions kept, over all devices."""
+    warmup_steps: int = 5_000
+    """Steps of uniformly random actions, over all environments, before learning starts."""
+    n_steps: int = 1
+    """The critics' targets sum up to this many rewards."""
+    actor_every: int = 1
+    """The actor learns in one of this many gradient steps."""
+    reward_scale: float = 1.0
+    """Rewards are multiplied by this."""
+    normalize_obs: bool = True
+    """Standardise observations by their running statistics."""
+    layer_norm: bool = False
+    """LayerNorm in the critics' hidden layers."""
+    hidden_sizes: tuple[int, ...] = (256, 256)
+    """The layers of the actor."""
+
+    outputs_per_action: ClassVar[int] = 1
+    """The actor's outputs for each dimension of the action."""
+    with_targets: ClassVar[tuple[str, ...]] = ("critics",)
+    """The entries of `params` that have a target network."""
+    delays_targets: ClassVar[bool] = False
+    """The targets move only in the steps in which the actor learns."""
+
+    @abc.abstractmethod
+    def action(self, params: Params, spec: Spec, obs: Obs, key: Key | None) -> Array:
+        """`[row, size]` actions in [-1, 1]. With a key, they explore."""
+
+    @abc.abstractmethod
+    def critic_loss(
+        self, params: Params, state: OffPolicyState, batch: Sample, key: Key
+    ) -> tuple[Array, Metrics]:
+        """What `params["critics"]` minimise, and what to log."""
+
+    @abc.abstractmethod
+    def actor_loss(
+        self, params: Params, state: OffPolicyState, batch: Sample, key: Key
+    ) -> tuple[Array, Metrics]:
+        """What the other entries of `params` minimise, and what to log."""
+
+    def apply_actor(self, params: Params, spec: Spec, obs: Obs) -> Array:
+        """The actor's raw outputs. `params` may also be the targets."""
+        return cast(Array, self._actor(spec).apply(params["actor"], obs))
+
+    def apply_critics(self, params: Params, obs: Obs, action: Array) -> Array:
+        """Both critics' values, as `[2, row]`. `params` may also be the targets."""
+        each = jax.vmap(self.make_critic(self.layer_norm).apply, (0, None, None))
+        return cast(Array, each(params["critics"], obs, action))[..., 0]
+
+    def q_values(self, state: OffPolicyState, obs: Obs, action: Array) -> Array:
+        """`apply_critics` for the environment's own observations, and in its units of reward."""
+        obs = state.normalizer.normalize(obs)
+        return self.apply_critics(state.params, obs, action) / self.reward_scale
+
+    def act(
+        self, state: OffPolicyState, key: Key, carry: Carry, obs: Obs, explore: bool
+    ) -> tuple[None, Array, None]:
+        obs = state.normalizer.normalize(obs)
+        action = self.action(state.params, state.spec, obs, key if explore else None)
+        if explore:
+            uniform = jax.random.uniform(key, action.shape, action.dtype, -1, 1)
+            action = jnp.where(state.gradient_steps == 0, uniform, action)
+        return None, action.reshape(-1, *_box(state.spec).shape), None
+
+    def learn(
+        self, state: OffPolicyState, memory: Replay, key: Key, rollout: Rollout
+    ) -> tuple[OffPolicyState, Replay, Metrics]:
+        spec, memory = state.spec, memory.add(rollout)
+        if self.normalize_obs:
+            normalizer = state.normalizer.update(rollout.obs, rollout.valid, spec.axis_name)
+            state = state._replace(normalizer=normalizer)
+        warmup = min(-(-self.warmup_steps // (spec.num_envs * spec.num_devices)), 2**31 - 1)
+        ready = memory.steps >= warmup
+
+        @jax.jit  # so that it is traced once
+        def train(state: OffPolicyState, ready: Array) -> Learned:
+            state, metrics = self._train(state, memory, key, ready)
+            metrics["active"] = jnp.float32(1)
+            return state, where(ready, metrics, zeros_like(metrics))
+
+        def wait(state: OffPolicyState, ready: Array) -> Learned:
+            _, metrics = train.eval_shape(state, ready)
+            return state, zeros_like(metrics)
+
+        state, metrics = control.by_platform(
+            gpu=lambda: train(state, ready),
+            other=lambda: jax.lax.cond(ready, train, wait, state, jnp.bool_(True)),
+        )
+        return state, memory, metrics
+
+    def _train(self, state: OffPolicyState, memory: Replay, key: Key, ready: Array) -> Learned:
+        """One rollout's gradient steps. Unless `ready`, each is computed and dropped."""
+        size = self.batch_size // state.spec.num_devices
+
+        def update(state: OffPolicyState, key: Key, turn: bool | None) -> Learned:
+            key, sample_key = jax.random.split(key)
+            batch = memory.sample(sample_key, size, self.gamma, self.n_steps)
+            learned, metrics = self._update(state, key, batch, turn)
+            return where(ready, learned, state), metrics
+
+        def one_round(state: OffPolicyState, keys: Key) -> Learned:
+            """From one of the actor's turns to just before the next."""
+            state, first = update(state, keys[0], turn=True)
+            state, rest = jax.lax.scan(functools.partial(update, turn=False), state, keys[1:])
+            return state, jax.tree.map(jnp.append, first, rest)
+
+        # Where the turns are known before the run, a GPU need not compute the actor's step in vain.
+        keys = jax.random.split(key, self._updates)
+        if self.actor_every == 1:
+            state, metrics = control.scan(functools.partial(update, turn=True), state, keys)
+        elif self._updates % self.actor_every == 0:
+            state, metrics = control.scan(one_round, state, keys.reshape(-1, self.actor_every))
+        else:
+            state, metrics = control.scan(functools.partial(update, turn=None), state, keys)
+        return state, reduce_together(jnp.mean, metrics)
+
+    def _update(self, state: OffPolicyState, key: Key, batch: Sample, turn: bool | None) -> Learned:
+        """A step of the critics, and on its `turn`, of the actor. None: as the count of steps says."""
+        critic_key, actor_key = jax.random.split(key)
+        batch = batch._replace(
+            obs=state.normalizer.normalize(batch.obs),
+            next_obs=state.normalizer.normalize(batch.next_obs),
+            reward=self.reward_scale * batch.reward,
+        )
+        state, metrics = self._descend(self.critic_loss, ["critics"], state, batch, critic_key)
+        state = state if self.delays_targets else self._move_targets(state)
+
+        def improve(before: Learned) -> Learned:
+            state, _ = before
+            names = state.params.keys() - {"critics"}
+            state, more = self._descend(self.actor_loss, names, state, batch, actor_key)
+            # The other steps count as 0, so this makes the mean over steps a mean over turns.
+            more = {name: self.actor_every * value for name, value in more.items()}
+            return self._move_targets(state) if self.delays_targets else state, more
+
+        _, unmeasured = jax.eval_shape(self.actor_loss, state.params, state, batch, actor_key)
+        due = state.gradient_steps % self.actor_every == 0 if turn is None else turn
+        state, more = control.when(due, improve, (state, zeros_like(unmeasured)))
+        return state._replace(gradient_steps=state.gradient_steps + 1), metrics | more
+
+    def _descend(
+        self, loss: _Loss, names: Iterable[str], state: OffPolicyState, batch: Sample, key: Key
+    ) -> Learned:
+        """One step of the entries `names` of the weights. The others are held still."""
+        own = {name: state.params[name] for name in names}
+        of_own = jax.grad(lambda own: loss(state.params | own, state, batch, key), has_aux=True)
+        grads, metrics = of_own(own)
+        optimizer = self.optimizer(self.learning_rate)
+        params, opt_state = dict(state.params), dict(state.opt_state)
+        for name, grad in state.spec.mean(control.together(grads)).items():
+            params[name], opt_state[name] = descend(optimizer, grad, params[name], opt_state[name])
+        return state._replace(params=params, opt_state=opt_state), metrics
+
+    def _move_targets(self, state: OffPolicyState) -> OffPolicyState:
+        learned = {name: state.params[name] for name in state.targets}
+        targets = optax.incremental_update(learned, state.targets, self.tau)
+        return state._replace(targets=cast(Params, targets))
+
+    @property
+    def _updates(self) -> int:
+        return round(self.updates_per_step * self.rollout_length)
+
+    def _actor(self, spec: Spec) -> Network:
+        return self.make_actor(spec, self.outputs_per_action * _box(spec).size)
+
+    def init_params(self, key: Key, spec: Spec) -> Params:
+        """The first weights. A subclass may add entries, which then learn from `actor_loss`."""
+        keys, obs = jax.random.split(key, 3), spec.blank_obs()
+        action = jnp.zeros((1, *_box(spec).shape), jnp.float32)
+        each = jax.vmap(self.make_critic(self.layer_norm).init, (0, None, None))
+        actor = self._actor(spec).init(keys[0], obs)
+        return {"actor": actor, "critics": each(keys[1:], obs, action)}
+
+    def init(self, key: Key, spec: Spec) -> tuple[OffPolicyState, Replay]:
+        params, optimizer = self.init_params(key, spec), self.optimizer(self.learning_rate)
+        state = OffPolicyState(
+            spec=spec,
+            params=params,
+            opt_state={name: optimizer.init(part) for name, part in params.items()},
+            targets={name: jax.tree.map(jnp.copy, params[name]) for name in self.with_targets},
+            normalizer=self.make_normalizer(spec),
+            gradient_steps=jnp.zeros((), jnp.uint32),
+        )
+        capacity = -(-self.buffer_size // spec.num_devices)
+        return state, Replay.create(spec.obs, spec.action_space, capacity, spec.num_envs)
+
+    def transfer(self, fresh: OffPolicyState, trained: OffPolicyState) -> OffPolicyState:
+        return trained._replace(opt_state=fresh.opt_state)
+
+    def check(self, spec: Spec) -> None:
+        super().check(spec)
+        space, agent = spec.action_space, type(self).__name__
+        if not isinstance(space, Box):
+            raise UsageError(f"{agent} needs continuous actions in one Box, not {space}. Use PPO.")
+        if not space.bounded:
+            raise UsageError(
+                f"{agent} needs finite bounds on actions, not {space}. Set some: for a batched "
+                "simulator, in its single_action_space."
+            )
+        for name in ("n_steps", "actor_every", "batch_size", "buffer_size"):
+            whole(name, getattr(self, name))
+        whole("warmup_steps", self.warmup_steps, 0)
+        for name in ("gamma", "tau"):
+            within(name, getattr(self, name), 0, 1)
+        within("learning_rate", self.learning_rate, 0)
+        within("reward_scale", self.reward_scale, 0, above=True)
+        within("updates_per_step", self.updates_per_step, 0, 100_000, above=True)
+        if not math.isclose(self.updates_per_step * self.rollout_length, self._updates):
+            raise UsageError(
+                f"updates_per_step × rollout_length ({self.updates_per_step} × "
+                f"{self.rollout_length}) must be a whole number. Change one of the two."
+            )
+        divides("num_devices", spec.num_devices, "batch_size", self.batch_size)
+        if self.buffer_size < (envs := spec.num_envs * spec.num_devices):
+            raise UsageError(
+                f"buffer_size ({self.buffer_size}) must be at least num_envs ({envs})."
+            )
+
+
+def _box(spec: Spec) -> Box:
+    return cast(Box, spec.action_space)  # `check` refuses any other

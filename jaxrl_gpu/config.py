@@ -1,0 +1,104 @@
+"""The settings of a run."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from jaxrl_gpu.agents import PPO, Agent
+from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.registry import make
+from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.files import absolute
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A run's settings, as plain data that builds nothing. Steps count the agent's actions."""
+
+    env: Any
+    """A name such as brax/ant. In a config file, also a class or an object."""
+    env_options: dict[str, Any] = field(default_factory=dict)
+    """For the environment's constructor, such as Brax's backend."""
+    episode_length: int | None = None
+    """The time limit, in the environment's own steps. None: its usual one."""
+    action_repeat: int | None = None
+    """How many of those steps each action is held for. None: 1."""
+    stagger: bool = False
+    """Cut the first episodes short by different amounts, so that every rollout sees all phases."""
+    fuse: bool = True
+    """On a CPU or an NVIDIA GPU, step the environments in one kernel and not through XLA."""
+    agent: Agent = field(default_factory=PPO)
+    total_steps: int = 10_000_000
+    """The budget, rounded up to whole updates. 20000000, 20e6 and 20M all work."""
+    num_envs: int = None  # type: ignore[assignment]
+    """Environments stepped side by side, for each member. None: 1,024, or 8 on the host."""
+    seed: int = 0
+    """Decides every random number of the run."""
+    num_seeds: int = 1
+    """Train this many seeds, counting up from seed, as one program."""
+    sweep: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """Values for float settings of the agent. Every combination is trained, in that same program."""
+    num_devices: int | None = None
+    """Devices to divide the environments among. None: all accelerators. A CPU makes virtual ones."""
+    env_device: str | None = None
+    """Step JAX environments on this device, such as cpu, and not in the agent's program."""
+    deterministic: bool = False
+    """Ask for GPU kernels that give the same bits in every run. They are slower."""
+    run_dir: str | os.PathLike[str] | None = None
+    """Where metrics and checkpoints go. None: a new folder under runs/ (in Python: nowhere)."""
+    log_every: int | None = None
+    """Steps between rows of metrics. None: a hundredth of the run."""
+    eval_every: int | None = None
+    """Steps between evaluations. None: a tenth of the run. 0: never."""
+    eval_episodes: int = 128
+    """Deterministic episodes per evaluation."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints. None: about once a minute. 0: only when the run stops."""
+    keep_checkpoints: int = 3
+    """How many of the newest checkpoints stay, beside the best by evaluation."""
+    save_replay: bool = True
+    """Checkpoints hold the replay buffer. Without it they are small, and a resume refills it."""
+    init_from: str | os.PathLike[str] | None = None
+    """Start from the weights of this run directory, or of one checkpoint in it."""
+    tensorboard: bool = True
+    """Write TensorBoard events."""
+    wandb: str | None = None
+    """Log to this Weights & Biases project."""
+    report: bool = True
+    """End with report.html."""
+
+    def replace(self, **changes: Any) -> Self:
+        names = [field.name for field in dataclasses.fields(self)]
+        changes = {choose("setting", name, names): value for name, value in changes.items()}
+        return dataclasses.replace(self, **changes)
+
+
+_COUNTS = "total_steps num_envs num_seeds num_devices eval_episodes keep_checkpoints log_every"
+_LOWEST = dict.fromkeys([*_COUNTS.split(), "episode_length", "action_repeat"], 1)
+_LOWEST |= dict.fromkeys(["seed", "eval_every", "checkpoint_every"], 0)
+
+
+def checked(config: Config) -> Config:
+    """`config` with its sizes as ints and its paths absolute. Raises `UsageError` for bad ones."""
+    changes: dict[str, int | str] = {}
+    for name, lowest in _LOWEST.items():
+        if getattr(config, name) is not None or getattr(Config, name) is not None:
+            changes[name] = whole(name, getattr(config, name), lowest)
+    if config.seed >= 2**32:
+        raise UsageError(f"seed must be below 2**32, not {config.seed}.")
+    if not isinstance(config.env_options, dict):
+        raise UsageError(f"env_options must be a dict, not {config.env_options!r}.")
+    for name in ("run_dir", "init_from"):
+        if getattr(config, name) is not None:
+            changes[name] = str(absolute(getattr(config, name)))
+    return config.replace(**changes)
+
+
+def make_task(config: Config) -> Task | HostTask:
+    own = {"episode_length": config.episode_length, "action_repeat": config.action_repeat}
+    own["fuse"] = None if config.fuse else False
+    given: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
+    return make(config.env, **config.env_options | given)

@@ -1,0 +1,125 @@
+"""What an engine is: the part of a run that trains and evaluates."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from jaxrl_gpu import devices, population
+from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.config import Config
+from jaxrl_gpu.engines.budget import Budget
+from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.evaluation import Evaluation
+from jaxrl_gpu.loop import LoopState, Totals
+from jaxrl_gpu.policy import Policy
+from jaxrl_gpu.trees import T, take, unstack
+
+Advanced = tuple[LoopState, Totals, np.ndarray]
+
+
+class WrongKernel(Exception):
+    """The environment's kernel has failed its trial, and from now on XLA takes its place."""
+
+
+class Engine(abc.ABC):
+    """Trains and evaluates a run's members. Building it checks the sizes and compiles nothing.
+
+    In a population of several, every array of the state has a first axis of members.
+
+    Attributes:
+        longest_chunk: The most updates that one `advance` may be asked for.
+        restorable: Whether the episodes can go on from a checkpoint.
+    """
+
+    longest_chunk, restorable = 2**30, True
+    _totals: Totals
+    _place: jax.sharding.Sharding | None = None
+
+    def __init__(self, config: Config, spec: Spec) -> None:
+        self.config, self.spec = config, spec
+        self.members = population.members_of(config.seed, config.num_seeds, config.sweep)
+        saves_replay = config.save_replay and config.run_dir is not None
+        with _naming_spaces(config.agent, spec):
+            for member in self.members[:: config.num_seeds]:
+                config.agent.replace(**member.settings).check(spec)
+            self.budget = Budget(config.agent, spec, len(self.members), saves_replay)
+        self.budget.check()
+        self._agent, self._seed = population.stack(config.agent, self.members)
+        self._options: dict[str, str | bool] = {}
+        if config.deterministic:
+            self._options["xla_gpu_deterministic_ops"] = True
+        if jax.process_count() > 1:
+            # Processes that share out XLA's autotuning wait for one that found the program in a cache.
+            self._options["xla_gpu_shard_autotuning"] = False
+
+    @property
+    @abc.abstractmethod
+    def stepping(self) -> str:
+        """How the environments step. Asking compiles their kernels."""
+
+    @abc.abstractmethod
+    def start(self, step: int) -> LoopState:
+        """Compiles, and returns a first state. `step` is where the run is about to go on from."""
+
+    @abc.abstractmethod
+    def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
+        """Runs `updates` updates, using `state` up. Also says whose weights are finite."""
+
+    @abc.abstractmethod
+    def evaluate(self, state: LoopState) -> Evaluation: ...
+
+    def trusting(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which training may begin before the kernel's trial has ended."""
+        return contextlib.nullcontext()
+
+    def confirm(self) -> None:  # noqa: B027
+        """Waits for that trial. After `WrongKernel`, `start` again and keep nothing."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends what runs beside the programs."""
+
+    def no_totals(self) -> Totals:
+        zeros = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._totals)
+        return jax.device_put(zeros, self._place)
+
+    def split(self, tree: T) -> list[T]:
+        """Each member's part of replicated arrays, in NumPy."""
+        tree, size = jax.device_get(devices.local(tree)), len(self.members)
+        return [tree] if size == 1 else unstack(tree, size)
+
+    def policy(self, state: LoopState, member: int = 0) -> Policy:
+        """A copy, which outlives the donation of `state`."""
+        weights = devices.local(state.agent)
+        if len(self.members) > 1:
+            weights = _member(weights, member)
+        else:
+            weights = jax.device_put(weights, may_alias=False)
+        agent = self.config.agent.replace(**self.members[member].settings)
+        return Policy(agent, weights, self.spec)
+
+    def transfer(self, state: LoopState, weights: object) -> LoopState:
+        """Starts every member from another run's `weights`."""
+        transfer: Callable[..., object] = self.config.agent.transfer
+        transfer = jax.vmap(transfer, (0, None)) if len(self.members) > 1 else transfer
+        transfer = jax.jit(transfer, out_shardings=self._place, compiler_options=self._options)
+        return state._replace(agent=transfer(state.agent, jax.device_get(weights)))
+
+
+_member = jax.jit(take)
+
+
+@contextlib.contextmanager
+def _naming_spaces(agent: Agent, spec: Spec) -> Iterator[None]:
+    """An agent that was written for one kind of space asks another for what that lacks."""
+    try:
+        yield
+    except AttributeError as error:
+        if error.obj is not spec.action_space:
+            raise
+        raise UsageError(
+            f"{type(agent).__name__} cannot act in {error.obj}, which has no '{error.name}'. Use "
+            "PPO, which takes every space."
+        ) from error

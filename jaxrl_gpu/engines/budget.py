@@ -1,0 +1,106 @@
+"""Refuses sizes that cannot fit in RAM, before anything is allocated."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import psutil
+
+from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.errors import TrainingError, UsageError
+
+_WORKING = "num_envs, eval_episodes or the agent's batch_size or num_epochs"
+"""The settings that decide the size of intermediate values."""
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def capacity() -> int:
+    """The bytes of the default device."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return limit or host_capacity()
+
+
+def host_capacity() -> int:
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:  # psutil does not know the limit of a container
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def _bytes(tree: object) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+class _Need(NamedTuple):
+    size: int
+    what: str
+    setting: str
+
+
+class Budget:
+    """What a run's largest parts need on one device, by the setting that decides each."""
+
+    def __init__(self, agent: Agent, spec: Spec, members: int, saves_replay: bool) -> None:
+        state, replay = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+        rollout = 2 * _bytes(spec.obs) * spec.num_envs * agent.rollout_length
+        copied = saves_replay and jax.default_backend() == "cpu"  # a save takes a copy
+        buffer = _Need(members * _bytes(replay), "The replay buffer needs", "buffer_size")
+        if copied:
+            what = f"{buffer.what}, with its copy while saving,"
+            buffer = _Need(2 * buffer.size, what, "buffer_size (or turn off save_replay)")
+        networks = _Need(members * _bytes(state), "The networks need", "hidden_sizes")
+        steps = _Need(members * rollout, "A rollout needs", "num_envs or rollout_length")
+        self._total = buffer.size + networks.size + steps.size
+        self._largest = max(buffer, networks, steps)
+        self._others = ", or num_seeds" if members > 1 else ""
+        # Virtual CPU devices share the same RAM.
+        sharing = spec.num_devices // jax.process_count() if jax.default_backend() == "cpu" else 1
+        self._capacity = capacity() // sharing
+        # An accelerator's copy is in the host's RAM, which holds that of all its devices.
+        beside = spec.num_devices // jax.process_count() if saves_replay and not copied else 0
+        self._on_host = beside * members * _bytes(replay)
+
+    def check(self) -> None:
+        if self._total > self._capacity:
+            size, what, setting = self._largest
+            raise UsageError(
+                f"{what} {size / 1e9:,.1f} GB, and the device has {self._capacity / 1e9:,.1f} GB "
+                f"of memory in all. Lower {setting}{self._others}."
+            )
+        if self._on_host > (available := host_capacity()):
+            raise UsageError(
+                f"Saving the replay buffer takes {self._on_host / 1e9:,.1f} GB of the host's memory, "
+                f"which has {available / 1e9:,.1f} GB. Lower buffer_size{self._others}, or turn off "
+                "save_replay."
+            )
+
+    def check_program(self, program: jax.stages.Compiled) -> None:
+        """With what XLA says it needs. A CPU would hand out that RAM, and then end the process."""
+        if (sizes := program.memory_analysis()) is None:
+            return
+        need = sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+        if need > self._capacity:
+            raise UsageError(
+                f"The compiled program needs {need / 1e9:,.1f} GB, and the device has "
+                f"{self._capacity / 1e9:,.1f} GB of memory in all. Lower {_WORKING}{self._others}."
+            )
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turns XLA's failure to allocate into advice."""
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+                raise
+            size, _, setting = self._largest
+            if size < self._capacity / 4:  # then it is the intermediate values that do not fit
+                setting = _WORKING
+            raise TrainingError(
+                f"The device ran out of memory ({str(error).splitlines()[0].rstrip('.')}). "
+                f"Lower {setting}{self._others}."
+            ) from error

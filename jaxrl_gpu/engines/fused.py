@@ -1,0 +1,124 @@
+"""The engine for environments that are JAX functions."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_gpu import control, devices
+from jaxrl_gpu.config import Config
+from jaxrl_gpu.engines import programs
+from jaxrl_gpu.engines.base import Advanced, Engine, WrongKernel
+from jaxrl_gpu.envs import Vectorize
+from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.episodes import Episodes
+from jaxrl_gpu.evaluation import Evaluation, note_cuts
+from jaxrl_gpu.loop import LoopState, Totals
+from jaxrl_gpu.trees import T, shapes_of
+
+
+class FusedEngine(Engine):
+    """Steps the environments and learns in one program."""
+
+    def __init__(self, config: Config, task: Task, updates: int, used: list[jax.Device]) -> None:
+        mesh = jax.sharding.Mesh(np.array(used), (devices.AXIS,)) if len(used) > 1 else None
+        envs = Vectorize(task, config.num_envs // len(used))
+        layout = programs.Layout(envs, updates, mesh=mesh, stagger=config.stagger)
+        super().__init__(config, layout.spec)
+        self._layout = layout._replace(population=len(self.members) > 1)
+        self._place = None if mesh is None else jax.NamedSharding(mesh, jax.P())
+        self._programs: dict[str, Future[jax.stages.Compiled]] = {}
+        self._device, self._choice = used[0], Episodes.of(task).choice
+        self._trial: Callable[[], str | None] | None = None
+        self._verdict: Future[str | None] | None = None
+        self._one_by_one = control.waits_for_the_host(used[0])
+        self._placed_agent = jax.device_put(self._agent, self._place)  # or each call would copy it
+
+    @property
+    def stepping(self) -> str:
+        envs, count = self._layout.envs, self.spec.num_devices
+        fused = envs.fused
+        if devices.largest([not fused]) == [1] and fused:  # all must run the same program
+            self._choice.refuse("another process could not use its kernel")
+        return envs.stepping + (f", over {count} devices" if count > 1 else "")
+
+    @contextlib.contextmanager
+    def trusting(self) -> Iterator[None]:
+        if jax.process_count() > 1:  # all must know that they run the same program
+            yield
+            return
+        with self._choice.on_trust(self._device) as self._trial:
+            try:
+                yield
+            finally:
+                self._trial = self._verdict = None
+
+    def confirm(self) -> None:
+        if self._verdict is not None and self._verdict.result() is not None:
+            programs.programs_for.cache_clear()
+            raise WrongKernel
+
+    def start(self, step: int) -> LoopState:
+        """XLA compiles one program while the next is traced.
+
+        It would be quicker without optimisation, but would then train half as fast.
+        """
+        self._jitted = jitted = programs.programs_for(self._layout, jax.tree.structure(self._agent))
+        self._programs.clear()
+        state = self._build("init", jitted.init, self._agent, self._seed)
+        self._totals = jitted.totals_shape(self._agent, state)
+        count = None if self._one_by_one else np.int32(0)
+        self._build("chunk", jitted.chunk, self._agent, state, self._totals, count)
+        # It reads this process's copy of the weights, so their shapes have no placement.
+        self._build("finite", jitted.finite, shapes_of(state.agent))
+        self._programs["chunk"].result()
+        self._warmed = False
+        return self._programs["init"].result()(self._agent, self._seed)
+
+    def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
+        if self._verdict is not None and self._verdict.done():
+            self.confirm()
+        chunk = self._programs["chunk"].result()
+        for count in [None] * updates if self._one_by_one else [np.int32(updates)]:
+            state, totals = chunk(self._placed_agent, state, totals, count)
+        finite = self._programs["finite"].result()(devices.local(state.agent))
+        if self._trial is not None and self._verdict is None:
+            self._verdict = _in_background(self._trial)
+        if self._warmed and self.config.eval_every and devices.is_leader():
+            self._evaluation(state)  # traced and compiled while the device trains
+        self._warmed = True
+        return state, totals, np.asarray(finite)
+
+    def _build(self, name: str, function: jax.stages.Wrapped, *args: object) -> Any:
+        """Starts to compile a program, and returns the shapes of its results."""
+        lowered = function.lower(*args)
+
+        def compile_() -> jax.stages.Compiled:
+            compiled = lowered.compile(self._options)
+            self.budget.check_program(compiled)
+            return compiled
+
+        self._programs[name] = _in_background(compile_)
+        return lowered.out_info
+
+    def _evaluation(self, state: LoopState) -> Future[jax.stages.Compiled]:
+        if "evaluation" not in self._programs:
+            args = shapes_of((state.policy(self._agent), self._seed, state.updates))
+            self._build("evaluation", self._jitted.evaluation, self.config.eval_episodes, *args)
+        return self._programs["evaluation"]
+
+    def evaluate(self, state: LoopState) -> Evaluation:
+        args = devices.local((state.policy(self._agent), self._seed, state.updates))
+        played = self._evaluation(state).result()(*args)
+        note_cuts(played, self._layout.envs.env)
+        return played
+
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future

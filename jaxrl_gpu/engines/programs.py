@@ -1,0 +1,159 @@
+"""The compiled programs of a run.
+
+This is the one place that applies, from the outside in: `jit` with donation, `shard_map` over
+devices, `vmap` over a population, and the loop over updates.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrl_gpu import loop
+from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.devices import AXIS
+from jaxrl_gpu.envs import Vectorize
+from jaxrl_gpu.evaluation import Evaluation, play_episodes
+from jaxrl_gpu.loop import LoopState, Totals
+from jaxrl_gpu.policy import Policy
+from jaxrl_gpu.trees import all_finite
+
+F = TypeVar("F", bound=Callable[..., object])
+_Sums = tuple[LoopState, Totals]
+
+KEPT = 2
+"""The programs of this many latest runs stay compiled, for a next one of the same sizes."""
+_EVALUATION_STREAM = 2**32 - 1
+"""Folded into the seed. Training splits the same key, which yields the streams from 0 up."""
+
+
+class Layout(NamedTuple):
+    """All that fixes the programs besides the agent's sizes. Equal layouts share them.
+
+    Attributes:
+        envs: The environments of one member on one device.
+        mesh: None on one device.
+    """
+
+    envs: Vectorize
+    num_updates: int
+    population: bool = False
+    mesh: jax.sharding.Mesh | None = None
+    stagger: bool = False
+
+    @property
+    def spec(self) -> Spec:
+        if self.mesh is None:
+            return loop.spec_of(self.envs, self.num_updates)
+        return loop.spec_of(self.envs, self.num_updates, AXIS, self.mesh.size)
+
+    def per_member(self, function: F) -> F:
+        return jax.vmap(function) if self.population else function
+
+    def per_device(self, function: F, ins: object, outs: object) -> F:
+        if (mesh := self.mesh) is None:
+            return function
+        # The check of varying values rejects loops inside third-party physics.
+        return jax.shard_map(function, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)
+
+    def partition(self, agent: Agent) -> LoopState | None:
+        """How devices divide the state: by environment, and so does an agent's memory."""
+        if self.mesh is None:
+            return None
+        spec, members = self.spec, (None,) * self.population
+        whole = dataclasses.replace(spec, num_envs=spec.num_envs * spec.num_devices, num_devices=1)
+        member = jax.tree.map(lambda _: jax.ShapeDtypeStruct((), jnp.float32), agent)
+        part, entire = (
+            jax.eval_shape(lambda agent, s=s: agent.init(jax.random.key(0), s)[1], member)
+            for s in (spec, whole)
+        )
+
+        def divided(a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct) -> jax.P:
+            axes = (AXIS if m != n else None for m, n in zip(a.shape, b.shape, strict=True))
+            return jax.P(*members, *axes)
+
+        leaves, tree = jax.tree.flatten(part)
+        memory = jax.tree.unflatten(tree, map(divided, leaves, jax.tree.leaves(entire)))
+        by_env, same = jax.P(*members, AXIS), jax.P()
+        parts = dict.fromkeys(("envs", "obs", "carry"), by_env)
+        parts |= dict.fromkeys(("agent", "key", "updates"), same)
+        return LoopState(spec=spec, memory=memory, **parts)  # type: ignore[arg-type]
+
+
+class Programs:
+    """A layout's jitted functions. JAX frees their machine code when this object goes."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.init, self.finite = jax.jit(self._init), jax.jit(self._finite)
+        self.chunk = jax.jit(self._chunk, donate_argnums=(1, 2))
+        self.evaluation = jax.jit(self._evaluation, static_argnums=0)
+        self._step = jax.jit(layout.per_member(lambda a, s: loop.train_step(a, layout.envs, s)))
+
+    def _init(self, agent: Agent, seed: jax.Array) -> LoopState:
+        layout = self.layout
+
+        def one(agent: Agent, seed: jax.Array) -> LoopState:
+            key, axis_name = jax.random.key(seed), layout.spec.axis_name
+            state = loop.init(agent, layout.envs, key, layout.num_updates, axis_name)
+            return state._replace(envs=layout.envs.stagger(state.envs)) if layout.stagger else state
+
+        sharded = layout.per_device(layout.per_member(one), jax.P(), layout.partition(agent))
+        return sharded(agent, seed)
+
+    def totals_shape(self, agent: Agent, state: LoopState) -> Totals:
+        parts = self.layout.partition(agent)
+        step = self.layout.per_device(self._step, (jax.P(), parts), (parts, jax.P()))
+        return jax.eval_shape(step, agent, state)[1]
+
+    def _chunk(
+        self, agent: Agent, state: LoopState, totals: Totals, updates: jax.Array | None
+    ) -> _Sums:
+        """The count is a value, so chunks of any length share one program and one order of sums.
+
+        None is one update with no loop around it, for a GPU: there the host would have to fetch that
+        loop's counter after every update. It queues a chunk's updates one by one and does not wait.
+        """
+
+        def run(agent: Agent, start: _Sums, updates: jax.Array | None) -> _Sums:
+            def step(_: object, before: _Sums) -> _Sums:
+                state, totals = before
+                state, added = self._step(agent, state)
+                return state, jax.tree.map(jnp.add, totals, added)
+
+            return step(0, start) if updates is None else jax.lax.fori_loop(0, updates, step, start)
+
+        parts, same = self.layout.partition(agent), jax.P()
+        sharded = self.layout.per_device(run, (same, (parts, same), same), (parts, same))
+        return sharded(agent, (state, totals), updates)
+
+    def _finite(self, weights: object) -> jax.Array:
+        """For each member, whether its weights are."""
+        return jnp.atleast_1d(self.layout.per_member(all_finite)(weights))
+
+    def _evaluation(
+        self, episodes: int, policy: Policy, seed: jax.Array, updates: jax.Array
+    ) -> Evaluation:
+        envs = Vectorize(self.layout.envs.env, episodes)
+
+        def one(policy: Policy, seed: jax.Array, updates: jax.Array) -> Evaluation:
+            # A failed member would otherwise force a reset in every step.
+            policy = jax.tree.map(jnp.nan_to_num, policy) if self.layout.population else policy
+            return play_episodes(policy, envs, evaluation_key(seed, updates), 1)
+
+        return self.layout.per_member(one)(policy, seed, updates)
+
+
+@functools.lru_cache(KEPT)
+def programs_for(layout: Layout, agent_structure: object) -> Programs:
+    return Programs(layout)
+
+
+def evaluation_key(seed: ArrayLike, updates: ArrayLike) -> jax.Array:
+    stream = jax.random.fold_in(jax.random.key(seed), np.uint32(_EVALUATION_STREAM))
+    return jax.random.fold_in(stream, updates)

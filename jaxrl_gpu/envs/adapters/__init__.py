@@ -1,0 +1,1 @@
+"""Other libraries' JAX environments, as ours. `registry.SOURCES` gives each module's prefix."""

@@ -1,0 +1,107 @@
+"""Pictures of a MuJoCo model, with or without a display.
+
+They are drawn in another process. MuJoCo chooses its GL library once, as it is imported, and a
+software renderer brings its own LLVM, which can crash beside XLA's.
+"""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import mujoco
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrl_gpu.envs.drawing.canvas import HEIGHT, WIDTH
+from jaxrl_gpu.errors import UsageError
+
+Pose = dict[str, ArrayLike]
+"""Fields of `MjData`, such as `qpos`."""
+
+
+@contextlib.contextmanager
+def silent_mujoco() -> Iterator[None]:
+    """MuJoCo's remarks on a model would go to the terminal and to ./MUJOCO_LOG.TXT."""
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda message: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(handler)
+
+
+def pose_of(data: object) -> Pose:
+    return {name: getattr(data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
+
+
+class Camera:
+    """Starts its process for the first picture, and ends it when it is dropped."""
+
+    def __init__(self, model: mujoco.MjModel) -> None:
+        self._model = model
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_model": self._model, "_process": None}
+
+    def draw(self, pose: Pose) -> np.ndarray:
+        self._process = self._process or self._start()
+        pixels = _ask(self._process, {name: np.asarray(value) for name, value in pose.items()})
+        if isinstance(pixels, str):
+            self._process = None
+            raise UsageError(f"MuJoCo could not draw the picture: {pixels}.")
+        return pixels
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        usual = ("egl", "osmesa", "glfw") if sys.platform == "linux" else ("cgl",)
+        chosen, causes = os.environ.get("MUJOCO_GL", ""), []
+        variables = {k: v for k, v in os.environ.items() if k != "PYOPENGL_PLATFORM"}
+        for library in [chosen] if chosen in ("egl", "osmesa", "glfw", "cgl") else usual:
+            process = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("camera_process.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=variables | {"MUJOCO_GL": library},
+                start_new_session=True,
+            )
+            stop = weakref.finalize(self, _stop, process)
+            if (cause := _ask(process, (self._model, HEIGHT, WIDTH))) is None:
+                return process
+            stop()
+            causes.append(f"{library}: {cause}")
+        raise UsageError(
+            "Drawing a MuJoCo model needs a GL library. On Debian or Ubuntu: apt install libegl1 "
+            f"libgl1-mesa-dri (or libosmesa6). Tried {'; '.join(causes)}."
+        )
+
+
+class Filmed:
+    """For an environment whose poses a `Camera` draws."""
+
+    _camera: Camera
+
+    def render(self, pose: Pose) -> np.ndarray:
+        return self._camera.draw(pose)
+
+
+def _ask(process: Any, request: object) -> Any:
+    """The answer, which is a string if it failed."""
+    try:
+        pickle.dump(request, process.stdin)
+        process.stdin.flush()
+        return pickle.load(process.stdout)
+    except (OSError, EOFError):
+        return f"its process ended with status {process.wait()}"
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    with contextlib.suppress(OSError), process:
+        pass

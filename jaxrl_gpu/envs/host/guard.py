@@ -1,0 +1,133 @@
+"""One Gymnasium environment, held to Gymnasium's interface."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+from gymnasium import spaces
+
+from jaxrl_gpu.envs.episodes import DIVERGED
+from jaxrl_gpu.envs.host.base import ApiError
+from jaxrl_gpu.envs.loading import Options
+from jaxrl_gpu.trees import Action, Obs
+
+LENGTH = "jaxrl_gpu/length"
+"""The entry of `info` that counts the steps that an action was held for, if they were several."""
+
+
+class Guarded(gymnasium.Wrapper):
+    """Adds the action repeat and the time limit, and ends an episode whose physics diverged."""
+
+    def __init__(self, env: gymnasium.Env, limit: int | None, repeat: int) -> None:
+        super().__init__(env)
+        self.metadata = dict(env.metadata)  # Gymnasium 1.3's vector environments write into it
+        self._limit, self._repeat, self._steps = limit or np.inf, repeat, 0
+        self._space = env.observation_space
+
+    def reset(
+        self, *, seed: int | None = None, options: Options | None = None
+    ) -> tuple[Obs, Options]:
+        self._steps = 0
+        given: Options = {} if seed is None else {"seed": seed}
+        if "options" in inspect.signature(self.env.reset).parameters:
+            given["options"] = options
+        try:
+            result = self.env.reset(**given)
+        except TypeError as error:
+            if "reset() got an unexpected keyword" not in str(error):
+                raise
+            raise ApiError(f"{error}. Write reset(self, *, seed=None, options=None).") from error
+        if not (_has_length(result, 2) and isinstance(result[1], Mapping | None)):
+            raise ApiError(
+                f"reset must return (obs, info), not {_sketch(result)}. Write return obs, {{}}."
+            )
+        return _observation(self._space, result[0], "reset's obs"), {}
+
+    def step(self, action: Action) -> tuple[Obs, float, bool, bool, Options]:
+        total, before = 0.0, self._steps
+        for _ in range(self._repeat):
+            obs, reward, terminated, truncated = self._once(action)
+            total, self._steps = total + reward, self._steps + 1
+            sound = abs(total) < DIVERGED and all(
+                np.abs(a).max(initial=0) < DIVERGED for a in jax.tree.leaves(obs)
+            )
+            truncated = truncated or not sound or self._steps >= self._limit
+            if terminated or truncated:
+                obs = copy.deepcopy(obs)  # the reset may write into the same array
+                break
+        length = self._steps - before
+        return obs, total, terminated, truncated, {LENGTH: length} if length > 1 else {}
+
+    def _once(self, action: Action) -> tuple[Obs, float, bool, bool]:
+        result = self.env.step(action)
+        if not _has_length(result, 5):
+            raise ApiError(
+                f"step must return (obs, reward, terminated, truncated, info), not {_sketch(result)}. "
+                "Split an old done into terminated, for the task's own end, and truncated."
+            )
+        obs, reward, terminated, truncated, _ = result
+        return (
+            _observation(self._space, obs, "step's obs"),
+            _number(reward, "reward"),
+            bool(_number(False if terminated is None else terminated, "terminated")),
+            bool(_number(False if truncated is None else truncated, "truncated")),
+        )
+
+
+def _has_length(value: object, length: int) -> bool:
+    return isinstance(value, tuple | list) and len(value) == length
+
+
+def _sketch(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return f"{len(value)} values"
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype} with shape {value.shape}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _number(value: Any, name: str) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else np.asarray(value).item())
+    except (TypeError, ValueError, RuntimeError):
+        raise ApiError(f"step's {name} is {_sketch(value)}. Make it one number.") from None
+
+
+def _observation(space: spaces.Space, obs: Any, name: str) -> Obs:
+    """`obs` in the structure and the shapes of `space`, from which it may differ by axes of 1."""
+    if isinstance(space, spaces.Dict):
+        if isinstance(obs, Mapping) and all(key in obs for key in space):
+            return {
+                key: _observation(part, obs[key], f"{name}[{key!r}]") for key, part in space.items()
+            }
+        found = f"a dict of {list(obs)}" if isinstance(obs, Mapping) else _sketch(obs)
+    elif isinstance(space, spaces.Tuple):
+        if isinstance(obs, tuple | list | np.ndarray) and len(obs) == len(space):
+            return tuple(_observation(part, obs[k], f"{name}[{k}]") for k, part in enumerate(space))
+        found = _sketch(obs)
+    else:
+        try:
+            return _array(space, np.asarray(obs))
+        except (TypeError, ValueError, RuntimeError):
+            found = repr(obs) if np.isscalar(obs) else _sketch(obs)
+    raise ApiError(f"{name} is {found}, but observation_space says {space}. Make the two agree.")
+
+
+def _array(space: Any, array: np.ndarray) -> np.ndarray:
+    if array.shape != space.shape:
+        if array.squeeze().shape != tuple(n for n in space.shape if n != 1):
+            raise ValueError("another shape")
+        array = array.reshape(space.shape)
+    if array.dtype.kind not in "biuf":
+        raise TypeError("no numbers")
+    if space.dtype.kind != "f" and array.dtype != space.dtype:
+        array, given = array.astype(space.dtype), array
+        if (array != given).any():
+            raise ValueError("the space's type cannot hold it")
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and not space.contains(array):
+        raise ValueError("no one-hot row stands for it")
+    return array

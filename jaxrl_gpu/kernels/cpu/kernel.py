@@ -1,0 +1,28 @@
+"""A body as a kernel for this machine's CPU."""
+
+import jax
+
+from jaxrl_gpu.kernels.back_end import Arrays, Kernel, Shapes
+from jaxrl_gpu.kernels.cpu import handler, native
+from jaxrl_gpu.kernels.cpu.tiles import emit_kernel
+from jaxrl_gpu.kernels.graph.body import Body
+
+
+class CpuKernel(Kernel):
+    trusted = True
+
+    def target(self) -> object:
+        return native.processor().width, handler.ffi_version()
+
+    def emit(self, body: Body) -> str:
+        return emit_kernel(body, native.processor().width)
+
+    def compile(self, ir: str) -> str:
+        return native.register(ir)
+
+    def launch(self, inputs: Arrays, outputs: Shapes, aliases: dict[int, int]) -> Arrays:
+        return jax.ffi.ffi_call(self.name, outputs, input_output_aliases=aliases)(*inputs)
+
+    @classmethod
+    def machine(cls, device: jax.Device) -> str:
+        return "cpu"  # its model is part of a kernel's name

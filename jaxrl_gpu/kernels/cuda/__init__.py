@@ -1,0 +1,1 @@
+"""The CUDA back end: an instance in each thread, as PTX that XLA launches."""

@@ -1,0 +1,198 @@
+"""Expands a jaxpr into a scalar graph. An array becomes a NumPy array of node ids."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxrl_gpu.kernels.expand.plan import Plans
+from jaxrl_gpu.kernels.graph.nodes import KEY, TYPES, Graph, Unsupported
+from jaxrl_gpu.kernels.graph.scalar import Scalar
+from jaxrl_gpu.kernels.jaxprs import Flat, aval_of, bind, interpret
+from jaxrl_gpu.kernels.keys import is_key
+
+Ids = np.ndarray
+Rule = Callable[..., Any]
+
+RULES: dict[str, Rule] = {}
+"""For each primitive's name, `rule(expander, eqn, *operands)`: one result, or a list of them."""
+
+_TAKE_TABLES: set[str] = set()
+
+MAX_ARRAY_SIZE = 500_000
+MAX_TABLE_SIZE = 4_194_304
+_LEAST_TABLE = 1024
+
+
+class Table(np.ndarray):
+    """A large constant. It holds values where other arrays hold nodes, until nodes are needed."""
+
+
+def rule(*names: str, tables: bool = False) -> Callable[[Rule], Rule]:
+    """Registers a rule. Its operands are nodes, unless it also takes `tables`."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        _TAKE_TABLES.update(names if tables else ())
+        return function
+
+    return register
+
+
+@functools.cache
+def type_of(dtype: object) -> str:
+    """The graph's type for a JAX dtype. A threefry key is one 64-bit scalar."""
+    if str(dtype) == "key<fry>":
+        return KEY
+    if isinstance(dtype, np.dtype) and dtype.str[1:] in TYPES:
+        return dtype.str[1:]
+    raise Unsupported(f"it uses the dtype {dtype}")
+
+
+class Expander:
+    """A graph, and array-level helpers for the rules that build it."""
+
+    def __init__(self, platform: str) -> None:
+        self.graph, self.platform, self.plans = Graph(), platform, Plans()
+        self.factored: dict[bytes, Ids] = {}
+        """Each Cholesky factor's matrix."""
+        self.half_solved: dict[tuple[bytes, bytes], Ids] = {}
+        """For such a factor L and a y with L·y = b: that b."""
+
+    def lift(self, array: Any, type_: str | None = None) -> Ids:
+        """The nodes of a constant array."""
+        if type_ is None and is_key(array.dtype):
+            type_of(array.dtype)
+            with jax.core.eval_context():
+                words = self.lift(jax.random.key_data(array))
+            return self.map("pair", KEY, words[..., 0], words[..., 1])
+        array = np.asarray(array, type_)
+        type_ = type_of(array.dtype)
+        return self.pack([self.graph.const(value, type_) for value in array.flat], array.shape)
+
+    def nodes(self, a: Ids) -> Ids:
+        if not isinstance(a, Table):
+            return a
+        _check_size(a.size, MAX_ARRAY_SIZE, "an array")
+        return self.lift(a)
+
+    def array(self, elements: Ids) -> int:
+        """The graph's array of these, in row-major order."""
+        if isinstance(elements, Table):
+            return self.graph.table(np.asarray(elements))
+        return self.graph.array(elements.ravel().tolist())
+
+    def zeros(self, aval: jax.core.ShapedArray) -> Ids:
+        return np.full(aval.shape, self.graph.const(0, type_of(aval.dtype)), np.int32)
+
+    @staticmethod
+    def pack(ids: Sequence[int], shape: Sequence[int]) -> Ids:
+        return np.array(ids, np.int32).reshape(shape)
+
+    def known(self, ids: Ids) -> bool:
+        return isinstance(ids, Table) or all(a in self.graph.values for a in ids.ravel().tolist())
+
+    def each(self, function: Callable[..., int], *arrays: Ids) -> Ids:
+        """Applies a function of node ids element by element, with broadcasting."""
+        shape = arrays[0].shape
+        for array in arrays:
+            if array.shape != shape:
+                shape = np.broadcast(*arrays).shape
+                break
+        size = math.prod(shape)
+        return self.pack(list(map(function, *[_spread(a, shape, size) for a in arrays])), shape)
+
+    def map(self, op: str, type_: str, *arrays: Ids) -> Ids:
+        return self.each(functools.partial(self.graph.op, op, type_), *arrays)
+
+    def apply(self, function: Callable[..., Scalar], *arrays: Ids) -> Ids:
+        """As `each`, for a function of Scalars."""
+        graph = self.graph
+        return self.each(lambda *ids: function(*[Scalar(graph, a) for a in ids]).id, *arrays)
+
+    def select(self, on: Ids | int, yes: Ids, no: Ids) -> Ids:
+        return self.each(self.graph.select, np.asarray(on), yes, no)
+
+    def scalar(self, a: Ids | int) -> Scalar:
+        return Scalar(self.graph, int(a))
+
+    def call(self, jaxpr: core.ClosedJaxpr | Flat, args: Sequence[Ids]) -> list[Ids]:
+        """Expands a jaxpr on arrays of nodes."""
+        plan = self.plans.of(jaxpr, map(self.known, args))
+        results = interpret(plan, args, self._constant, self._equation)
+        return list(map(self.nodes, results))
+
+    def call_function(self, function: Rule, eqn: core.JaxprEqn, args: Sequence[Ids]) -> list[Ids]:
+        """Expands an equation by way of an equivalent JAX function of its operands."""
+        shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in map(aval_of, eqn.invars)]
+        return self.call(jax.make_jaxpr(function)(*shapes), args)
+
+    def _constant(self, value: object, aval: jax.core.ShapedArray) -> Ids:
+        type_ = _checked_type(aval)
+        if is_key(aval.dtype):
+            return self.lift(value)
+        if aval.size < _LEAST_TABLE:
+            return self.lift(value, type_)
+        _check_size(aval.size, MAX_TABLE_SIZE, "a table")
+        return np.asarray(value, type_).view(Table)
+
+    def _equation(self, eqn: core.JaxprEqn, args: list[Ids]) -> list[Ids]:
+        name, avals = eqn.primitive.name, list(map(aval_of, eqn.outvars))
+        if name not in _TAKE_TABLES and Table in map(type, args):
+            if (constants := self._evaluate(eqn, args)) is not None:
+                return constants
+            args = list(map(self.nodes, args))
+        for aval in avals:
+            _checked_type(aval)
+            _check_size(aval.size, MAX_ARRAY_SIZE, "an array")
+        try:
+            results = RULES[name](self, eqn, *args) if name in RULES else self._evaluate(eqn, args)
+        except (Unsupported, RecursionError, Warning):
+            raise
+        except Exception as error:  # JAX changes its primitives' parameters without notice
+            raise Unsupported(f"the rule for '{name}' failed with {error!r}") from error
+        if results is None:
+            raise Unsupported(f"it uses the primitive '{name}'")
+        arrays = list(map(np.asanyarray, results if isinstance(results, list) else [results]))
+        assert [a.shape for a in arrays] == [a.shape for a in avals], f"wrong shape from {name}"
+        return arrays
+
+    def _evaluate(self, eqn: core.JaxprEqn, args: list[Ids]) -> list[Ids] | None:
+        """The results by JAX itself, if all operands are constants."""
+        dtypes, known = [aval_of(var).dtype for var in eqn.invars], self.graph.values
+        if not all(map(self.known, args)) or any(map(is_key, dtypes)):
+            return None
+        avals = list(map(aval_of, eqn.outvars))
+        _check_size(max(aval.size for aval in avals), MAX_TABLE_SIZE, "a table")
+        values = [
+            ids if isinstance(ids, Table) else np.reshape([known[a] for a in ids.flat], ids.shape)
+            for ids in args
+        ]
+        # It fails for a collective, which means nothing on its own.
+        with contextlib.suppress(Exception), jax.core.eval_context():
+            results = bind(eqn, list(map(np.asarray, values, dtypes)))
+            # In the body of `rows`, a parameter may still name all the rows.
+            if [a.shape for a in results] == [aval.shape for aval in avals]:
+                return list(map(self._constant, results, avals))
+        return None
+
+
+def _spread(a: Ids, shape: tuple[int, ...], size: int) -> list[int]:
+    if a.size == size:
+        return a.ravel().tolist()
+    return [a.item()] * size if a.size == 1 else np.broadcast_to(a, shape).ravel().tolist()
+
+
+def _checked_type(aval: jax.core.ShapedArray) -> str:
+    """Also refuses a value that is no array, such as a token."""
+    return type_of(getattr(aval, "dtype", type(aval).__name__))
+
+
+def _check_size(size: int, limit: int, what: str) -> None:
+    if size > limit:
+        raise Unsupported(f"it uses {what} of {size:,} elements (limit {limit:,})")

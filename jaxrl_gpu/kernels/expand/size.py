@@ -1,0 +1,138 @@
+"""How large a kernel will be, estimated from its jaxpr in a small part of the time to expand it."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+
+from jaxrl_gpu.kernels.expand.axes import arithmetic
+from jaxrl_gpu.kernels.expand.flat import variables
+from jaxrl_gpu.kernels.expand.plan import Plans
+from jaxrl_gpu.kernels.jaxprs import Flat, aval_of, open_jaxpr, result_of
+
+UNROLL_SIZE = 4000
+"""A scan is written out if all its rounds together produce fewer array elements than this."""
+
+_THREEFRY = 120
+
+Parts = Counter[JaxprEqn]
+"""The operations of each equation."""
+
+
+def elements(jaxpr: Jaxpr | ClosedJaxpr) -> int:
+    """A rough measure of a jaxpr's running time: the elements that its equations produce."""
+    size = 0
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
+        inner = sum(map(elements, jaxprs_in_params(eqn.params)))
+        own = sum(getattr(aval_of(var), "size", 1) for var in eqn.outvars)
+        weight = 100 if eqn.primitive.name in ("random_bits", "random_split", "while") else 1
+        size += inner * eqn.params.get("length", 1) + weight * own
+    return size
+
+
+def stays_a_loop(scan: JaxprEqn) -> bool:
+    length = scan.params["length"]
+    return length > 1 and length * elements(scan.params["jaxpr"]) > UNROLL_SIZE
+
+
+def estimate(plans: Plans, jaxpr: Jaxpr | ClosedJaxpr | Flat, known: Sequence[bool]) -> Parts:
+    """It sees no zeros or duplicates within an array, so it is high for a sparse model."""
+    flat, parts = plans.of(jaxpr, known), Parts()
+    varying = variables(flat, known)
+    for eqn in flat.eqns:
+        constant = [id(var) not in varying for var in eqn.invars]
+        if all(constant):
+            continue
+        parts[eqn] += _own_operations(eqn, constant, plans.compact)
+        for body, copies in _bodies(eqn):
+            arguments = len(open_jaxpr(body)[0].invars)
+            for inner, size in estimate(plans, body, _passed_on(eqn, constant, arguments)).items():
+                parts[inner] += size * copies
+    return parts
+
+
+def describe(parts: Parts, count: int = 3) -> str:
+    """The functions of the source that have the most operations."""
+    places = Counter[str]()
+    for eqn, size in parts.most_common(2000):
+        places[_place(eqn)] += size
+    shares = [(place, size / parts.total()) for place, size in places.most_common(count)]
+    largest = max(parts, key=lambda eqn: parts[eqn] * (eqn.primitive.name != "rows"))
+    shape = max((aval_of(var).shape for var in (*largest.invars, *largest.outvars)), key=math.prod)
+    listed = ", ".join(f"{share:.0%} in {place}" for place, share in shares if share >= 0.01)
+    return f"{listed}; the largest step is a '{largest.primitive.name}' of shape {shape}"
+
+
+def _place(eqn: JaxprEqn) -> str:
+    found = re.search(r"([^/]+?)[:\d]+ \(([^<)]*\w)", source_info_util.summarize(eqn.source_info))
+    return f"{found[2]} of {found[1]}" if found else f"'{eqn.primitive.name}'"
+
+
+def _bodies(eqn: JaxprEqn) -> list[tuple[Jaxpr | ClosedJaxpr | Flat, int]]:
+    """The jaxprs that it holds, each with the number of its copies in the kernel."""
+    name, p = eqn.primitive.name, eqn.params
+    if name == "rows":
+        return [(p["body"], 1)]
+    if name == "scan":
+        return [(p["jaxpr"], 1 if stays_a_loop(eqn) else p["length"])]
+    if name == "while":
+        return [(p["cond_jaxpr"], 2), (p["body_jaxpr"], 1)]
+    if name == "cond":
+        return [(branch, 1) for branch in p["branches"]]
+    if name == "fused":
+        return [(p["program"].jaxpr, p["size"])]
+    return [(p["jaxprs"].solve, 1)] if name == "custom_linear_solve" else []
+
+
+def _passed_on(eqn: JaxprEqn, constant: list[bool], arguments: int) -> list[bool]:
+    """Which arguments of its body are constants."""
+    name, p = eqn.primitive.name, eqn.params
+    if name == "rows":
+        return [fixed and axis is None for fixed, axis in zip(constant, p["in_axes"], strict=True)]
+    if name == "custom_linear_solve":
+        return [False] * arguments
+    return constant[-arguments:] if arguments else []
+
+
+def _own_operations(eqn: JaxprEqn, constant: list[bool], compact: bool) -> int:
+    name = eqn.primitive.name
+    shapes = [aval_of(var).shape for var in eqn.invars]
+    sizes, results = list(map(math.prod, shapes)), sum(aval_of(v).size for v in eqn.outvars)
+    if name in ("rows", "scan"):
+        return results
+    if name == "dot_general" and compact:
+        return _product(eqn, sizes, constant)
+    if name in ("cholesky", "lu"):
+        return sizes[0] * shapes[0][-1] // (3 if name == "cholesky" else 1)
+    if name == "triangular_solve":
+        return sizes[1] * shapes[0][-1]
+    if name == "sort":
+        return len(sizes) * sizes[0] * shapes[0][eqn.params["dimension"]].bit_length() ** 2
+    if name == "top_k":
+        return 5 * sizes[0] + 20 * results
+    if name in ("random_bits", "random_split", "random_fold_in"):
+        return results + _THREEFRY * min(results, 6 * sizes[0])
+    if name in ("gather", "dynamic_slice") and not all(constant[1:]):
+        return 2 * results + (0 if constant[0] else sizes[0])
+    if name == "dynamic_update_slice" and not all(constant[2:]):
+        return sizes[1] * math.prod(1 + n - k for n, k in zip(shapes[0], shapes[1], strict=True))
+    if name.startswith("scatter"):
+        axes = eqn.params["dimension_numbers"].scatter_dims_to_operand_dims
+        places = 1 if constant[1] else 2 * math.prod(shapes[0][axis] for axis in axes)
+        return sizes[2] * places if name != "scatter" or not constant[1] else 0
+    return arithmetic(eqn)
+
+
+def _product(eqn: JaxprEqn, sizes: list[int], constant: list[bool]) -> int:
+    """A large one loops along its longest side, and its operands and results pass through arrays."""
+    (summed, _), (batch, _) = eqn.params["dimension_numbers"]
+    left, written_out = aval_of(eqn.invars[0]).shape, arithmetic(eqn)
+    count, terms = (math.prod(left[axis] for axis in axes) for axes in (batch, summed))
+    if not written_out:
+        return 0
+    longest = max(terms, *(size // (count * terms) for size in sizes))
+    traffic = sum(size for size, fixed in zip(sizes, constant, strict=True) if not fixed)
+    return min(written_out, written_out // longest + traffic + result_of(eqn).size)

@@ -1,0 +1,1 @@
+"""The scalar graph that every back end compiles: its nodes, their order, and their LLVM IR."""

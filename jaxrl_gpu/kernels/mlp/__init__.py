@@ -1,0 +1,1 @@
+"""The networks' kernels, for the CPU."""

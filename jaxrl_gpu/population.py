@@ -1,0 +1,151 @@
+"""Several seeds and settings in one run: who the members are, and how they rank."""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl_gpu.agents import Agent
+from jaxrl_gpu.agents.base import float_fields
+from jaxrl_gpu.errors import UsageError, choose, whole
+
+Row = dict[str, Any]
+"""One member's metrics at one step."""
+
+_MOST_MEMBERS = 100_000
+FAILED = "diverged"
+"""The entry that marks the rows of a member whose weights are no longer finite."""
+
+
+class Member(NamedTuple):
+    """One seed of one point of the sweep. `settings` has the swept values."""
+
+    seed: int
+    settings: dict[str, float]
+
+
+class Rank(NamedTuple):
+    """How one point of a sweep did, by its members' last evaluation returns.
+
+    Attributes:
+        iqm: Their interquartile mean, in which a member without a return counts as the run's worst.
+        low: With `high`, the 95% bootstrap interval over the seeds.
+        members: Their numbers.
+        failed: Those whose weights are no longer finite.
+    """
+
+    settings: dict[str, float]
+    iqm: float
+    low: float
+    high: float
+    members: list[int]
+    failed: list[int]
+
+    @property
+    def diverged(self) -> list[int]:
+        """Another name for `failed`."""
+        return self.failed
+
+
+def checked_sweep(sweep: object, agent: Agent) -> dict[str, tuple[float, ...]]:
+    if not isinstance(sweep, Mapping):
+        raise UsageError(f"sweep must be like {{'learning_rate': [1e-3, 3e-3]}}, not {sweep!r}.")
+    floats = float_fields(agent)
+    sizes = "num_envs", "total_steps", "episode_length", "action_repeat", "eval_episodes"
+    known = [*vars(agent), *sizes]
+    result = {}
+    for given, values in sweep.items():
+        name = choose("setting to sweep", str(given).removeprefix("agent."), [*known, "seed"])
+        if name == "seed":
+            raise UsageError("seed is not swept. Set num_seeds.")
+        if name not in floats:
+            raise UsageError(
+                f"{name} fixes a shape or the program itself, so it cannot be swept. Give each of "
+                f"its values a run. These can be: {', '.join(floats)}."
+            )
+        try:
+            result[name] = tuple(map(float, np.atleast_1d(values)))
+        except (TypeError, ValueError):
+            result[name] = ()
+        if not result[name] or len(set(result[name])) < len(result[name]):
+            raise UsageError(f"The sweep of {name} needs distinct numbers, not {values!r}.")
+    return result
+
+
+def members_of(seed: int, num_seeds: int, sweep: Mapping[str, Sequence[float]]) -> list[Member]:
+    """Every point of the grid gets the same seeds, which count up from `seed`."""
+    size = num_seeds * math.prod(map(len, sweep.values()))
+    whole("num_seeds × the points of the sweep", size, most=_MOST_MEMBERS)
+    points = [dict(zip(sweep, point, strict=True)) for point in itertools.product(*sweep.values())]
+    return [Member((seed + k) % 2**32, point) for point in points for k in range(num_seeds)]
+
+
+def stack(agent: Agent, members: Sequence[Member]) -> tuple[Agent, np.ndarray]:
+    """The agent and the seed for the programs: with a first axis of members, if there are several."""
+    agents = [jax.tree.map(np.float32, agent.replace(**m.settings)) for m in members]
+    each = zip(agents, [np.uint32(m.seed) for m in members], strict=True)
+    return jax.tree.map(lambda *leaves: np.stack(leaves) if len(leaves) > 1 else leaves[0], *each)
+
+
+def iqm(values: np.ndarray) -> float:
+    """The mean of the middle half."""
+    if len(values) == 1:  # which spares a single run the seconds that SciPy's import takes
+        return float(values[0])
+    from scipy import stats
+
+    return float(stats.trim_mean(values, 0.25))
+
+
+def interval(values: np.ndarray) -> tuple[float, float]:
+    """The 95% percentile bootstrap interval of `iqm`."""
+    if len(values) == 1:
+        return iqm(values), iqm(values)
+    from scipy import stats
+
+    statistic = functools.partial(stats.trim_mean, proportiontocut=0.25)
+    found = stats.bootstrap([values], statistic, vectorized=True, method="percentile", rng=0)
+    return float(found.confidence_interval.low), float(found.confidence_interval.high)
+
+
+def last_returns(rows: Sequence[Row]) -> dict[int, float]:
+    """By member: its evaluation return at the last step, or if there was none, its training return.
+
+    An earlier evaluation was of other weights. A member that failed, or whose evaluation diverged
+    in every episode, has -∞.
+    """
+    evaluated = [row for row in rows if "eval/diverged" in row and row["step"] == rows[-1]["step"]]
+    found = {row.get("member", 0): row["train/return"] for row in rows if "train/return" in row}
+    if evaluated:
+        found = {row.get("member", 0): row.get("eval/return", -math.inf) for row in evaluated}
+    return found | dict.fromkeys(failed_members(rows), -math.inf)
+
+
+def failed_members(rows: Sequence[Row]) -> set[int]:
+    return {row.get("member", 0) for row in rows if row.get(FAILED)}
+
+
+def best_member(rows: Sequence[Row], size: int) -> int:
+    returns, failed = last_returns(rows), failed_members(rows)
+    return max(range(size), key=lambda k: (k not in failed, returns.get(k, -1e300)))
+
+
+def ranking(members: Sequence[Member], rows: Sequence[Row]) -> list[Rank]:
+    """Best first. It is empty until an episode has ended."""
+    returns, all_failed = last_returns(rows), failed_members(rows)
+    finite = [value for value in returns.values() if value > -math.inf]
+    ranks = []
+    for settings, group in itertools.groupby(range(len(members)), lambda k: members[k].settings):
+        if finite and (numbers := [k for k in group if k in returns]):
+            values = np.maximum([returns[k] for k in numbers], min(finite))
+            failed = [k for k in numbers if k in all_failed]
+            low, high = interval(values)
+            ranks.append(Rank(settings, iqm(values), low, high, numbers, failed))
+    return sorted(ranks, key=lambda rank: (-rank.iqm, len(rank.failed)))
+
+
+def label(settings: Mapping[str, float]) -> str:
+    return ", ".join(f"{name}={value:g}" for name, value in settings.items())

@@ -1,0 +1,101 @@
+"""A policy in motion: frames, and the files that hold them."""
+
+import contextlib
+import io
+import itertools
+import math
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from subprocess import PIPE
+from typing import TypeGuard
+
+import jax
+import numpy as np
+
+from jaxrl_gpu.envs import Vectorize
+from jaxrl_gpu.envs.base import Task, can_render
+from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.loading import needs
+from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.policy import Playing, Policy, play_step, start_playing
+from jaxrl_gpu.trees import Key, Tree, unstack
+
+_STEPS_WITHOUT_LIMIT = 1000
+_MOST_STEPS, _MOST_FRAMES = 1_000_000, 10_000
+"""All poses are held in RAM, and but for an MP4, all frames."""
+
+
+def can_film(task: Task | HostTask) -> TypeGuard[Task]:
+    return isinstance(task, Task) and can_render(task.env)
+
+
+class Film:
+    """A deterministic policy for so many `seconds`, or with None for one episode, in real time."""
+
+    def __init__(
+        self, policy: Policy, task: Task | HostTask, seconds: float | None, fps: int, seed: int = 0
+    ) -> None:
+        if not can_film(task):
+            raise UsageError(f"{task.name} cannot be drawn: it is no JAX Env with a render method.")
+        self._policy, self._task, self._seconds, self._seed = policy, task, seconds, seed
+        self._dt = task.dt * task.action_repeat
+        self._stride = math.ceil(1 / (fps * self._dt) - 1e-3)
+        self.fps = 1 / (self._stride * self._dt)
+        episode = math.ceil((task.episode_length or _STEPS_WITHOUT_LIMIT) / task.action_repeat)
+        self._steps = episode if seconds is None else math.ceil(seconds / self._dt)
+        self._limit(self._steps, "steps", _MOST_STEPS)
+
+    @staticmethod
+    def _limit(count: int, unit: str, most: int) -> None:
+        if count > most:
+            raise UsageError(
+                f"The video would take {count:,} {unit}, and can take {most:,}. Give fewer --seconds."
+            )
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        task, envs, steps = self._task, Vectorize(self._task, 1), self._steps
+
+        @jax.jit
+        def play(policy: Policy, key: Key) -> tuple[Tree, jax.Array]:
+            def step(now: Playing, key: Key) -> tuple[Playing, tuple[Tree, jax.Array]]:
+                after, transition = play_step(policy, envs, key, now)
+                return after, (envs.pose(now.envs), transition.done[0])
+
+            keys = jax.random.split(key, steps + 1)
+            return jax.lax.scan(step, start_playing(policy, envs, keys[0]), keys[1:])[1]
+
+        poses, done = jax.device_get(play(self._policy, jax.random.key(self._seed)))
+        end = done.argmax() + 1 if self._seconds is None and done.any() else steps
+        shown = jax.tree.map(lambda a: a[: end : self._stride, 0], poses)
+        yield from map(task.render, unstack(shown, -(-end // self._stride)))
+
+    def animation(self, kind: str, **options: int) -> bytes:
+        """As a GIF or WEBP that loops."""
+        from PIL import Image
+
+        self._limit(self._steps // self._stride, f"frames as a {kind}", _MOST_FRAMES)
+        (first, *rest), file = map(Image.fromarray, self), io.BytesIO()
+        timing = {"duration": round(1000 / self.fps), "loop": 0}
+        first.save(file, kind, save_all=True, append_images=rest, **timing, **options)
+        return file.getvalue()
+
+    def write_mp4(self, path: Path) -> None:
+        """ffmpeg is run from here, since imageio's writer does not say when it fails."""
+        with needs("video"):
+            from imageio_ffmpeg import get_ffmpeg_exe
+        first = next(frames := iter(self))
+        source = (
+            f"-f rawvideo -pix_fmt rgb24 -s {first.shape[1]}x{first.shape[0]} -r {self.fps} -i -"
+        )
+        even = "pad=ceil(iw/2)*2:ceil(ih/2)*2"
+        flags = f"-v error -xerror -y {source} -vf {even} -vcodec libx264 -pix_fmt yuv420p".split()
+        ffmpeg = subprocess.Popen([get_ffmpeg_exe(), *flags, path], stdin=PIPE, stderr=PIPE)
+        assert ffmpeg.stdin is not None
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                ffmpeg.stdin.writelines(f.tobytes() for f in itertools.chain([first], frames))
+        finally:
+            complaint = ffmpeg.communicate()[1].decode(errors="replace").strip()
+        if ffmpeg.returncode or complaint:
+            raise OSError(complaint.rpartition("\n")[2] or "ffmpeg was stopped; is the disk full?")

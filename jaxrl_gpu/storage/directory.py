@@ -1,0 +1,93 @@
+"""A run directory: its lock, `config.json` and `metrics.jsonl`."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+
+from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.files import absolute, accessing, why_unwritable, write_whole
+from jaxrl_gpu.storage.migrations import FORMAT, check_format, upgrade_settings
+from jaxrl_gpu.storage.rows import RowFile
+from jaxrl_gpu.storage.settings import Settings, blamed
+
+
+class RunDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = absolute(path)
+        self._settings, self.rows = self.path / "config.json", RowFile(self.path / "metrics.jsonl")
+
+    def holds_run(self) -> bool:
+        """Whether there is anything to lose. A start that failed leaves only its settings."""
+        with accessing(self.path, "read"):
+            if any(self.path.glob("checkpoints/[!.]*")) or not self.rows.is_empty():
+                return True
+            try:
+                return self._settings.exists() and not self.read_settings()
+            except UsageError:  # it may be some other program's
+                return True
+
+    def check_writable(self, fresh: bool) -> None:
+        """Raises `UsageError` unless a run could be written here. Writes nothing."""
+        if cause := why_unwritable(self.path):
+            raise self._unwritable(cause)
+        if (self.path / ".lock").exists():
+            with self.locked():
+                pass
+        if fresh:
+            self.check_fresh()
+
+    def check_fresh(self) -> None:
+        if self.holds_run():
+            raise UsageError(
+                f"{self.path} already holds a run. Continue it with --resume (in Python: "
+                "resume=True), or choose another run directory."
+            )
+
+    def _unwritable(self, cause: object) -> UsageError:
+        return UsageError(
+            f"The run directory {self.path} cannot be written: {cause}. Choose another."
+        )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the directory and keeps other writers out. The lock dies with the process."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise self._unwritable(error.strerror) from error
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(
+                    f"{self.path} is in use by another process. Stop that one, or choose another "
+                    "run directory."
+                ) from None
+            except OSError as error:  # some cluster file systems have no locks
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+            yield
+
+    def read_settings(self) -> Settings:
+        if not os.path.isfile(self._settings):
+            raise UsageError(
+                f"{self.path} is not a run directory: it has no config.json. Check the path."
+            )
+        with accessing(self._settings, "read"):
+            content = self._settings.read_bytes()
+        with blamed(self._settings):
+            record = json.loads(content)
+            version = whole("format", record.pop("format"))
+        check_format(version, self._settings)
+        with blamed(self._settings):
+            settings = Settings(upgrade_settings(record, version), self._settings)
+            settings.validate()
+        return settings
+
+    def write_settings(self, settings: Settings) -> None:
+        text = json.dumps({"format": FORMAT, **settings.record}, indent=2, allow_nan=False)
+        write_whole(self._settings, text + "\n")

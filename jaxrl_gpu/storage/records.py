@@ -1,0 +1,182 @@
+"""Settings as JSON. Classes and functions are recorded by name; nothing is pickled."""
+
+import collections
+import dataclasses
+import functools
+import json
+import math
+import os
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.spaces import Box, Choices, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from jaxrl_gpu.storage.names import BUILT_IN
+from jaxrl_gpu.trees import Shapes
+
+Record = dict[str, Any]
+"""An object of JSON."""
+Json = Record | list["Json"] | str | float | None
+
+_FLAX_FIELDS = ("parent", "name")
+
+
+class Unavailable(UsageError):
+    """A record names something that cannot, or may not, be had."""
+
+
+def untrusted(name: str) -> Unavailable:
+    return Unavailable(
+        f"The run needs {name}, and importing it runs its code. If you trust the directory, "
+        "pass trust=True (in a command: --trust)."
+    )
+
+
+def is_data(record: Json) -> bool:
+    """Whether it stands for no class, function or object."""
+    return not isinstance(record, dict) or "$float" in record
+
+
+def _name(thing: Any) -> str:
+    known = (name for name, built_in in BUILT_IN.items() if built_in is thing)
+    return next(known, None) or f"{thing.__module__}:{thing.__qualname__}"
+
+
+def encode(value: object) -> Json:
+    """JSON for a setting. What cannot be rebuilt is recorded as `{"$opaque": its type}`."""
+    if isinstance(value, np.ndarray | jax.Array) and value.ndim:
+        return {"$array": encode(value.tolist()), "dtype": str(value.dtype)}
+    if isinstance(value, np.generic | np.ndarray | jax.Array):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value) is list or type(value) is tuple:
+        return [encode(item) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: encode(item) for key, item in value.items()}
+    if callable(value) and hasattr(value, "__qualname__"):
+        return {"$import": _name(value)}
+    if isinstance(value, functools.partial) and not value.args:
+        return {"$partial": encode(value.func), **{k: encode(v) for k, v in value.keywords.items()}}
+    if dataclasses.is_dataclass(value):
+        skipped = _FLAX_FIELDS if hasattr(value, "lazy_init") else ()
+        names = [f.name for f in dataclasses.fields(value) if f.init and f.name not in skipped]
+        return {"$class": _name(type(value)), **{n: encode(getattr(value, n)) for n in names}}
+    if type(value).__init__ is object.__init__ and getattr(value, "__dict__", None) == {}:
+        return {"$class": _name(type(value))}
+    return {"$opaque": _name(type(value))}
+
+
+def decode(record: Json, trust: bool) -> Any:
+    """The inverse of `encode`, with lists as tuples. Only `trust` lets it import anything."""
+    if isinstance(record, list):
+        return tuple(decode(item, trust) for item in record)
+    if not isinstance(record, dict):
+        return record
+    if "$opaque" in record:
+        raise Unavailable(
+            f"The run used a {record['$opaque']} object, which its settings cannot rebuild. "
+            "Give it again: with --config when resuming, or as an argument in Python."
+        )
+    fields = {key: decode(item, trust) for key, item in record.items()}
+    if "$float" in fields:
+        return float(fields["$float"])
+    if "$array" in fields:
+        return np.array(fields["$array"], fields["dtype"])
+    if "$partial" in fields:
+        return functools.partial(fields.pop("$partial"), **fields)
+    if "$import" in fields:
+        return _find(fields["$import"], trust)
+    return _find(fields.pop("$class"), trust)(**fields) if "$class" in fields else fields
+
+
+def _find(name: str, trust: bool) -> Any:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if not trust:
+        raise untrusted(name)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise Unavailable(
+            f"The run needs {name}, which cannot be imported ({error}). Work from its project's "
+            "folder, add --config when resuming, or pass the object in Python."
+        ) from error
+
+
+def short_name(record: Json) -> str:
+    """Of the class or function that `record` stands for, or of a named environment."""
+    if isinstance(record, dict):
+        return str(next(iter(record.values()))).rpartition(":")[2]
+    return str(record)
+
+
+def as_text(record: Json, name: str = "") -> Iterator[tuple[str, str]]:
+    """Each value that `record` holds, under a name with dots."""
+    if isinstance(record, dict):
+        for key, item in record.items():
+            inner = name if key in ("$class", "$import") else f"{name}.{key}".lstrip(".")
+            yield from as_text(item, inner)
+    else:
+        yield name, record if isinstance(record, str) else json.dumps(record, ensure_ascii=False)
+
+
+def encode_space(space: Space | Choices) -> Record:
+    if isinstance(space, Dict):
+        return {"dict": {name: encode_space(part) for name, part in space.spaces.items()}}
+    if isinstance(space, Tuple):
+        return {"tuple": list(map(encode_space, space.spaces))}
+    if isinstance(space, MultiBinary):
+        return {"binary": list(space.shape)}
+    if isinstance(space, Discrete):
+        return {"n": space.n} | ({"start": space.start} if space.start else {})
+    if isinstance(space, Choices):
+        return {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    return {"low": encode(space.low.tolist()), "high": encode(space.high.tolist())}
+
+
+def decode_space(record: Record) -> Space:
+    if "dict" in record:
+        return Dict({name: decode_space(part) for name, part in record["dict"].items()})
+    if "tuple" in record:
+        return Tuple(list(map(decode_space, record["tuple"])))
+    if "binary" in record:
+        return MultiBinary(record["binary"])
+    if "low" in record:  # the weights were trained for these very bounds
+        return Box(**decode(record, trust=False), exact=True)
+    return (Discrete if "n" in record else MultiDiscrete)(**record)
+
+
+def encode_shapes(tree: object) -> Json:
+    """A pytree of shapes. A user's node types are recorded by their fields alone."""
+    if tree is None:
+        return None
+    if isinstance(tree, jax.ShapeDtypeStruct):
+        return {"shape": list(tree.shape), "dtype": str(tree.dtype)}
+    children = jax.tree.leaves_with_path(tree, lambda node: node is not tree)
+    keys = [key for (key,), _ in children]
+    values = [encode_shapes(child) for _, child in children]
+    if keys and isinstance(keys[0], jax.tree_util.DictKey):
+        return {"dict": [[key.key, value] for key, value in zip(keys, values, strict=True)]}
+    if keys and isinstance(keys[0], jax.tree_util.GetAttrKey):
+        return {"fields": [[key.name, value] for key, value in zip(keys, values, strict=True)]}
+    return values
+
+
+def decode_shapes(record: Any) -> Shapes:
+    if not isinstance(record, dict):
+        return record and tuple(map(decode_shapes, record))
+    if "shape" in record:
+        return jax.ShapeDtypeStruct(tuple(record["shape"]), jax.numpy.dtype(record["dtype"]))
+    children = {key: decode_shapes(value) for key, value in record.get("dict") or record["fields"]}
+    if "fields" in record:
+        return collections.namedtuple("Observation", children)(**children)
+    return children if list(children) == sorted(children) else collections.OrderedDict(children)

@@ -1,0 +1,154 @@
+"""Reads policies and weights from a run directory, also while its run is going on."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl_gpu import devices
+from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.config import Config, make_task
+from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.files import absolute
+from jaxrl_gpu.policy import Policy
+from jaxrl_gpu.spaces import without_huge_bounds
+from jaxrl_gpu.storage import records, snapshot
+from jaxrl_gpu.storage.checkpoints import ONLY_FOR_RESUMING, Checkpoint, Checkpoints, Pruned
+from jaxrl_gpu.storage.directory import RunDirectory
+from jaxrl_gpu.storage.names import BUILT_IN
+from jaxrl_gpu.storage.settings import Settings, blamed
+from jaxrl_gpu.trees import take
+
+Which = int | str
+_RETRIES = 100
+
+
+def locate(path: str | os.PathLike[str], which: Which = "newest") -> tuple[RunDirectory, Which]:
+    """Accepts the folder of one checkpoint in place of its run directory."""
+    path = absolute(path)
+    numbered = path.parent.name == "checkpoints" and path.name.isdecimal()
+    if numbered and not (path / "config.json").exists():
+        return RunDirectory(path.parents[1]), int(path.name)
+    return RunDirectory(path), which
+
+
+def _open(run_dir: Path, which: Which) -> Checkpoint:
+    checkpoints = Checkpoints(run_dir)
+    if not (steps := checkpoints.steps()):
+        raise UsageError(f"{run_dir} has no checkpoint yet.")
+    name = choose("checkpoint", which, ["newest", "best", *map(str, steps)])
+    if name.isdecimal():
+        checkpoint = Checkpoint(checkpoints.path / name)
+        checkpoint.verify(ONLY_FOR_RESUMING)
+        return checkpoint
+    found = checkpoints.best() if name == "best" else checkpoints.newest(ONLY_FOR_RESUMING)
+    if found is None:
+        raise UsageError(f"No checkpoint in {run_dir} was evaluated, so none is the best.")
+    return found
+
+
+def _shapes(agent: Agent, spec: Spec) -> object:
+    return jax.eval_shape(lambda: agent.init(jax.random.key(0), spec)[0])
+
+
+def _read_member(
+    run_dir: Path, which: Which, like: Any, size: int, member: int | None
+) -> tuple[int, object]:
+    """The number and the state of one of `size` members. A live run may prune as this reads."""
+    if size > 1:
+        like = jax.tree.map(lambda a: jax.ShapeDtypeStruct((size, *a.shape), a.dtype), like)
+
+    def attempt() -> tuple[int, object]:
+        checkpoint = _open(run_dir, which)
+        try:
+            state = snapshot.read_agent(checkpoint, like, any_optimizer=True)
+        except snapshot.Misfit as error:
+            raise UsageError(
+                f"The weights in {checkpoint.path} do not fit: {error}. The agent, its networks, "
+                "the shapes of observations and actions, and config.json must be those of that run."
+            ) from None
+        chosen = _choose_member(checkpoint, size, member)
+        return chosen, take(state, chosen) if size > 1 else state
+
+    for _ in range(_RETRIES):
+        with contextlib.suppress(Pruned):
+            return attempt()
+    return attempt()
+
+
+def _choose_member(checkpoint: Checkpoint, size: int, member: int | None) -> int:
+    if member is None:
+        return checkpoint.progress.best_member
+    if whole("member", member, 0) >= size:
+        raise UsageError(f"member is {member}, but the run's members are 0 to {size - 1}.")
+    if member in checkpoint.progress.failed:
+        raise UsageError(f"The weights of member {member} became NaN or infinite. Choose another.")
+    return int(member)
+
+
+def load_policy(
+    run_dir: str | os.PathLike[str],
+    *,
+    checkpoint: Which = "newest",
+    member: int | None = None,
+    trust: bool = False,
+    agent: Agent | None = None,
+) -> Policy:
+    """The policy of a run. It builds no environment.
+
+    Args:
+        checkpoint: "newest", "best" by evaluation, or a step.
+        member: Which of a population. By default, the one with the best last evaluation.
+        trust: Import the agent's class if it is not a built-in one, which runs its code.
+        agent: The run's agent, in place of the recorded one. For a class that cannot be imported.
+    """
+    devices.start()
+    directory, checkpoint = locate(run_dir, checkpoint)
+    settings = directory.read_settings()
+    agent = agent or settings.acting_agent(trust)
+    spec, members = settings.spec, settings.members
+    with blamed(settings.path) if type(agent) in BUILT_IN.values() else contextlib.nullcontext():
+        like = _shapes(agent, spec)
+    member, state = _read_member(directory.path, checkpoint, like, len(members), member)
+    return Policy(agent.replace(**members[member].settings), state, spec)
+
+
+def load_task(run_dir: str | os.PathLike[str], trust: bool) -> Task | HostTask:
+    """The environment of a run."""
+    directory, _ = locate(run_dir)
+    settings = directory.read_settings()
+    return task_again(settings.to_config(trust, agent=None), settings)
+
+
+def task_again(config: Config, before: Settings) -> Task | HostTask:
+    """The environment of `config`, for the weights of the run that `before` describes."""
+    try:
+        task = make_task(config)
+    except UsageError as error:
+        raise UsageError(f"The environment of {before.path} cannot be built. {error}") from error
+    trained = before.spec.action_space
+    if trained != task.action_space and without_huge_bounds(trained) == task.action_space.parts:
+        return dataclasses.replace(task, action_space=trained)  # format 1 took them at their word
+    return task
+
+
+def weights_for(config: Config, spec: Spec) -> object:
+    """The agent's state in the run that `init_from` names."""
+    directory, which = locate(config.init_from or "")
+    settings = directory.read_settings()
+    for name in ("activation", "actor_keys", "critic_keys"):  # these change no shape
+        now = records.encode(getattr(config.agent, name, None))
+        if (before := settings.config["agent"].get(name, now)) != now:
+            raise UsageError(
+                f"The weights in {directory.path} are for agent.{name} {before!r}, not {now!r}."
+            )
+    if swept := [name for name in config.sweep if name.startswith("initial_")]:
+        raise UsageError(f"init_from brings its own {swept[0]}, so that cannot be swept.")
+    return _read_member(
+        directory.path, which, _shapes(config.agent, spec), len(settings.members), None
+    )[1]

@@ -1,0 +1,225 @@
+"""What `config.json` records."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import os
+import platform
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+
+import jaxrl_gpu
+from jaxrl_gpu import population, project
+from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.agents.parts.masks import MaskMisfit
+from jaxrl_gpu.config import Config, checked
+from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.episodes import Episodes
+from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.loading import traits_of
+from jaxrl_gpu.envs.trace import PHYSICS_PRECISION
+from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.loop import check_settings
+from jaxrl_gpu.storage import records
+from jaxrl_gpu.storage.names import BUILT_IN
+from jaxrl_gpu.storage.records import Json, Record
+
+_LIBRARIES = "jax jaxlib flax optax orbax-checkpoint llvmlite numpy brax mujoco mujoco-mjx"
+
+
+def installed(packages: str) -> dict[str, str]:
+    found = {}
+    for name in packages.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def versions() -> dict[str, str]:
+    ours = {"jaxrl-gpu": jaxrl_gpu.__version__, "python": platform.python_version()}
+    return ours | installed(_LIBRARIES)
+
+
+@contextlib.contextmanager
+def blamed(path: Path | None) -> Iterator[None]:
+    """Around code that can fail only if that file is not what a run wrote."""
+    try:
+        yield
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise UsageError(
+            f"{path} cannot be read as a run's settings: {cause}. Correct the file, or restore it "
+            "from a backup."
+        ) from error
+
+
+class Settings:
+    """A run's settings, as recorded.
+
+    Attributes:
+        config: The fields of its `Config`, as JSON.
+        path: The file that they were read from.
+    """
+
+    def __init__(self, record: Record, path: Path | None = None) -> None:
+        self.record, self.config, self._spec = record, record["config"], record["spec"]
+        self.path = path
+
+    @classmethod
+    def of(
+        cls, config: Config, spec: Spec, task: Task | HostTask, config_file: Path | None
+    ) -> Self:
+        folder = project.project_of(config_file) if config_file else Path(sys.path[0]).absolute()
+        record = {
+            "config": {k: records.encode(v) for k, v in vars(config).items() if k != "run_dir"},
+            "config_file": records.encode(config_file),
+            "project": str(folder),
+            "spec": {
+                "obs": records.encode_shapes(spec.obs),
+                "action_space": records.encode_space(spec.action_space),
+                "num_updates": spec.num_updates,
+                "one_hot": [space and records.encode_space(space) for space in spec.one_hot],
+            },
+            "environment": {} if isinstance(task.source, str) else _described(task),
+            "device": jax.local_devices()[0].device_kind,
+            "physics_precision": PHYSICS_PRECISION,
+            "versions": versions(),
+        }
+        return cls(record)
+
+    def validate(self) -> None:
+        """Uses every part that needs no import, so that damage shows here and not midway."""
+        for part in (self.record["project"], self.record["config_file"] or ""):
+            os.fspath(part)
+        dict(self.record["environment"].get("traits", {}))
+        _require_fields(Config, [*self.config, "run_dir"])
+        plain = {k: v for k, v in self.config.items() if k not in ("env", "agent", "env_options")}
+        config = checked(Config(env=None, env_options=self.config["env_options"], **plain))
+        whole("num_envs", config.num_envs)
+        spec, members = self.spec, self.members
+        jax.eval_shape(spec.blank_obs)
+        for member in members[:: config.num_seeds]:
+            population.label(member.settings)
+        self.as_text()
+        for name in ("env", "agent"):
+            records.short_name(self.config[name])
+        agent = self.config["agent"]
+        if (built_in := BUILT_IN.get(agent["$class"])) is not None:
+            _require_fields(built_in, agent.keys() - {"$class"})
+            data = {
+                k: records.decode(v, trust=False) for k, v in agent.items() if records.is_data(v)
+            }
+            data.pop("$class")
+            # Networks and optimisers may be the user's own, which only trust can build.
+            checkable: Any = built_in(**data | members[0].settings)
+            check_settings(checkable)
+            with contextlib.suppress(MaskMisfit):  # format 1 took any entry of that name
+                checkable.check(spec)
+
+    def keep_source(self, earlier: Self) -> None:
+        """For a run that is resumed without its config file, which its classes may still need."""
+        self.record |= {name: earlier.record[name] for name in ("config_file", "project")}
+
+    def note_stepping(self, stepping: str) -> None:
+        self.record["path"] = stepping
+
+    @property
+    def spec(self) -> Spec:
+        obs = records.decode_shapes(self._spec["obs"])
+        space = records.decode_space(self._spec["action_space"])
+        sizes = self.config["num_envs"], whole("num_updates", self._spec["num_updates"])
+        one_hot: Any = tuple(each and records.decode_space(each) for each in self._spec["one_hot"])
+        return Spec(obs, space, *sizes, fuse=bool(self.config["fuse"]), one_hot=one_hot)
+
+    @property
+    def members(self) -> list[population.Member]:
+        return population.members_of(*(self.config[k] for k in ("seed", "num_seeds", "sweep")))
+
+    def as_text(self) -> dict[str, str]:
+        """All that a reader may want to compare between runs."""
+        facts = {k: self.record.get(k, {}) for k in ("device", "physics_precision", "versions")}
+        stepping = {"stepping": self.record.get("path", {})}
+        return dict(records.as_text(self.config | stepping | facts))
+
+    def to_config(self, trust: bool, **given: Any) -> Config:
+        """The recorded settings, but for those `given`."""
+        if "env" in given:
+            given = {"env_options": {}, "episode_length": None, "action_repeat": None} | given
+        rest = {k: self._decode(k, v, trust) for k, v in self.config.items() if k not in given}
+        return Config(env=None).replace(**rest, **given)
+
+    def acting_agent(self, trust: bool) -> Agent:
+        """The agent, for a policy. That needs no optimiser, so a user's own is left out."""
+        agent = dict(self.config["agent"])
+        if "critic_hidden_sizes" in agent:  # an `ActorCritic`, whose optimiser has a default
+            try:
+                records.decode(agent.get("optimizer"), trust=False)
+            except (UsageError, TypeError):
+                del agent["optimizer"]
+        return self._decode("agent", agent, trust)
+
+    def _decode(self, name: str, value: Any, trust: bool) -> Any:
+        """One setting. With `trust`, the run's own classes are imported."""
+        try:
+            if name == "env" and isinstance(value, str) and ":" in value:  # Gymnasium's module:id
+                raise records.untrusted(value)
+            return self._rebuild(value, trust=False)
+        except records.Unavailable:
+            if not trust:
+                raise
+        for folder in (Path.cwd(), Path(self.record["project"])):
+            project.enter(folder)
+        source, loaded = self.record["config_file"], sys.modules.get(project.CONFIG_MODULE)
+        needed = source is not None and f"{project.CONFIG_MODULE}:" in str(value)
+        if needed and getattr(loaded, "__file__", None) != source:
+            project.load_config(Path(source))
+        try:
+            return self._rebuild(value, trust)
+        except records.Unavailable:
+            if source is None or not Path(source).is_file():
+                raise
+        # A lambda or a closure cannot be imported, but the config file builds it again.
+        found = getattr(project.load_config(Path(source)), name)
+        if name == "agent":  # flags may have overridden what the file says
+            for field in value.keys() - {"$class"}:
+                with contextlib.suppress(UsageError):
+                    found = found.replace(**{field: records.decode(value[field], trust=False)})
+        return found
+
+    def _rebuild(self, value: Json, trust: bool) -> Any:
+        try:
+            return records.decode(value, trust)
+        except records.Unavailable as error:
+            raise records.Unavailable(f"{self.path}: {error}") from error.__cause__
+        except Exception:
+            with blamed(self.path):
+                raise
+
+
+def _require_fields(cls: Any, names: Iterable[str]) -> None:
+    wanted = {field.name for field in dataclasses.fields(cls)}
+    for name in sorted(set(names) - wanted):
+        raise ValueError(f"{cls.__name__} has no setting '{name}'")
+    for name in sorted(wanted - set(names)):
+        raise KeyError(name)
+
+
+def _described(task: Task | HostTask) -> Record:
+    """What tells whether an environment that its settings cannot describe is still the same."""
+    if isinstance(task, HostTask):
+        return {"traits": records.encode(task.traits)}
+    return {
+        "traits": records.encode(traits_of(task.env)),
+        "digest": Episodes.of(task).traced.digest(),
+    }

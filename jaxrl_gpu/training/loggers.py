@@ -1,0 +1,152 @@
+"""Where rows of metrics go. A logger that fails is dropped, and the run goes on."""
+
+import contextlib
+import functools
+import os
+import secrets
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from jaxrl_gpu.config import Config
+from jaxrl_gpu.envs.loading import needs
+from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.imports import without
+from jaxrl_gpu.population import Row
+from jaxrl_gpu.storage.directory import RunDirectory
+from jaxrl_gpu.storage.settings import Settings
+from jaxrl_gpu.training.monitor import Monitor
+
+
+class Logger(Protocol):
+    """A log format. `Log.write_to` starts those that a run's config asks for."""
+
+    def log(self, rows: list[Row]) -> None:
+        """Takes one row for each member."""
+
+    def close(self) -> None: ...
+
+
+def check(config: Config) -> None:
+    if config.wandb is not None:
+        with needs("wandb"):
+            import wandb  # noqa: F401
+        if config.run_dir is None:
+            raise UsageError("Logging to Weights & Biases needs a run_dir.")
+
+
+class Log(contextlib.ExitStack):
+    """The history of a run, and the copies of it."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__()
+        self.monitor, self.history = monitor, list[Row]()
+        self._sinks: list[Callable[[list[Row]], None]] = [self.history.extend, monitor.log]
+
+    def write_to(self, run: RunDirectory, step: int, config: Config, settings: Settings) -> None:
+        """Goes on from the rows up to `step` that the directory holds."""
+        self.history.extend(run.rows.go_back_to(step))
+        self._sinks.append(run.rows.append)
+        starts: dict[str, Callable[[], Logger]] = {}
+        if config.tensorboard:
+            starts["TensorBoard"] = functools.partial(TensorBoard, run.path, step)
+        if (project := config.wandb) is not None:
+            starts["Weights & Biases"] = functools.partial(WandB, run.path, project, settings)
+        for name, start in starts.items():
+            self._sinks.append(self.enter_context(contextlib.closing(Guarded(name, start))).log)
+
+    def add(self, rows: list[Row]) -> None:
+        for sink in self._sinks:
+            sink(rows)
+
+
+def _values(rows: list[Row]) -> dict[str, float]:
+    """All members' values in one mapping."""
+    values: dict[str, float] = {}
+    for row in rows:
+        own = f"/member_{row['member']}" if "member" in row else ""
+        for name, value in row.items():
+            if name in ("seconds", "steps_per_second"):  # the same for all
+                values[name] = value
+            elif name not in ("step", "member"):
+                values[name + own] = value
+    return values
+
+
+class TensorBoard:
+    """Writes events as they come, so a failure shows at once and a crash loses none."""
+
+    def __init__(self, run_dir: Path, step: int) -> None:
+        with without("torch", "boto3", "google.cloud", "comet_ml"):
+            from tensorboardX.event_file_writer import EventsWriter
+            from tensorboardX.proto import event_pb2
+
+        self._events = event_pb2
+        self._writer = EventsWriter(str(run_dir / "events"), f".{os.getpid()}.{time.time_ns()}")
+        # Tells TensorBoard to forget what an earlier process logged past the checkpoint.
+        self._write(step + 1, session_log={"status": event_pb2.SessionLog.START})
+
+    def _write(self, step: int, **content: object) -> None:
+        self._writer.write_event(self._events.Event(wall_time=time.time(), step=step, **content))
+        self._writer.flush()
+
+    def log(self, rows: list[Row]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in _values(rows).items()]
+        self._write(rows[0]["step"], summary={"value": values})
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WandB:
+    """A resumed run goes on under the same id. Steps are a metric, since they can go back."""
+
+    def __init__(self, run_dir: Path, project: str, settings: Settings) -> None:
+        import wandb
+
+        name = run_dir / "wandb-id"
+        if not name.exists():
+            name.write_text(secrets.token_hex(6))
+        self._run = wandb.init(
+            project=project,
+            dir=run_dir,
+            id=name.read_text().strip(),
+            name=run_dir.name,
+            config=settings.config,
+            resume="allow",
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, rows: list[Row]) -> None:
+        self._run.log({"step": rows[0]["step"], **_values(rows)})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Guarded:
+    """A logger that starts with its first row, and after a failure only warns once."""
+
+    def __init__(self, name: str, start: Callable[[], Logger]) -> None:
+        self._name, self._start, self._failed = name, start, False
+        self._logger: Logger | None = None
+
+    def log(self, rows: list[Row]) -> None:
+        if self._failed:
+            return
+        try:
+            self._logger = self._logger or self._start()
+            self._logger.log(rows)
+        except Exception as error:
+            self._failed = True
+            message = f"Logging to {self._name} failed, and the run goes on without it: {error}"
+            warnings.warn(message, stacklevel=2)
+
+    def close(self) -> None:
+        if self._logger is not None:
+            with contextlib.suppress(Exception):
+                self._logger.close()

@@ -1,0 +1,38 @@
+"""From the sums that the device keeps to rows of `metrics.jsonl`."""
+
+import math
+
+import jax
+import numpy as np
+
+from jaxrl_gpu.evaluation import Evaluation
+from jaxrl_gpu.loop import Totals
+from jaxrl_gpu.population import Row
+
+
+def training_row(totals: Totals) -> Row:
+    totals = jax.device_get(totals)
+    episodes, updates = int(totals.episodes), int(totals.updates)
+    row: Row = {"train/episodes": episodes, "train/diverged": int(totals.diverged)}
+    if episodes:
+        row |= {f"train/{name}": float(total) / episodes for name, total in totals.episode.items()}
+    learner = dict(totals.learner)
+    if active := float(learner.pop("active", updates)):
+        row |= {f"learn/{name}": float(total) / active for name, total in learner.items()}
+    return _finite(row)
+
+
+def evaluation_row(evaluation: Evaluation) -> Row:
+    valid = np.asarray(evaluation.valid)
+    row: Row = {"eval/diverged": int((~valid).sum())}
+    if valid.any():
+        columns = {"return": evaluation.returns, "length": evaluation.lengths}
+        columns |= {f"metrics/{name}": values for name, values in evaluation.metrics.items()}
+        row |= {f"eval/{k}": float(np.asarray(v, float)[valid].mean()) for k, v in columns.items()}
+        row["eval/return_std"] = float(np.asarray(evaluation.returns, float)[valid].std())
+    return _finite(row)
+
+
+def _finite(row: Row) -> Row:
+    """JSON has no NaN."""
+    return {name: value for name, value in row.items() if math.isfinite(value)}

@@ -1,0 +1,99 @@
+"""A run from its launch to its result: it takes the directory, compiles, restores and trains."""
+
+import contextlib
+
+import jax
+
+from jaxrl_gpu import devices
+from jaxrl_gpu.config import Config
+from jaxrl_gpu.engines.base import WrongKernel
+from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.storage import saved, snapshot
+from jaxrl_gpu.storage.checkpoints import Checkpoint, Checkpoints
+from jaxrl_gpu.training.launch import Launch
+from jaxrl_gpu.training.loggers import Log
+from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.result import Result, result_of
+from jaxrl_gpu.training.session import Callback, Session
+
+
+def train(run: Launch, started: float, callback: Callback | None, monitor: Monitor) -> Result:
+    """`started` is the reading of `time.monotonic` from which seconds count."""
+    engine, config, directory = run.engine, run.engine.config, run.directory
+    own = directory if devices.is_leader() else None
+    with contextlib.ExitStack() as stack:
+        stack.callback(engine.close)
+        stack.enter_context(engine.budget.explaining())
+        checkpoints = Checkpoints(directory.path, config.keep_checkpoints) if directory else None
+        with devices.failing_together():
+            if own and run.resume:  # what it holds must not change while it is read
+                stack.enter_context(own.locked())
+        checkpoint = _newest(checkpoints) if checkpoints and run.resume else None
+        step, weights = _first_step(config, checkpoint), None
+
+        with devices.failing_together():
+            if config.init_from is not None and checkpoint is None:
+                weights = saved.weights_for(config, engine.spec)
+            if own and not run.resume:
+                stack.enter_context(own.locked())
+                own.check_fresh()
+                own.write_settings(run.settings)
+
+        def attempt(log: Log) -> Result:
+            stepping = engine.stepping
+            monitor.stage("Compiling the training step")
+            state, totals, origin = engine.start(step), engine.no_totals(), started
+            if checkpoint is not None:
+                monitor.stage("Restoring the checkpoint")
+                state, totals = snapshot.restore(checkpoint, state, totals, engine.restorable)
+                origin -= checkpoint.progress.seconds
+            elif weights is not None:
+                state = engine.transfer(state, weights)
+            with devices.failing_together():
+                if own and checkpoints:  # only now is it certain that a resumed run can go on
+                    checkpoints.clear_after(step)
+                    log.write_to(own, step, config, run.settings)
+                    run.settings.note_stepping(stepping)
+                    own.write_settings(run.settings)
+
+            session = Session(engine, state, totals, step, checkpoints, origin, log, callback)
+            del state  # the session owns it now
+            monitor.begin(config, stepping, session.step, session.total)
+            session.run()
+            return result_of(session, stepping, directory.path if directory else None)
+
+        monitor.stage("Compiling the environment's kernel")
+        with contextlib.suppress(WrongKernel), engine.trusting(), Log(monitor) as log:
+            return attempt(log)
+        monitor.stage("Starting again, without the kernel")
+        if own:
+            own.rows.discard_after(step)
+        with Log(monitor) as log:
+            return attempt(log)
+
+
+def _newest(checkpoints: Checkpoints) -> Checkpoint | None:
+    """The leader chooses, and every other process checks that it too sees that one whole."""
+    with devices.failing_together():
+        found = checkpoints.newest() if devices.is_leader() else None
+    name = devices.from_leader(found.path.name if found else "")
+    with devices.failing_together():
+        if name and not devices.is_leader():
+            if int(name) not in checkpoints.steps():
+                raise UsageError(
+                    f"Process {jax.process_index()} does not see {checkpoints.path / name}. Put the "
+                    "run directory on a file system that all machines share."
+                )
+            found = Checkpoint(checkpoints.path / name)
+            found.verify()
+    return found
+
+
+def _first_step(config: Config, checkpoint: Checkpoint | None) -> int:
+    step = checkpoint.progress.step if checkpoint else 0
+    if config.total_steps <= step - config.num_envs * config.agent.rollout_length:
+        raise UsageError(
+            f"total_steps is {config.total_steps:,}, but the run has already taken {step:,} steps. "
+            "It counts from the start of the run, so raise it."
+        )
+    return step

@@ -1,0 +1,65 @@
+"""Runs that earlier releases wrote. They are never written again, and must always open."""
+
+import collections
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrl_gpu as jrl
+from jaxrl_gpu.agents import PPO, Spec
+from jaxrl_gpu.normalizer import Normalizer
+from jaxrl_gpu.storage import migrations, names
+from tests.commands import ROOT, here, rows
+
+RUNS = sorted(path.parent for path in ROOT.glob("tests/fixtures/*/*/config.json"))
+
+
+def test_every_kind_of_run_is_kept():
+    kept = {f"{path.parent.name}/{path.name}" for path in RUNS}
+    assert kept >= {
+        f"format-1/{name}" for name in "ppo sac td3 population recurrent codes bounds".split()
+    }
+    assert {name.partition("/")[0] for name in kept} == {
+        f"format-{version}" for version in range(1, migrations.FORMAT + 1)
+    }
+
+
+@pytest.mark.parametrize("run_dir", RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.mark.filterwarnings("error::UserWarning")  # a warning would mean that a part was lost
+def test_it_loads_and_resumes(run_dir, tmp_path):
+    """expected.json has each member's actions, and the next row, from the release that wrote it."""
+    expected = json.loads((run_dir / "expected.json").read_text())
+    for member, actions in enumerate(expected["actions"]):
+        policy = jrl.load_policy(run_dir, member=member, trust=run_dir.name == "td3")
+        found = policy.step(policy.initial_carry(), expected["obs"])[1]
+        np.testing.assert_allclose(jax.device_get(found), actions, rtol=1e-4, atol=1e-5)
+
+    copy, last = shutil.copytree(run_dir, tmp_path / "run"), expected["next_row"]
+    history = jrl.train(resume=copy, total_steps=last["step"]).history
+    assert history[: len(rows(run_dir))] == rows(run_dir)
+    # TD3 draws its random numbers in another order than in format 1, and codes are now standardised.
+    if run_dir.name in ("td3", "codes"):
+        last = {name: last[name] for name in ("step", "train/episodes", "train/length")}
+    assert {name: history[-1][name] for name in last} == pytest.approx(last, rel=0.01, abs=1e-3)
+    assert here("report", copy, "--no-video")[0] == 0
+
+
+def test_stored_names_do_not_follow_the_names_in_the_code(monkeypatch):
+    renamed = collections.namedtuple("Statistics", "n centre spread")
+    monkeypatch.setitem(names._FIELDS, renamed, names._FIELDS[Normalizer])
+    assert names.arrays({"own": renamed(1, 2, 3)}) == {
+        "own/count": 1,
+        "own/mean": 2,
+        "own/variance": 3,
+    }
+
+
+def test_a_built_in_state_is_migrated_inside_a_users_own():
+    spec = Spec(jax.ShapeDtypeStruct((3,), np.float32), jrl.Discrete(2), 4, 1)
+    inner, _ = jax.eval_shape(PPO().init, jax.random.key(0), spec)
+    like = {"adam": {"count": 0}, "ppo": inner}
+    upgraded = migrations.upgrade_agent({"adam/count": 1, "ppo/adam/count": 2}, 1, like)
+    assert (upgraded["adam/count"], upgraded["ppo/optimizer/0/count"]) == (1, 2)
