@@ -26,6 +26,7 @@ from benchmarks.runs import ROOT, with_cache
 from envs.pup import Pup
 from envs.rocket_landing import RocketLanding
 from jaxrl_gpu.envs import Transition, registry
+from jaxrl_gpu.kernels.cpu.native import processor
 from jaxrl_gpu.kernels.trial import differences
 
 _SIZE, _SETTLING_STEPS, _PER_PROCESS = 1024, 30, 6
@@ -35,8 +36,9 @@ _PAGE = ROOT / "docs/environment-table.md"
 _HEAD = """# Every environment
 
 `python -m benchmarks environments` writes this page, and with parts of names after it, only their
-rows. It ran on {machine}.
-gymnax needs a JAX below 0.12, so each row gives its version.
+rows. Each ran on two cores, and names its CPU and its JAX, which for gymnax must be
+below 0.12. Speeds and times differ by up to three times between these CPUs. A row marked † is of
+commit `b48e1c6`; [performance](performance.md#beside-an-earlier-commit) compares today's speeds with it.
 
 Each row is 1,024 environments in a compiled loop, with observation, reward and resets, from the
 state that 30 random actions led to. The ratio is to the same loop with `fuse=False`, as the median
@@ -44,7 +46,7 @@ of five interleaved timings. The [differences](fuse.md#checking-a-kernel) are th
 the reward and the endings, over the 1,024 single steps from that state.
 Compiling is the processor time for its kernel, with an empty cache.
 
-| Environment | Fused steps/s | Ratio to XLA | Median difference | Largest | Compiling, s | JAX |
+| Environment | Fused steps/s | Ratio to XLA | Median difference | Largest | Compiling, s | CPU, JAX |
 |---|--:|--:|--:|--:|--:|---|
 """
 
@@ -110,7 +112,7 @@ def measure(label: str) -> list[str]:
         f"{timing.ratio(found['fused'], found['XLA']):.1f}",
         *(f"{gap:.0e}" if gap else "0" for gap in (np.median(gaps), gaps.max())),
         f"{seconds:.1f}",
-        jax.__version__,
+        f"{processor().cpu}, {jax.__version__}",
     ]
 
 
@@ -183,7 +185,7 @@ def main(*parts: str) -> None:
                 print(line, end="", flush=True)
                 rows.update([_cells(line)])
                 table = "".join(_line(label, rows[label]) for label in every if label in rows)
-                _PAGE.write_text(_HEAD.format(machine=timing.hardware()) + table)
+                _PAGE.write_text(_HEAD + table)
 
     # A few to a process, since it never frees a kernel.
     groups = [chosen[k : k + _PER_PROCESS] for k in range(0, len(chosen), _PER_PROCESS)]

@@ -29,6 +29,15 @@ with contextlib.redirect_stdout(sys.stderr):
 for _ in sys.stdin:
     print(work(), flush=True)
 """
+_STEPPING = """
+    import jax, jaxrl_gpu
+    envs, key = jaxrl_gpu.Vectorize({task}, 1024), jax.random.key(0)
+    actions = envs.action_space.sample(key, (16, 1024))
+    step = lambda now, key: envs.step(key, now[0], actions[jax.random.randint(key, (), 0, 16)])
+    start = jax.jit(lambda: step(envs.reset(key), key))()
+    work = timing.rollout(step, start, 1024, {steps})
+"""
+"""The same loop for both commits: around a small environment, the loop is much of the time."""
 _GO1 = "playground/Go1JoystickFlatTerrain"
 _SPEEDS = {
     "PPO on Ant": ("env='brax/ant', env_options={'backend': 'spring'}", 1.4),
@@ -53,12 +62,12 @@ def _stepping(earlier: Path, label: str, rate: float) -> None:
     name, _, backend = label.partition(" ")
     options, steps = {"backend": backend} if backend else {}, max(1, round(rate / 1024 / 20))
     task = f"dataclasses.replace(make({name!r}, **{options}), checked=True)"
-    code = f"work = timing.stepping({task}, 1024, {steps})"
+    code = _STEPPING.format(task=task, steps=steps)
     if label == _GO1:  # which an earlier commit would download
         adapter = registry.adapter("playground")
         folder = (Menagerie(adapter.mjx_env.MENAGERIE_PATH) / "unitree_go1").parent
         setting = f"mjx_env.MENAGERIE_PATH = pathlib.Path({str(folder)!r})"
-        code = f"from mujoco_playground._src import mjx_env; {setting}; {code}"
+        code = f"from mujoco_playground._src import mjx_env; {setting}{code}"
     found = _in_turns(earlier, code, 0.1)
     timing.compare(label, found, "now", "earlier", 1.3 if label == _GO1 else 0.9)
 
