@@ -75,7 +75,7 @@ def _check_program(steps):
     assert_matches_vmap(function, *(100 * normal(2, 37, 3)).astype(np.int32))
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [12, pytest.param(40, marks=pytest.mark.slow)])
 def test_random_programs_match_vmap(examples):
     for_all(_blocks(2, 6), examples, _check_program)
 

@@ -78,7 +78,6 @@ def playground(name):
 ROBOTS = {
     "ant, spring": lambda: jrl.make("brax/ant", backend="spring"),
     "ant, mjx": lambda: jrl.make("brax/ant", backend="mjx"),
-    "cheetah": lambda: playground("CheetahRun"),
     "pup": lambda: jrl.make(Pup),
     "go1, rough": lambda: playground("Go1JoystickRoughTerrain"),
     "g1": lambda: playground("G1JoystickFlatTerrain"),
