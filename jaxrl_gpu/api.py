@@ -63,5 +63,5 @@ def run(
     result = training.train(launched, started, callback, monitor)
     if result.run_dir and launched.engine.config.report and devices.is_leader():
         monitor.stage("Writing the report")
-        report.write_final_report(result.run_dir, result.policy, launched.task)
+        report.write_final_report(result.run_dir, result.policy, launched.engine.eval_task)
     return result

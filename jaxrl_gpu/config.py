@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from jaxrl_gpu.agents import PPO, Agent
+from jaxrl_gpu.curriculum import Curriculum
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.registry import make
@@ -26,6 +27,8 @@ class Config:
     """The time limit, in the environment's own steps. None: its usual one."""
     action_repeat: int | None = None
     """How many of those steps each action is held for. None: 1."""
+    curriculum: Curriculum | None = None
+    """From (values, progress, episodes) to the environment's adjustable values, after each update."""
     stagger: bool = False
     """Cut the first episodes short by different amounts, so that every rollout sees all phases."""
     fuse: bool = True
@@ -40,7 +43,7 @@ class Config:
     num_seeds: int = 1
     """Train this many seeds, counting up from seed, as one program."""
     sweep: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    """Values for float settings of the agent. Every combination is trained, in that same program."""
+    """Values for the agent's floats, or for env.NAME. Every combination trains in that program."""
     num_devices: int | None = None
     """Devices to divide the environments among. None: all accelerators. A CPU makes virtual ones."""
     env_device: str | None = None
@@ -55,6 +58,10 @@ class Config:
     """Steps between evaluations. None: a tenth of the run. 0: never."""
     eval_episodes: int = 128
     """Deterministic episodes per evaluation."""
+    eval_env: Any = None
+    """Another environment to evaluate on, with the same observations and actions."""
+    eval_env_options: dict[str, Any] = field(default_factory=dict)
+    """The options of eval_env. Without one, changes to env_options for evaluation."""
     checkpoint_every: int | None = None
     """Steps between checkpoints. None: about once a minute. 0: only when the run stops."""
     keep_checkpoints: int = 3
@@ -63,6 +70,8 @@ class Config:
     """Checkpoints hold the replay buffer. Without it they are small, and a resume refills it."""
     init_from: str | os.PathLike[str] | None = None
     """Start from the weights of this run directory, or of one checkpoint in it."""
+    init_actor_only: bool = False
+    """Take only the actor from there, so that the critic may differ and see other things."""
     tensorboard: bool = True
     """Write TensorBoard events."""
     wandb: str | None = None
@@ -89,8 +98,11 @@ def checked(config: Config) -> Config:
             changes[name] = whole(name, getattr(config, name), lowest)
     if config.seed >= 2**32:
         raise UsageError(f"seed must be below 2**32, not {config.seed}.")
-    if not isinstance(config.env_options, dict):
-        raise UsageError(f"env_options must be a dict, not {config.env_options!r}.")
+    for name in ("env_options", "eval_env_options"):
+        if not isinstance(getattr(config, name), dict):
+            raise UsageError(f"{name} must be a dict, not {getattr(config, name)!r}.")
+    if config.init_actor_only and config.init_from is None:
+        raise UsageError("init_actor_only needs init_from, the run to take the actor from.")
     for name in ("run_dir", "init_from"):
         if getattr(config, name) is not None:
             changes[name] = str(absolute(getattr(config, name)))
@@ -102,3 +114,16 @@ def make_task(config: Config) -> Task | HostTask:
     own["fuse"] = None if config.fuse else False
     given: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
     return make(config.env, **config.env_options | given)
+
+
+def make_evaluation_task(config: Config) -> Task | HostTask:
+    """Another environment has its own options and time limit, but holds actions for as long."""
+    if config.eval_env is not None:
+        config = config.replace(env=config.eval_env, env_options={}, episode_length=None)
+    options = dict(config.eval_env_options)
+    own = {k: options.pop(k) for k in ("episode_length", "action_repeat", "fuse") if k in options}
+    return make_task(config.replace(env_options=config.env_options | options, **own))
+
+
+def evaluates_apart(config: Config) -> bool:
+    return config.eval_env is not None or bool(config.eval_env_options)

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_gpu.agents import Spec
 from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.episodes import Episode
+from jaxrl_gpu.envs.episodes import Episode, Episodes
+from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.vectorize import Vectorize
-from jaxrl_gpu.errors import whole
+from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.kernels.keys import typed_key
 from jaxrl_gpu.policy import Playing, Policy, play_step, start_playing
 from jaxrl_gpu.trees import Key
@@ -39,6 +41,27 @@ class _Progress(NamedTuple):
     played: jax.Array
     """How many episodes each environment has finished."""
     results: Evaluation
+
+
+def check_playable(spec: Spec, task: Task | HostTask) -> None:
+    """Refuses a task whose observations or actions are not those that a policy was trained for."""
+
+    def described(obs: object) -> str:
+        leaves = jax.tree.leaves_with_path(obs)
+        names = (jax.tree_util.keystr(keys, simple=True, separator=".") for keys, _ in leaves)
+        shapes = (f"{leaf.dtype}{list(leaf.shape)}" for _, leaf in leaves)
+        return ", ".join(f"{n} {shape}".strip() for n, shape in zip(names, shapes, strict=True))
+
+    obs = task.obs_shape if isinstance(task, HostTask) else Episodes.of(task).traced.obs
+    for what, there, trained in (
+        ("observations", described(obs), described(spec.obs)),
+        ("actions", task.action_space, spec.action_space),
+    ):
+        if there != trained:
+            raise UsageError(
+                f"The {what} of {task.name} are {there}, and the policy's are {trained}. It can "
+                "only play in an environment with the same."
+            )
 
 
 def warn_of_cut(name: str, steps: int) -> None:

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 
 from jaxrl_gpu import control
 from jaxrl_gpu.agents.base import Agent, Rollout, Spec, field_types
-from jaxrl_gpu.envs.episodes import Transition
+from jaxrl_gpu.curriculum import Course, Curriculum, check_curriculum
+from jaxrl_gpu.envs.adjustable import Values, changed
+from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.episodes import Episodes, Transition
 from jaxrl_gpu.envs.vectorize import Vectorize
 from jaxrl_gpu.errors import UsageError, choose, whole
 from jaxrl_gpu.kernels.keys import typed_key
@@ -29,6 +32,13 @@ class LoopState(NamedTuple):
     key: Key
     """Never changes: each update folds its own number into it."""
     updates: jax.Array
+    course: Course | None = None
+    """None if the environment has no adjustable values."""
+
+    @property
+    def values(self) -> Values:
+        """The environment's adjustable values, as they stand."""
+        return {} if self.course is None else self.course.values
 
     def policy(self, agent: Agent) -> Policy:
         return Policy(agent, self.agent, self.spec)
@@ -77,20 +87,39 @@ def spec_of(
     envs: Vectorize, num_updates: int, axis_name: str | None = None, devices: int = 1
 ) -> Spec:
     sizes = envs.num_envs, num_updates, axis_name, devices
-    return Spec(envs.obs_shape, envs.action_space, *sizes, fuse=envs.env.fuse)
+    wiring: dict[str, Any] = {"period": envs.env.period, "actuators": envs.env.actuators}
+    return Spec(envs.obs_shape, envs.action_space, *sizes, fuse=envs.env.fuse, **wiring)
+
+
+def first_course(task: Task, values: Values | None = None) -> Course | None:
+    """`values` take the place of the environment's own."""
+    traced = Episodes.of(task).traced
+    first = changed(traced.values, values or {})
+    return Course.begin(first, traced.outcome.metrics or ()) if first else None
 
 
 def init(
-    agent: Agent, envs: Vectorize, key: Key, num_updates: int, axis_name: str | None = None
+    agent: Agent,
+    envs: Vectorize,
+    key: Key,
+    num_updates: int,
+    axis_name: str | None = None,
+    values: Values | None = None,
 ) -> LoopState:
-    """The state before training. `num_updates` is the planned length of the run, for schedules."""
+    """The state before training.
+
+    Args:
+        num_updates: The planned length of the run, for schedules.
+        values: Adjustable values to start from, in place of the environment's own.
+    """
     devices = 1 if axis_name is None else jax.lax.axis_size(axis_name)
     spec = spec_of(envs, num_updates, axis_name, devices)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(agent)):
         check_settings(agent)
         agent.check(spec)
     state, env_key = init_agent(agent, spec, key)
-    env_state, obs = envs.reset(_on_this_device(env_key, spec))
+    state = state._replace(course=first_course(envs.env, values))
+    env_state, obs = envs.reset(_on_this_device(env_key, spec), state.values)
     return _settled(state._replace(envs=env_state, obs=obs))
 
 
@@ -103,21 +132,25 @@ def init_agent(agent: Agent, spec: Spec, key: Key) -> tuple[LoopState, jax.Array
     return _settled(state), env_key
 
 
-def train_step(agent: Agent, envs: Vectorize, state: LoopState) -> tuple[LoopState, Totals]:
-    """One rollout and one update."""
+def train_step(
+    agent: Agent, envs: Vectorize, state: LoopState, curriculum: Curriculum | None = None
+) -> tuple[LoopState, Totals]:
+    """One rollout, one update, and then one step of the `curriculum`."""
     keys = update_keys(agent, _on_this_device(state.key, state.spec), state.updates)
     learn_key, step_keys = keys[0], keys[1:].reshape(-1, 2)
 
     def step(now: Playing, keys: Key) -> tuple[Playing, Step]:
         act_key, env_key = keys
         carry, action, extras = state.policy(agent).act(act_key, now.carry, now.obs, explore=True)
-        env_state, transition = envs.step(env_key, now.envs, for_environment(state.spec, action))
+        sent = for_environment(state.spec, action)
+        env_state, transition = envs.step(env_key, now.envs, sent, state.values)
         carry = where(transition.done, agent.initial_carry(envs.num_envs), carry)
         record = Step(now.obs, action, extras, transition._replace(obs=()))
         return Playing(env_state, transition.obs, carry), record
 
     after, steps = control.scan(step, Playing(state.envs, state.obs, state.carry), step_keys)
     state, totals = learn(agent, state, learn_key, steps)
+    state = follow(curriculum, state, totals)
     return _settled(state._replace(envs=after.envs, obs=after.obs, carry=after.carry)), totals
 
 
@@ -153,11 +186,33 @@ def learn(agent: Agent, state: LoopState, key: Key, steps: Step) -> tuple[LoopSt
     return _settled(state), _totals(state.spec, transition, metrics)
 
 
+def follow(curriculum: Curriculum | None, state: LoopState, totals: Totals) -> LoopState:
+    """Lets the curriculum move the values, after the update that gave `totals`."""
+    if curriculum is None:
+        return state
+    check_curriculum(curriculum, state.course)
+    assert state.course is not None
+    spec = state.spec
+    metrics = {name.removeprefix("metrics/"): total for name, total in totals.episode.items()}
+    sums = metrics | {name: totals.episode[name] for name in ("return", "length")}
+    course = state.course.noting(sums, totals.episodes, spec.num_envs * spec.num_devices)
+    progress = jnp.minimum(state.updates / spec.num_updates, 1)
+    return state._replace(course=course.following(curriculum, progress))
+
+
 def train_steps(
-    agent: Agent, envs: Vectorize, state: LoopState, num_updates: int
+    agent: Agent,
+    envs: Vectorize,
+    state: LoopState,
+    num_updates: int,
+    curriculum: Curriculum | None = None,
 ) -> tuple[LoopState, Totals]:
     """A scan of `train_step`. The totals have one entry per update."""
-    return jax.lax.scan(lambda state, _: train_step(agent, envs, state), state, length=num_updates)
+
+    def step(state: LoopState, _: None) -> tuple[LoopState, Totals]:
+        return train_step(agent, envs, state, curriculum)
+
+    return jax.lax.scan(step, state, length=num_updates)
 
 
 def _totals(spec: Spec, transition: Transition, metrics: Metrics) -> Totals:

@@ -13,9 +13,13 @@ _EPSILON = 1e-8
 
 
 class Normalizer(NamedTuple):
-    """Statistics for each element of a pytree. Booleans have none, and pass through."""
+    """Statistics for each element of a pytree. Booleans have none, and pass through.
 
-    count: jax.Array  # type: ignore[assignment]
+    Attributes:
+        count: The samples so far. It may be a tree with one number for each array.
+    """
+
+    count: Tree  # type: ignore[assignment]
     mean: Tree
     variance: Tree
 
@@ -48,11 +52,12 @@ class Normalizer(NamedTuple):
             return local if axis_name is None else jax.lax.psum(local, axis_name)
 
         added = total(jnp.ones(valid.shape, jnp.float32))
-        share, size = added / jnp.maximum(self.count + added, 1), jnp.maximum(added, 1)
+        size = jnp.maximum(added, 1)
 
-        def merge(rows: jax.Array, mean: jax.Array, variance: jax.Array) -> Tree:
+        def merge(rows: jax.Array, count: jax.Array, mean: jax.Array, variance: jax.Array) -> Tree:
             if not mean.size:
                 return mean, variance
+            share = added / jnp.maximum(count + added, 1)
             shared = range(rows.ndim - valid.ndim - mean.ndim)  # an image's height and width
 
             def average(rows: jax.Array) -> jax.Array:
@@ -67,20 +72,27 @@ class Normalizer(NamedTuple):
             variance = (1 - share) * (variance + share * gap**2) + share * spread
             return mean + share * gap, variance
 
-        merged = jax.tree.map(merge, batch, self.mean, self.variance)
+        merged = jax.tree.map(merge, batch, self._counts(), self.mean, self.variance)
         mean, variance = jax.tree.transpose(jax.tree.structure(batch), None, merged)
-        return self._replace(count=self.count + added, mean=mean, variance=variance)
+        count = jax.tree.map(lambda count: count + added, self.count)
+        return self._replace(count=count, mean=mean, variance=variance)
+
+    def _counts(self) -> Tree:
+        """One for each array."""
+        return jax.tree.broadcast(self.count, self.mean)
 
     def normalize(self, batch: T, clip: float = 10.0) -> T:
         """Standardises and clips. Before the first update, it does neither."""
-        limit = jnp.where(self.count > 0, clip, jnp.inf)
 
-        def one(rows: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
+        def one(
+            rows: jax.Array, count: jax.Array, mean: jax.Array, variance: jax.Array
+        ) -> jax.Array:
             if not mean.size:
                 return rows
+            limit = jnp.where(count > 0, clip, jnp.inf)
             return jnp.clip((rows - mean) * jax.lax.rsqrt(variance + _EPSILON), -limit, limit)
 
-        return jax.tree.map(one, batch, self.mean, self.variance)
+        return jax.tree.map(one, batch, self._counts(), self.mean, self.variance)
 
     def restore(self, standardised: T) -> T:
         """The inverse of `normalize`, for floats that it did not clip."""

@@ -11,12 +11,15 @@ import numpy as np
 
 from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.agents.base import float_fields
+from jaxrl_gpu.envs.adjustable import Values, spelled
 from jaxrl_gpu.errors import UsageError, choose, whole
 
 Row = dict[str, Any]
 """One member's metrics at one step."""
 
 _MOST_MEMBERS = 100_000
+_OF_ENV = "env."
+"""Starts the name of a swept value that is the environment's, not the agent's."""
 FAILED = "diverged"
 """The entry that marks the rows of a member whose weights are no longer finite."""
 
@@ -26,6 +29,15 @@ class Member(NamedTuple):
 
     seed: int
     settings: dict[str, float]
+
+    @property
+    def agent_settings(self) -> dict[str, float]:
+        return {k: v for k, v in self.settings.items() if not k.startswith(_OF_ENV)}
+
+    @property
+    def env_values(self) -> dict[str, float]:
+        own = self.agent_settings
+        return {k.removeprefix(_OF_ENV): v for k, v in self.settings.items() if k not in own}
 
 
 class Rank(NamedTuple):
@@ -51,22 +63,12 @@ class Rank(NamedTuple):
         return self.failed
 
 
-def checked_sweep(sweep: object, agent: Agent) -> dict[str, tuple[float, ...]]:
+def checked_sweep(sweep: object, agent: Agent, adjustable: Values) -> dict[str, tuple[float, ...]]:
     if not isinstance(sweep, Mapping):
         raise UsageError(f"sweep must be like {{'learning_rate': [1e-3, 3e-3]}}, not {sweep!r}.")
-    floats = float_fields(agent)
-    sizes = "num_envs", "total_steps", "episode_length", "action_repeat", "eval_episodes"
-    known = [*vars(agent), *sizes]
     result = {}
     for given, values in sweep.items():
-        name = choose("setting to sweep", str(given).removeprefix("agent."), [*known, "seed"])
-        if name == "seed":
-            raise UsageError("seed is not swept. Set num_seeds.")
-        if name not in floats:
-            raise UsageError(
-                f"{name} fixes a shape or the program itself, so it cannot be swept. Give each of "
-                f"its values a run. These can be: {', '.join(floats)}."
-            )
+        name = _swept(str(given), agent, adjustable)
         try:
             result[name] = tuple(map(float, np.atleast_1d(values)))
         except (TypeError, ValueError):
@@ -74,6 +76,23 @@ def checked_sweep(sweep: object, agent: Agent) -> dict[str, tuple[float, ...]]:
         if not result[name] or len(set(result[name])) < len(result[name]):
             raise UsageError(f"The sweep of {name} needs distinct numbers, not {values!r}.")
     return result
+
+
+def _swept(given: str, agent: Agent, adjustable: Values) -> str:
+    if given.lower().startswith(_OF_ENV):
+        return _OF_ENV + spelled(given[len(_OF_ENV) :], adjustable)
+    floats = [*float_fields(agent), *(_OF_ENV + name for name in adjustable)]
+    sizes = "num_envs", "total_steps", "episode_length", "action_repeat", "eval_episodes"
+    known = dict.fromkeys([*vars(agent), *floats, *sizes, "seed"])
+    name = choose("setting to sweep", given.removeprefix("agent."), known)
+    if name == "seed":
+        raise UsageError("seed is not swept. Set num_seeds.")
+    if name not in floats:
+        raise UsageError(
+            f"{name} fixes a shape or the program itself, so it cannot be swept. Give each of "
+            f"its values a run. These can be: {', '.join(floats)}."
+        )
+    return name
 
 
 def members_of(seed: int, num_seeds: int, sweep: Mapping[str, Sequence[float]]) -> list[Member]:
@@ -84,10 +103,14 @@ def members_of(seed: int, num_seeds: int, sweep: Mapping[str, Sequence[float]]) 
     return [Member((seed + k) % 2**32, point) for point in points for k in range(num_seeds)]
 
 
-def stack(agent: Agent, members: Sequence[Member]) -> tuple[Agent, np.ndarray]:
-    """The agent and the seed for the programs: with a first axis of members, if there are several."""
-    agents = [jax.tree.map(np.float32, agent.replace(**m.settings)) for m in members]
-    each = zip(agents, [np.uint32(m.seed) for m in members], strict=True)
+def stack(agent: Agent, members: Sequence[Member]) -> tuple[Agent, np.ndarray, Values]:
+    """The agent, the seed and the swept values, with a first axis of members if there are several."""
+
+    def arguments(member: Member) -> tuple[Agent, np.uint32, Values]:
+        own = jax.tree.map(np.float32, agent.replace(**member.agent_settings))
+        return own, np.uint32(member.seed), jax.tree.map(np.float64, member.env_values)
+
+    each = map(arguments, members)
     return jax.tree.map(lambda *leaves: np.stack(leaves) if len(leaves) > 1 else leaves[0], *each)
 
 

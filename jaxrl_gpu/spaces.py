@@ -246,6 +246,10 @@ def without_huge_bounds(space: Space) -> Any:
     return jax.tree.map(lambda p: Box(p.low, p.high) if isinstance(p, Box) else p, space.parts)
 
 
+ACTION_MASK = "action_mask"
+"""The entry of an observation that rules choices out."""
+
+
 def is_privileged(name: object) -> bool:
     """Playground and Isaac Lab name the entries that a real robot could not measure."""
     return name == "critic" or str(name).startswith("privileged")

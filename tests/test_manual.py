@@ -28,6 +28,6 @@ def test_the_api_page_lists_exactly_the_public_names():
     top, rest = (ROOT / "docs/api.md").read_text().split("## Modules")
     listed = dict(re.findall(r"\| `(jaxrl_gpu\.[\w.]+)` \| (.*) \|", rest))
     listed["jaxrl_gpu"] = " ".join(re.findall(r"^\| (`.*?) \|", top, re.MULTILINE))
-    assert len(listed) == 10
+    assert len(listed) == 11
     for module, names in listed.items():
         assert set(re.findall(r"`(\w+)[`(]", names)) == set(importlib.import_module(module).__all__)

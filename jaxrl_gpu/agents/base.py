@@ -33,6 +33,8 @@ class Spec:
         num_devices: The length of that axis. Divide batch and buffer sizes by it.
         fuse: False keeps the networks off their kernels.
         one_hot: For each array of `obs`, the space of the whole numbers that it encodes, or None.
+        period: The seconds between two actions, where that is known.
+        actuators: The names of a MuJoCo model's, in the order of its controls.
     """
 
     obs: Shapes
@@ -43,6 +45,8 @@ class Spec:
     num_devices: int = 1
     fuse: bool = True
     one_hot: tuple[Choices | None, ...] = ()
+    period: float | None = None
+    actuators: tuple[str, ...] = ()
 
     def __hash__(self) -> int:
         return hash((*jax.tree.leaves(self.obs), self.action_space, self.num_envs))

@@ -264,6 +264,11 @@ class PPO(parts.ActorCritic[PPOState, None]):
             value_normalizer=trained.value_normalizer,
         )
 
+    def transfer_actor(self, fresh: PPOState, trained: PPOState) -> PPOState:
+        normalizer = self.actor_statistics(fresh.spec, fresh.normalizer, trained.normalizer)
+        params = trained.params | {"critic": fresh.params["critic"]}
+        return fresh._replace(params=params, normalizer=normalizer)
+
     def check(self, spec: Spec) -> None:
         super().check(spec)
         whole("num_epochs", self.num_epochs)

@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 
 from jaxrl_gpu.cli import process
+from jaxrl_gpu.cli.flags import EnvOptions
 from jaxrl_gpu.errors import TrainingError, whole
 
 
@@ -16,8 +17,12 @@ def main(
     member: int | None = None,
     seed: int = 0,
     trust: bool = False,
+    env: str | None = None,
+    env_options: EnvOptions = None,
 ) -> None:
     """Print the mean return of a run's deterministic policy, with a 95% confidence interval.
+
+    It plays where the run evaluates. --env-options.NAME VALUE changes an option there.
 
     Args:
         run_dir: The run.
@@ -26,6 +31,7 @@ def main(
         member: Which of a population. None: the one with the best last evaluation.
         seed: Decides the episodes' starts.
         trust: Import the run's own agent or environment, which runs their code.
+        env: Play in this environment instead. --eval-env and --eval-env-options mean the same.
     """
     import jax
     from scipy import stats
@@ -39,7 +45,7 @@ def main(
     process.cache_compilations()
     episodes, seed = whole("episodes", episodes, 2), whole("seed", seed, 0)
     policy = saved.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
-    task, key = saved.load_task(run_dir, trust), jax.random.key(seed)
+    task, key = saved.load_task(run_dir, trust, env, env_options), jax.random.key(seed)
     if isinstance(task, HostTask):
         with contextlib.closing(collector.evaluation_envs(task, episodes)) as envs:
             played = collector.play(policy, envs, key, episodes)

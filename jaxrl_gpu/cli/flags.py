@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import decimal
 import functools
+import inspect
 import itertools
 import re
 import sys
@@ -16,6 +17,8 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 from jaxrl_gpu.errors import UsageError, choose
 
 T = TypeVar("T")
+EnvOptions = Annotated[dict[str, object] | None, tyro.conf.Suppress]
+"""For a command's `env_options`, which `call` gathers."""
 
 _OUR_OPTIONS = "episode_length", "action_repeat", "fuse", "subprocesses", "max_episode_steps"
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
@@ -76,9 +79,9 @@ def take(kind: type[T], args: Sequence[str]) -> tuple[T, list[str]]:
     return tyro.cli(kind, args=args, return_unknown_args=True, add_help=False, prog=_program())
 
 
-def take_options(args: list[str]) -> dict[str, object]:
-    """Removes each `--env-options.NAME VALUE` from `args`."""
-    options, prefix = {}, "--env-options."
+def take_options(args: list[str], prefix: str = "--env-options.") -> dict[str, object]:
+    """Removes each `--env-options.NAME VALUE`, or its like with another `prefix`, from `args`."""
+    options = {}
     while flag := next((arg for arg in args if arg.startswith(prefix)), None):
         at = args.index(flag)
         if at + 1 == len(args) or args[at + 1].startswith("--"):
@@ -111,8 +114,20 @@ def _items(text: str) -> list[str]:
 
 
 def call(function: Callable[..., T], args: Sequence[str], command: str) -> T:
-    """Calls a function with flags for its arguments."""
-    return tyro.cli(function, args=split(args), prog=f"jaxrl-gpu {command}", registry=_REGISTRY)
+    """Calls a function with flags for its arguments.
+
+    One with `env_options` plays in an evaluation's environment, so `train`'s flags for that work too.
+    """
+    words, given = split(args), {}
+    if "env_options" in inspect.signature(function).parameters:
+        words = [re.sub("^--eval-env", "--env", word) for word in words]
+        given["env_options"] = take_options(words)
+
+    @functools.wraps(function)
+    def with_options(*positional: object, **named: object) -> T:
+        return function(*positional, **named | given)
+
+    return tyro.cli(with_options, args=words, prog=f"jaxrl-gpu {command}", registry=_REGISTRY)
 
 
 _HIDDEN = Annotated[Any, tyro.conf.Suppress]
@@ -151,7 +166,8 @@ def _flags(settings: Any, prefix: str = "--") -> dict[str, str]:
     found: dict[str, str] = {}
     for field in dataclasses.fields(settings):
         flag, value = prefix + field.name.replace("_", "-"), getattr(settings, field.name)
-        if dataclasses.is_dataclass(value) and not isinstance(value, type) and field.name != "env":
+        opaque = isinstance(value, type) or field.name in ("env", "eval_env", "curriculum")
+        if dataclasses.is_dataclass(value) and not opaque:
             found |= _flags(value, f"{flag}.")
         else:
             found[flag] = f"{type(value).__name__} {field.type}"

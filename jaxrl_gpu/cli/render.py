@@ -1,10 +1,14 @@
 """`jaxrl-gpu render`."""
 
 import importlib.util
+import re
 
 from jaxrl_gpu.cli import process
+from jaxrl_gpu.cli.flags import EnvOptions
 from jaxrl_gpu.cli.output import checked, writing
-from jaxrl_gpu.errors import whole, within
+from jaxrl_gpu.errors import UsageError, whole, within
+
+_MOST_PIXELS = 4096
 
 
 def main(
@@ -16,8 +20,14 @@ def main(
     member: int | None = None,
     seed: int = 0,
     trust: bool = False,
+    camera: str | None = None,
+    size: str | None = None,
+    env: str | None = None,
+    env_options: EnvOptions = None,
 ) -> None:
     """Make a video of a run's deterministic policy. It needs no display.
+
+    It plays where the run evaluates. --env-options.NAME VALUE changes an option there.
 
     Args:
         run_dir: The run.
@@ -27,6 +37,9 @@ def main(
         member: Which of a population. None: the one with the best last evaluation.
         seed: Decides the start.
         trust: Import the run's own agent or environment, which runs their code.
+        camera: One of the MuJoCo model's, by name. None: a view from the side that follows the robot.
+        size: The width and height, as in 1280x720.
+        env: Play in this environment instead.
     """
     from jaxrl_gpu.report.video import Film
     from jaxrl_gpu.storage import saved
@@ -34,14 +47,24 @@ def main(
     process.cache_compilations()
     if seconds is not None:
         within("seconds", seconds, 0, 3600, above=True)
+    pixels = None if size is None else _pixels(size)
     policy = saved.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
     name = "policy.mp4" if importlib.util.find_spec("imageio_ffmpeg") else "policy.gif"
     path = checked(output or saved.locate(run_dir)[0].path / name, (".mp4", ".gif"))
     gif = path.suffix.lower() == ".gif"
-    task = saved.load_task(run_dir, trust)
+    task = saved.load_task(run_dir, trust, env, env_options)
     film = Film(policy, task, seconds, fps=25 if gif else 34, seed=whole("seed", seed, 0))
+    film.view(camera, pixels)
     with writing(path) as partial:
         if gif:
             partial.write_bytes(film.animation("GIF"))
         else:
             film.write_mp4(partial)
+
+
+def _pixels(size: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,9})\s*[xX×,]\s*(\d{1,9})\s*", size)
+    if match is None:
+        raise UsageError(f"size must be a width and a height, as in 1280x720, not '{size}'.")
+    width, height = (whole("Each side of size", int(n), 16, _MOST_PIXELS) for n in match.groups())
+    return width, height

@@ -27,7 +27,9 @@ _HELP = """Train an agent. Start from one of these, and override any setting bel
   --env NAME [--agent NAME] an environment, with the defaults of a built-in agent
 
 --env-options.NAME VALUE passes an option to the environment, as in --env-options.backend mjx.
---sweep.NAME VALUE ... trains each value of a float setting, as in --sweep.learning-rate 1e-3 3e-3.
+--eval-env-options.NAME VALUE does so for evaluation alone.
+--sweep.NAME VALUE ... trains each value of a float setting, as in --sweep.learning-rate 1e-3 3e-3,
+or of an environment's adjustable value, as in --sweep.env.push 0 50.
 --distributed joins the other processes of a Slurm job or TPU pod. Elsewhere, give each process
 --coordinator HOST:PORT --num-processes N --process-id I.
 With --config, the defaults shown are that config's."""
@@ -90,18 +92,26 @@ def _parse(args: list[str]) -> tuple[Config, Path | None, bool]:
     """The run's config, the file that it came from, and whether to resume."""
     start, args = flags.take(_Start, args)
     options, sweep = flags.take_options(args), flags.take_sweep(args)
+    eval_options = flags.take_options(args, "--eval-env-options.")
     base, config_file = _base(start)
     config = _overridden(base, args)
     if config.env == "":
         raise UsageError("Say what to train: --config FILE, --env NAME or --resume DIR.")
-    if str(config.env).lower().partition("/")[0] == str(base.env).lower().partition("/")[0]:
-        options = base.env_options | options  # those of another source would mean nothing
+    if _source(config.env) == _source(base.env):  # the options of another would mean nothing
+        options = base.env_options | options
+    if _source(config.eval_env or config.env) == _source(base.eval_env or base.env):
+        eval_options = base.eval_env_options | eval_options
     if start.resume is not None and "--run-dir" in args:
         raise UsageError("--resume continues a run in place, so it takes no --run-dir.")
     label = config_file.stem if config_file else str(config.env).replace("/", "-")
     run_dir = start.resume or config.run_dir or _new_run_dir(label)
-    config = config.replace(env_options=options, sweep=sweep or config.sweep, run_dir=run_dir)
+    config = config.replace(env_options=options, eval_env_options=eval_options)
+    config = config.replace(sweep=sweep or config.sweep, run_dir=run_dir)
     return config, config_file, start.resume is not None
+
+
+def _source(env: object) -> str:
+    return str(env).lower().partition("/")[0]
 
 
 def _base(start: _Start) -> tuple[Config, Path | None]:
@@ -130,10 +140,14 @@ def _overridden(base: Config, args: list[str]) -> Config:
     paths = {name: getattr(base, name) for name in ("run_dir", "init_from")}
     shown = base.replace(agent=agent, **{k: path and os.fspath(path) for k, path in paths.items()})
     types: dict[str, object] = dict.fromkeys(paths, str | None)
-    types |= {"agent": type(agent), "num_envs": int | None, "env_options": None, "sweep": None}
+    types |= {"agent": type(agent), "num_envs": int | None}
+    types |= dict.fromkeys(("env_options", "eval_env_options", "sweep", "curriculum"))
     if "--env" in args:
         shown = shown.replace(env="")
+    if "--eval-env" in args:
+        shown = shown.replace(eval_env=None)
     types["env"] = str if isinstance(shown.env, str) else None
+    types["eval_env"] = str | None if isinstance(shown.eval_env, str | None) else None
     config = flags.override(shown, args, _HELP, **types)
     return config.replace(agent=base.agent.replace(**vars(config.agent)))
 

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -11,8 +12,10 @@ from jaxrl_gpu import devices, population
 from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.engines.budget import Budget
+from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.evaluation import Evaluation
+from jaxrl_gpu.evaluation import Evaluation, check_playable
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.trees import T, take, unstack
@@ -30,6 +33,7 @@ class Engine(abc.ABC):
     In a population of several, every array of the state has a first axis of members.
 
     Attributes:
+        eval_task: What it evaluates on, which may be what it trains on.
         longest_chunk: The most updates that one `advance` may be asked for.
         restorable: Whether the episodes can go on from a checkpoint.
     """
@@ -38,16 +42,19 @@ class Engine(abc.ABC):
     _totals: Totals
     _place: jax.sharding.Sharding | None = None
 
-    def __init__(self, config: Config, spec: Spec) -> None:
-        self.config, self.spec = config, spec
+    def __init__(self, config: Config, spec: Spec, eval_task: Task | HostTask) -> None:
+        check_playable(spec, eval_task)
+        self.config, self.spec, self.eval_task = config, spec, eval_task
+        # As a new function, or a program of an earlier run would keep what it closed over then.
+        self._curriculum = config.curriculum and functools.partial(config.curriculum)
         self.members = population.members_of(config.seed, config.num_seeds, config.sweep)
         saves_replay = config.save_replay and config.run_dir is not None
         with _naming_spaces(config.agent, spec):
             for member in self.members[:: config.num_seeds]:
-                config.agent.replace(**member.settings).check(spec)
+                config.agent.replace(**member.agent_settings).check(spec)
             self.budget = Budget(config.agent, spec, len(self.members), saves_replay)
         self.budget.check()
-        self._agent, self._seed = population.stack(config.agent, self.members)
+        self._agent, self._seed, self._values = population.stack(config.agent, self.members)
         self._options: dict[str, str | bool] = {}
         if config.deterministic:
             self._options["xla_gpu_deterministic_ops"] = True
@@ -97,12 +104,15 @@ class Engine(abc.ABC):
             weights = _member(weights, member)
         else:
             weights = jax.device_put(weights, may_alias=False)
-        agent = self.config.agent.replace(**self.members[member].settings)
+        agent = self.config.agent.replace(**self.members[member].agent_settings)
         return Policy(agent, weights, self.spec)
 
     def transfer(self, state: LoopState, weights: object) -> LoopState:
-        """Starts every member from another run's `weights`."""
-        transfer: Callable[..., object] = self.config.agent.transfer
+        """Starts every member from another run's `weights`, or from their actor."""
+        agent = self.config.agent
+        transfer: Callable[..., object] = agent.transfer
+        if self.config.init_actor_only:
+            transfer = agent.transfer_actor  # type: ignore[attr-defined]
         transfer = jax.vmap(transfer, (0, None)) if len(self.members) > 1 else transfer
         transfer = jax.jit(transfer, out_shardings=self._place, compiler_options=self._options)
         return state._replace(agent=transfer(state.agent, jax.device_get(weights)))

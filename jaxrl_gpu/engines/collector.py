@@ -11,9 +11,11 @@ from jax.tree_util import PyTreeDef
 from jaxrl_gpu import devices, loop
 from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.config import Config
+from jaxrl_gpu.curriculum import Curriculum
 from jaxrl_gpu.engines import programs
 from jaxrl_gpu.engines.base import Advanced, Engine
 from jaxrl_gpu.envs import Transition, Vectorize
+from jaxrl_gpu.envs.adjustable import Values
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import EnvState
 from jaxrl_gpu.envs.host.base import HostTask, HostVectorize
@@ -30,13 +32,18 @@ _PATIENCE = 10_000
 
 
 class _Elsewhere:
-    """JAX environments on a device of their own, behind the interface of `HostVectorize`."""
+    """JAX environments on a device of their own, behind the interface of `HostVectorize`.
+
+    Attributes:
+        values: The adjustable ones that differ from the environment's own.
+    """
 
     restorable = True
 
     def __init__(self, task: Task, num_envs: int, device: jax.Device) -> None:
         self._envs, self._device, self.num_envs = Vectorize(task, num_envs), device, num_envs
-        self.env, self.obs_shape = task, self._envs.obs_shape
+        self.env = task
+        self.values: Values = {}
         self._reset, self._step = jax.jit(self._envs.reset), jax.jit(self._envs.step)
 
     @property
@@ -47,12 +54,13 @@ class _Elsewhere:
     def reset(self, key: np.ndarray, step: int = 0) -> tuple[EnvState, Obs]:
         """A resumed run replaces the result with its checkpoint's, so `step` has no part in it."""
         with jax.default_device(self._device):
-            state, obs = self._reset(jax.device_put(key, self._device))
+            state, obs = self._reset(jax.device_put(key, self._device), self.values)
         return state, jax.device_get(obs)
 
     def step(self, key: Any, state: EnvState, action: Action) -> tuple[EnvState, Transition]:
         with jax.default_device(self._device):
-            state, transition = self._step(key, state, jax.tree.map(np.asarray, action))
+            action = jax.tree.map(np.asarray, action)
+            state, transition = self._step(key, state, action, self.values)
         return state, jax.tree.map(np.asarray, transition)
 
     def close(self) -> None:
@@ -83,10 +91,17 @@ def _keys(agent: Agent, key: jax.Array, updates: jax.Array) -> jax.Array:
 
 
 def _learn(
-    agent: Agent, state: LoopState, totals: Totals | None, key: Key, steps: Step, carry: Carry
+    curriculum: Curriculum | None,
+    agent: Agent,
+    state: LoopState,
+    totals: Totals | None,
+    key: Key,
+    steps: Step,
+    carry: Carry,
 ) -> tuple[LoopState, Totals, jax.Array, jax.Array]:
     """Also says whether the weights are finite, and gives the next update's keys."""
     state, added = loop.learn(agent, state, jax.random.wrap_key_data(key), steps)
+    state = loop.follow(curriculum, state, added)
     carry = where(steps.transition.done[-1], agent.initial_carry(state.spec.num_envs), carry)
     totals = added if totals is None else jax.tree.map(jnp.add, totals, added)
     keys = _keys(agent, state.key, state.updates)
@@ -94,10 +109,12 @@ def _learn(
 
 
 @functools.lru_cache(programs.KEPT)
-def _jitted(spec: Spec, agent_structure: object, *options: tuple[str, Any]) -> tuple[Any, Any]:
+def _jitted(
+    spec: Spec, agent_structure: object, curriculum: Curriculum | None, *options: tuple[str, Any]
+) -> tuple[Any, Any]:
     """`_act` and `_learn` as new functions, whose machine code JAX frees when they go."""
     jit = functools.partial(jax.jit, compiler_options=dict(options))
-    act, learn = functools.partial(_act), functools.partial(_learn)
+    act, learn = functools.partial(_act), functools.partial(_learn, curriculum)
     return jit(act, static_argnums=(0, 1)), jit(learn, donate_argnums=1)
 
 
@@ -112,7 +129,9 @@ class Collector(Engine):
 
     longest_chunk = 1  # so that a simulator's failure leaves a state to save
 
-    def __init__(self, config: Config, task: Task | HostTask, num_updates: int) -> None:
+    def __init__(
+        self, config: Config, task: Task | HostTask, eval_task: Task | HostTask, num_updates: int
+    ) -> None:
         several = {
             "stagger": config.stagger,
             "num_seeds": config.num_seeds > 1,
@@ -129,25 +148,28 @@ class Collector(Engine):
         if isinstance(task, HostTask):
             if config.env_device is not None:
                 raise UsageError(f"env_device is for JAX environments, and {task.name} is none.")
-            if task.num_envs is not None and config.eval_every:
+            if task.num_envs is not None and config.eval_every and eval_task.source is task.source:
                 raise UsageError(f"There is only one {task.name}, to train. Set eval_every to 0.")
-            self._envs = HostVectorize(task, config.num_envs)
-            self._eval_envs = evaluation_envs(task, episodes, config.num_envs)
+            self._envs, device = HostVectorize(task, config.num_envs), jax.local_devices()[0]
+            sizes = config.num_envs, num_updates
+            spec = Spec(
+                task.obs_shape, task.action_space, *sizes, fuse=task.fuse, one_hot=task.one_hot
+            )
         else:
             device = devices.find(config.env_device)
             self._envs = _Elsewhere(task, config.num_envs, device)
-            self._eval_envs = _Elsewhere(task, episodes, device)
-        sizes, one_hot = (config.num_envs, num_updates), getattr(task, "one_hot", ())
-        spec = Spec(
-            self._envs.obs_shape, task.action_space, *sizes, fuse=task.fuse, one_hot=one_hot
-        )
-        super().__init__(config, spec)
+            spec = loop.spec_of(Vectorize(task, config.num_envs), num_updates)
+        if isinstance(eval_task, HostTask):
+            self._eval_envs = evaluation_envs(eval_task, episodes, config.num_envs)
+        else:
+            self._eval_envs = _Elsewhere(eval_task, episodes, device)
+        super().__init__(config, spec, eval_task)
         self.restorable = self._envs.restorable
         self._keys: jax.Array | None = None
         self._place = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
         self._agent = jax.device_put(self._agent, self._place)
         self._act, self._learn = _jitted(
-            spec, jax.tree.structure(self._agent), *self._options.items()
+            spec, jax.tree.structure(self._agent), self._curriculum, *self._options.items()
         )
 
     @property
@@ -160,10 +182,18 @@ class Collector(Engine):
             return state, jax.random.key_data(key)
 
         state, key = jax.jit(init, out_shardings=self._place)(self._agent, self._seed)
+        if isinstance(self._envs, _Elsewhere):
+            course = loop.first_course(self._envs.env, self._values)
+            state = state._replace(course=jax.device_put(jax.device_get(course), self._place))
+        self._adjust(state)
         envs, obs = self._envs.reset(np.asarray(key), step)
         state = state._replace(envs=envs, obs=obs)
         self._compile(state)
         return state
+
+    def _adjust(self, state: LoopState) -> None:
+        if state.values:
+            self._envs.values = jax.tree.map(np.array, state.values)
 
     def _compile(self, state: LoopState) -> None:
         """On blank steps, so that the first real ones are timed without compilation."""
@@ -186,6 +216,7 @@ class Collector(Engine):
         if self._keys is None:
             self._keys = _keys(self._agent, state.key, state.updates)
         keys = np.asarray(self._keys)
+        self._adjust(state)
         leaves, tree = jax.tree.flatten(state.policy(self._agent))
         act = functools.partial(self._act, tree, True, leaves)
         envs, obs, carry = state.envs, state.obs, state.carry
@@ -220,7 +251,7 @@ def play(policy: Policy, envs: Any, key: jax.Array, episodes: int) -> Evaluation
     data, (leaves, tree) = np.asarray(jax.random.key_data(key)), jax.tree.flatten(policy)
     random, found = np.random.default_rng(data), []
     (state, obs), carry = envs.reset(data), policy.agent.initial_carry(size)
-    act, _ = _jitted(policy.spec, jax.tree.structure(policy.agent))
+    act, _ = _jitted(policy.spec, jax.tree.structure(policy.agent), None)
     played, done, waited = np.zeros(size, int), np.zeros(size, bool), 0
     while (playing := played < quota).any():
         acted = act(tree, False, leaves, data, carry, obs, done)

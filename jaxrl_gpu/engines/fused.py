@@ -10,11 +10,12 @@ import numpy as np
 
 from jaxrl_gpu import control, devices
 from jaxrl_gpu.config import Config
-from jaxrl_gpu.engines import programs
+from jaxrl_gpu.engines import collector, programs
 from jaxrl_gpu.engines.base import Advanced, Engine, WrongKernel
 from jaxrl_gpu.envs import Vectorize
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import Episodes
+from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.evaluation import Evaluation, note_cuts
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.trees import T, shapes_of
@@ -23,12 +24,20 @@ from jaxrl_gpu.trees import T, shapes_of
 class FusedEngine(Engine):
     """Steps the environments and learns in one program."""
 
-    def __init__(self, config: Config, task: Task, updates: int, used: list[jax.Device]) -> None:
+    def __init__(
+        self, config: Config, task: Task, eval_task: Task | HostTask, updates: int
+    ) -> None:
+        used = devices.for_training(config.num_devices, config.num_envs)
         mesh = jax.sharding.Mesh(np.array(used), (devices.AXIS,)) if len(used) > 1 else None
         envs = Vectorize(task, config.num_envs // len(used))
         layout = programs.Layout(envs, updates, mesh=mesh, stagger=config.stagger)
-        super().__init__(config, layout.spec)
-        self._layout = layout._replace(population=len(self.members) > 1)
+        super().__init__(config, layout.spec, eval_task)
+        self._layout = layout._replace(
+            population=len(self.members) > 1, curriculum=self._curriculum
+        )
+        self._simulators = None
+        if isinstance(eval_task, HostTask):
+            self._simulators = collector.evaluation_envs(eval_task, config.eval_episodes)
         self._place = None if mesh is None else jax.NamedSharding(mesh, jax.P())
         self._programs: dict[str, Future[jax.stages.Compiled]] = {}
         self._device, self._choice = used[0], Episodes.of(task).choice
@@ -68,7 +77,7 @@ class FusedEngine(Engine):
         """
         self._jitted = jitted = programs.programs_for(self._layout, jax.tree.structure(self._agent))
         self._programs.clear()
-        state = self._build("init", jitted.init, self._agent, self._seed)
+        state = self._build("init", jitted.init, self._agent, self._seed, self._values)
         self._totals = jitted.totals_shape(self._agent, state)
         count = None if self._one_by_one else np.int32(0)
         self._build("chunk", jitted.chunk, self._agent, state, self._totals, count)
@@ -76,7 +85,7 @@ class FusedEngine(Engine):
         self._build("finite", jitted.finite, shapes_of(state.agent))
         self._programs["chunk"].result()
         self._warmed = False
-        return self._programs["init"].result()(self._agent, self._seed)
+        return self._programs["init"].result()(self._agent, self._seed, self._values)
 
     def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
         if self._verdict is not None and self._verdict.done():
@@ -87,7 +96,8 @@ class FusedEngine(Engine):
         finite = self._programs["finite"].result()(devices.local(state.agent))
         if self._trial is not None and self._verdict is None:
             self._verdict = _in_background(self._trial)
-        if self._warmed and self.config.eval_every and devices.is_leader():
+        compiled = self.config.eval_every and self._simulators is None
+        if self._warmed and compiled and devices.is_leader():
             self._evaluation(state)  # traced and compiled while the device trains
         self._warmed = True
         return state, totals, np.asarray(finite)
@@ -107,14 +117,30 @@ class FusedEngine(Engine):
     def _evaluation(self, state: LoopState) -> Future[jax.stages.Compiled]:
         if "evaluation" not in self._programs:
             args = shapes_of((state.policy(self._agent), self._seed, state.updates))
-            self._build("evaluation", self._jitted.evaluation, self.config.eval_episodes, *args)
+            envs = Vectorize(self.eval_task, self.config.eval_episodes)
+            self._build("evaluation", self._jitted.evaluation, envs, *args)
         return self._programs["evaluation"]
 
     def evaluate(self, state: LoopState) -> Evaluation:
+        if isinstance(self.eval_task, HostTask):
+            return self._evaluate_on_host(state)
         args = devices.local((state.policy(self._agent), self._seed, state.updates))
         played = self._evaluation(state).result()(*args)
-        note_cuts(played, self._layout.envs.env)
+        note_cuts(played, self.eval_task)
         return played
+
+    def _evaluate_on_host(self, state: LoopState) -> Evaluation:
+        """One member after another."""
+        played, episodes = [], self.config.eval_episodes
+        for k, updates in enumerate(self.split(state.updates)):
+            key = programs.evaluation_key(np.uint32(self.members[k].seed), updates)
+            policy = jax.device_put(jax.device_get(self.policy(state, k)))
+            played.append(collector.play(policy, self._simulators, key, episodes))
+        return jax.tree.map(lambda *rows: np.stack(rows), *played) if played[1:] else played[0]
+
+    def close(self) -> None:
+        if self._simulators is not None:
+            self._simulators.close()
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:

@@ -16,8 +16,10 @@ from jax.typing import ArrayLike
 
 from jaxrl_gpu import loop
 from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.curriculum import Curriculum
 from jaxrl_gpu.devices import AXIS
 from jaxrl_gpu.envs import Vectorize
+from jaxrl_gpu.envs.adjustable import Values
 from jaxrl_gpu.evaluation import Evaluation, play_episodes
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.policy import Policy
@@ -45,6 +47,7 @@ class Layout(NamedTuple):
     population: bool = False
     mesh: jax.sharding.Mesh | None = None
     stagger: bool = False
+    curriculum: Curriculum | None = None
 
     @property
     def spec(self) -> Spec:
@@ -81,7 +84,7 @@ class Layout(NamedTuple):
         memory = jax.tree.unflatten(tree, map(divided, leaves, jax.tree.leaves(entire)))
         by_env, same = jax.P(*members, AXIS), jax.P()
         parts = dict.fromkeys(("envs", "obs", "carry"), by_env)
-        parts |= dict.fromkeys(("agent", "key", "updates"), same)
+        parts |= dict.fromkeys(("agent", "key", "updates", "course"), same)
         return LoopState(spec=spec, memory=memory, **parts)  # type: ignore[arg-type]
 
 
@@ -93,18 +96,21 @@ class Programs:
         self.init, self.finite = jax.jit(self._init), jax.jit(self._finite)
         self.chunk = jax.jit(self._chunk, donate_argnums=(1, 2))
         self.evaluation = jax.jit(self._evaluation, static_argnums=0)
-        self._step = jax.jit(layout.per_member(lambda a, s: loop.train_step(a, layout.envs, s)))
+        self._step = jax.jit(layout.per_member(self._train_step))
 
-    def _init(self, agent: Agent, seed: jax.Array) -> LoopState:
+    def _train_step(self, agent: Agent, state: LoopState) -> _Sums:
+        return loop.train_step(agent, self.layout.envs, state, self.layout.curriculum)
+
+    def _init(self, agent: Agent, seed: jax.Array, values: Values) -> LoopState:
         layout = self.layout
 
-        def one(agent: Agent, seed: jax.Array) -> LoopState:
+        def one(agent: Agent, seed: jax.Array, values: Values) -> LoopState:
             key, axis_name = jax.random.key(seed), layout.spec.axis_name
-            state = loop.init(agent, layout.envs, key, layout.num_updates, axis_name)
+            state = loop.init(agent, layout.envs, key, layout.num_updates, axis_name, values)
             return state._replace(envs=layout.envs.stagger(state.envs)) if layout.stagger else state
 
         sharded = layout.per_device(layout.per_member(one), jax.P(), layout.partition(agent))
-        return sharded(agent, seed)
+        return sharded(agent, seed, values)
 
     def totals_shape(self, agent: Agent, state: LoopState) -> Totals:
         parts = self.layout.partition(agent)
@@ -137,10 +143,8 @@ class Programs:
         return jnp.atleast_1d(self.layout.per_member(all_finite)(weights))
 
     def _evaluation(
-        self, episodes: int, policy: Policy, seed: jax.Array, updates: jax.Array
+        self, envs: Vectorize, policy: Policy, seed: jax.Array, updates: jax.Array
     ) -> Evaluation:
-        envs = Vectorize(self.layout.envs.env, episodes)
-
         def one(policy: Policy, seed: jax.Array, updates: jax.Array) -> Evaluation:
             # A failed member would otherwise force a reset in every step.
             policy = jax.tree.map(jnp.nan_to_num, policy) if self.layout.population else policy

@@ -39,11 +39,14 @@ class Env(abc.ABC, Generic[State]):
         action_space: A `Box`, `Discrete`, `MultiDiscrete`, `MultiBinary`, `Dict` or `Tuple`.
         episode_length: The default time limit in steps, or None for none.
         dt: The seconds that a step stands for, which sets the speed of videos.
+        adjustable: The attributes that a curriculum or a sweep may change. In `reset`, `restart`
+            and `step` they are traced floats.
     """
 
     action_space: Space
     episode_length: int | None = None
     dt: float = 0.05
+    adjustable: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def reset(self, key: Key) -> tuple[State, Obs]:
@@ -52,6 +55,13 @@ class Env(abc.ABC, Generic[State]):
     @abc.abstractmethod
     def step(self, key: Key, state: State, action: Any) -> tuple[State, Outcome]:
         """Returns `(state, outcome)` for an action in the environment's own units."""
+
+    def restart(self, key: Key, state: State) -> tuple[State, Obs]:
+        """Optional: like `reset`, given the `state` in which the last episode ended.
+
+        `reset` still starts the first episode, and any after the physics has diverged.
+        """
+        return self.reset(key)
 
     def render(self, pose: Any) -> np.ndarray:
         """Optional: draws a `pose`, given in NumPy, as a `uint8[height, width, 3]` image."""
@@ -62,8 +72,27 @@ class Env(abc.ABC, Generic[State]):
         return state
 
 
+class Layer(Env):
+    """An environment around another. `Wrapper` is its one direct subclass."""
+
+    env: Env
+    fuse: bool
+
+
+def layers(env: Env) -> list[Env]:
+    """`env` and all that it wraps, from the outside in."""
+    return [env, *layers(env.env)] if isinstance(env, Layer) else [env]
+
+
+def defines(env: Env, method: str) -> bool:
+    """Whether it, or what it wraps, has its own version of an optional method."""
+    usual = [getattr(base, method) for base in (Env, *Layer.__subclasses__())]
+    found = [getattr(type(layer), method, None) for layer in layers(env)]
+    return any(callable(each) and each not in usual for each in found)
+
+
 def can_render(env: Env) -> bool:
-    return getattr(type(env), "render", Env.render) is not Env.render and env.render is not None
+    return defines(env, "render") and env.render is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,11 +118,25 @@ class Task(Env[State]):
             object.__setattr__(self, "env", held_for(self.action_repeat))
         object.__setattr__(self, "dt", float(getattr(self.env, "dt", Env.dt)))
 
+    @property
+    def period(self) -> float | None:
+        """The seconds between two actions, if the environment says what a step stands for."""
+        return None if self.dt is Env.dt else self.dt * self.action_repeat
+
+    @property
+    def actuators(self) -> tuple[str, ...]:
+        """Those of its MuJoCo model, if it has one, in the order of the controls."""
+        camera = getattr(layers(self.env)[-1], "_camera", None)
+        return getattr(camera, "actuators", ())
+
     def reset(self, key: Key) -> tuple[State, Obs]:
         return self.env.reset(key)
 
     def step(self, key: Key, state: State, action: Any) -> tuple[State, Outcome]:
         return self.env.step(key, state, action)
+
+    def restart(self, key: Key, state: State) -> tuple[State, Obs]:
+        return self.env.restart(key, state) if defines(self.env, "restart") else self.reset(key)
 
     def pose(self, state: State) -> Any:
         if not can_render(self.env):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_gpu.envs.adjustable import never_read
 from jaxrl_gpu.envs.base import Outcome, Task
 from jaxrl_gpu.envs.episodes import DIVERGED, Episodes
 from jaxrl_gpu.envs.registry import make_pure
@@ -29,11 +30,13 @@ def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 
             traced value; or a value is not finite.
 
     Warns:
-        UserWarning: The actions are unbounded, no episode ends, or the functions are not pure.
+        UserWarning: The actions are unbounded, no episode ends, the functions are not pure, or they
+            never read an adjustable value.
         FuseWarning: The step cannot be fused, or its kernel differs from XLA.
     """
     task, shape = make_pure(env), (whole("steps", steps), whole("num_envs", num_envs))
-    program, key = _rollouts(task, shape), jax.random.key(seed)
+    traced = Traced(task)
+    program, key = _rollouts(task, traced, shape), jax.random.key(seed)
     first, outcomes = jax.device_get(program.compile()(key))
     _require_finite(f"{task.name}.reset gives an obs", jax.tree.map(lambda a: a[None], first))
     _require_finite(f"{task.name}.step gives an outcome", outcomes)
@@ -47,7 +50,9 @@ def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 
         )
     if task.episode_length is None and not (outcomes.terminated | outcomes.truncated).any():
         warn(f"has no episode_length, and no episode ended in {steps} steps. Set one.")
-    if program.as_text() != _rollouts(task, shape).as_text():
+    if traced.unread:
+        warn(never_read(traced.unread))
+    if program.as_text() != _rollouts(task, Traced(task), shape).as_text():
         warn(
             "gives other results when it is traced again. Python runs only once, so draw random "
             "numbers from the key, and keep all that changes in the state."
@@ -81,17 +86,18 @@ def check_fused(
         raise UsageError(f"{episodes.task.name} cannot be fused because {error}.") from None
 
 
-def _rollouts(task: Task, shape: tuple[int, int]) -> jax.stages.Lowered:
+def _rollouts(task: Task, traced: Traced, shape: tuple[int, int]) -> jax.stages.Lowered:
     """A lowered program from a key to first observations and `[time, env]` outcomes, unguarded."""
-    traced = Traced(task)
 
     def episodes(key: Key) -> tuple[Obs, Outcome]:
-        start, obs = traced.reset(key)
+        start, obs = traced.reset(key, traced.values)
 
         def step(state: State, keys: Key) -> tuple[State, Outcome]:
-            state, outcome = traced.step(keys[0], state, task.action_space.sample(keys[1]))
+            action = task.action_space.sample(keys[1])
+            state, outcome = traced.step(keys[0], state, action, traced.values)
             done = jnp.logical_or(outcome.terminated, outcome.truncated)
-            return where(done, start, state), outcome
+            again = traced.restart(keys[1], state, traced.values)[0] if traced.restarts else start
+            return where(done, again, state), outcome
 
         keys = jax.random.split(jax.random.fold_in(key, 2**20), (shape[0], 2))
         return obs, jax.lax.scan(step, start, keys)[1]

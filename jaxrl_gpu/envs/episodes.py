@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl_gpu.envs.adjustable import Values
 from jaxrl_gpu.envs.base import Outcome, Task
 from jaxrl_gpu.envs.trace import State, Traced, key_shape
 from jaxrl_gpu.kernels.back_end import Arrays
@@ -15,7 +16,7 @@ from jaxrl_gpu.kernels.choice import Choice
 from jaxrl_gpu.kernels.platforms import BACK_ENDS
 from jaxrl_gpu.kernels.primitive import Program
 from jaxrl_gpu.kernels.trial import Trial
-from jaxrl_gpu.trees import Action, Key, Metrics, Obs, masked, where, zeros_like
+from jaxrl_gpu.trees import Action, Key, Metrics, Obs, masked, shapes_of, take, where, zeros_like
 
 DIVERGED = 1e12
 """An observation or reward this large counts as not finite: its square would soon overflow."""
@@ -86,18 +87,23 @@ def _finite(tree: object) -> jax.Array:
 
 
 class Episodes:
-    """`reset(key, index)` and `step(state, key, index, action)` of one instance, to be vmapped."""
+    """The two programs of one instance, to be vmapped.
+
+    They are `reset(key, index, values)` and `step(state, key, index, action, values)`.
+    """
 
     def __init__(self, task: Task) -> None:
         self.task, self.traced = task, Traced(task)
         # These are traced once, however many programs they appear in.
         self.start, self.advance = jax.jit(self._start), jax.jit(self._advance)
         key, index = key_shape(), jax.ShapeDtypeStruct((), jnp.uint32)
+        values = shapes_of(self.traced.values)
         self.choice = choice = Choice(task.name, self.play, doubted=not task.checked)
+        args: tuple[object, ...] = key, index, values
         self.reset = Program(
-            self._reset, (key, index), task.name, stateful=True, choice=choice, borrowed=self._begin
+            self._reset, args, task.name, stateful=True, choice=choice, borrowed=self._begin
         )
-        args = (self.reset.out_shape[0], key, index, self.traced.action)
+        args = self.reset.out_shape[0], key, index, self.traced.action, values
         whole = self._step_batch
         self.step = Program(self._step, args, task.name, whole, loops=True, choice=choice)
         if not task.fuse:
@@ -117,26 +123,45 @@ class Episodes:
         """Takes random actions, each with the kernel and with XLA from the kernel's state."""
         index = jnp.arange(trial.size, dtype=jnp.uint32)
         reset_key, *keys = jax.random.split(jax.random.key(seed), (2 * steps + 1, 1))
+        values = jax.tree.map(lambda a: jnp.asarray(a)[None], self.traced.values)
         if BACK_ENDS[trial.platform].trusted:
             # The step holds the same reset, and XLA is slow to compile another.
-            envs, _ = trial.run(self.reset, reset_key, index)
+            envs, _ = trial.run(self.reset, reset_key, index, values)
         else:
-            envs, _ = trial.compare(self.reset, reset_key, index, group="starts")
+            envs, _ = trial.compare(self.reset, reset_key, index, values, group="starts")
         for step_key, action_key in zip(keys[::2], keys[1::2], strict=True):
             action = self.task.action_space.sample(action_key[0], (trial.size,))
-            envs, _ = trial.compare(self.step, envs, step_key, index, action, group="steps")
+            envs, _ = trial.compare(self.step, envs, step_key, index, action, values, group="steps")
         unsound = envs._replace(sound=jnp.zeros(trial.size, bool))
-        trial.compare(self.step, unsound, reset_key, index, action, group="resets")
+        trial.compare(self.step, unsound, reset_key, index, action, values, group="resets")
+        if self.traced.restarts and self.task.episode_length is not None:
+            last = jnp.full(trial.size, min(self.task.episode_length, 2**31 - 1) - 1, jnp.int32)
+            ending = envs._replace(episode=envs.episode._replace(length=last))
+            trial.compare(self.step, ending, reset_key, index, action, values, group="restarts")
 
-    def _start(self, key: Key) -> tuple[EnvState, Obs]:
-        state, obs = self.traced.reset(key)
+    def _start(self, key: Key, values: Values) -> tuple[EnvState, Obs]:
+        return self._begun(*self.traced.reset(key, values))
+
+    def _follow(self, key: Key, ended: EnvState, values: Values) -> tuple[EnvState, Obs]:
+        """The episode after the one that has `ended`."""
+        if not self.traced.restarts:
+            return self.start(key, values)
+
+        def restart(key: Key, values: Values) -> tuple[EnvState, Obs]:
+            return self._begun(*self.traced.restart(key, ended.state, values))
+
+        return jax.lax.cond(ended.sound, restart, self.start, key, values)
+
+    def _begun(self, state: State, obs: Obs) -> tuple[EnvState, Obs]:
         zero, sound = jnp.zeros((), jnp.float32), _finite(obs)
         metrics = dict.fromkeys(self.traced.outcome.metrics or (), zero)
         episode = Episode(zero, jnp.zeros((), jnp.int32), metrics)
         return EnvState(state, episode, sound), masked(sound, obs)
 
-    def _once(self, key: Key, env: EnvState, action: Action) -> tuple[EnvState, Outcome]:
-        state, outcome = self.traced.step(key, env.state, action)
+    def _once(
+        self, key: Key, env: EnvState, action: Action, values: Values
+    ) -> tuple[EnvState, Outcome]:
+        state, outcome = self.traced.step(key, env.state, action, values)
         sums = jax.tree.map(
             lambda total, value: total + masked(_finite(value), value),
             env.episode,
@@ -148,19 +173,23 @@ class Episodes:
             truncated |= sums.length >= min(self.task.episode_length, 2**31 - 1)
         return EnvState(state, sums, sound), outcome._replace(truncated=truncated, metrics=None)
 
-    def _repeat(self, key: Key, env: EnvState, action: Action) -> tuple[EnvState, Outcome]:
+    def _repeat(
+        self, key: Key, env: EnvState, action: Action, values: Values
+    ) -> tuple[EnvState, Outcome]:
         def again(k: jax.Array, before: tuple[EnvState, Outcome]) -> tuple[EnvState, Outcome]:
             env, so_far = before
-            env, outcome = self._once(jax.random.fold_in(key, k), env, action)
+            env, outcome = self._once(jax.random.fold_in(key, k), env, action, values)
             after = env, outcome._replace(reward=so_far.reward + outcome.reward)
             return where(jnp.logical_or(so_far.terminated, so_far.truncated), before, after)
 
         nothing = zeros_like(self.traced.outcome._replace(metrics=None))
         return jax.lax.fori_loop(0, self.task.action_repeat, again, (env, nothing))
 
-    def _advance(self, key: Key, env: EnvState, action: Action) -> tuple[EnvState, Transition]:
+    def _advance(
+        self, key: Key, env: EnvState, action: Action, values: Values
+    ) -> tuple[EnvState, Transition]:
         step = self._repeat if self.task.action_repeat > 1 else self._once
-        env, outcome = step(key, env, action)
+        env, outcome = step(key, env, action, values)
         obs, terminated = masked(env.sound, outcome.obs), env.sound & outcome.terminated
         return env, Transition(
             obs=obs,
@@ -173,38 +202,40 @@ class Episodes:
             diverged=~env.sound,
         )
 
-    def _reset(self, key: Key, index: jax.Array) -> tuple[EnvState, Obs]:
-        return self.start(jax.random.fold_in(key, index))
+    def _reset(self, key: Key, index: jax.Array, values: Values) -> tuple[EnvState, Obs]:
+        return self.start(jax.random.fold_in(key, index), values)
 
-    def _begin(self, platform: str, size: int, key_and_index: Arrays) -> list[jax.Array]:
+    def _begin(self, platform: str, size: int, args: Arrays) -> list[jax.Array]:
         """`_reset` as a step from before the first episode, since that kernel holds a reset."""
         env, action = zeros_like((self.reset.out_shape[0], self.traced.action))
         env = env._replace(episode=env.episode._replace(length=jnp.int32(_NOT_BEGUN)))
         env, action = jax.tree.map(lambda a: a[None], (env, action))  # all instances share them
-        results = self.step.on_kernel(platform, size, jax.tree.leaves((env, key_and_index, action)))
+        key, index, *values = args
+        operands = jax.tree.leaves((env, key, index, action, values))
+        results = self.step.on_kernel(platform, size, operands)
         envs, transition = self.step.unflatten(results)
         return jax.tree.leaves((envs, transition.obs))
 
     def _step(
-        self, env: EnvState, key: Key, index: jax.Array, action: Action
+        self, env: EnvState, key: Key, index: jax.Array, action: Action, values: Values
     ) -> tuple[EnvState, Transition]:
         step_key, reset_key = _keys(key, index)
         begun = env.sound | (env.episode.length != _NOT_BEGUN)
         reset_key = where(begun, reset_key, jax.random.fold_in(key, index))
-        blank = jax.eval_shape(self.advance, step_key, env, action)
+        operands = step_key, env, action, values
+        blank = jax.eval_shape(self.advance, *operands)
         # A kernel skips a branch unless an environment in its vector or warp needs it.
-        operands = step_key, env, action
         env, transition = jax.lax.cond(begun, self.advance, lambda *_: zeros_like(blank), *operands)
-        going_on = env, transition.obs
-        env, obs = jax.lax.cond(transition.done | ~begun, self.start, lambda _: going_on, reset_key)
+        going_on, ended = (env, transition.obs), transition.done | ~begun
+        env, obs = jax.lax.cond(ended, self._follow, lambda *_: going_on, reset_key, env, values)
         return env, transition._replace(obs=obs)
 
     def _step_batch(
-        self, envs: EnvState, key: Key, index: jax.Array, action: Action
+        self, envs: EnvState, key: Key, index: jax.Array, action: Action, values: Values
     ) -> tuple[EnvState, Transition]:
         """`_step` of a flat batch for XLA, where `vmap` would make every environment pay a reset."""
         step_keys, reset_keys = jax.vmap(_keys)(key, index)
-        envs, transition = jax.vmap(self.advance)(step_keys, envs, action)
+        envs, transition = jax.vmap(self.advance)(step_keys, envs, action, values)
         size = len(index)
         rank = jnp.cumsum(transition.done)  # of each finished environment among them, from 1
         some = jnp.arange(1, -(-size // _RESETS_PER_BATCH) + 1)
@@ -219,7 +250,8 @@ class Episodes:
         def reset_some(so_far: _Resetting) -> _Resetting:
             finished, batch = so_far
             rows = jnp.searchsorted(rank, finished + some, method="scan_unrolled")
-            fresh = jax.vmap(self.start)(reset_keys[jnp.minimum(rows, size - 1)])
+            ended = take((reset_keys, batch[0], values), jnp.minimum(rows, size - 1))
+            fresh = jax.vmap(self._follow)(*ended)
             rows = jnp.where(rows < size, rows, size + some)  # past the last that ended
             batch = jax.tree.map(functools.partial(put, rows), batch, fresh)
             return _Resetting(finished + len(some), batch)

@@ -3,12 +3,16 @@
 import dataclasses
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from jaxrl_gpu.envs.base import Env, Task
+import jax
+
+from jaxrl_gpu.envs import adjustable
+from jaxrl_gpu.envs.base import Env, Layer, Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.loading import Options, build, unpin_mjx
 from jaxrl_gpu.errors import UsageError, choose, whole
@@ -53,7 +57,8 @@ def make(
         episode_length: The time limit, in the environment's own steps. By default, its usual one.
         action_repeat: How many of those steps each action is held for. By default 1.
         fuse: False runs the step through XLA, and not as a kernel.
-        **options: For the environment's constructor, such as Brax's `backend`.
+        **options: For the environment's constructor, such as Brax's `backend`; or new
+            values for its `adjustable` attributes.
     """
     settings: dict[str, Any] = {}
     if episode_length is not None:
@@ -70,10 +75,8 @@ def make(
         task = _from_name(env, options)
     elif isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
         task = _from_function(env, options)
-    elif options:
-        raise UsageError(f"An environment that is already built takes no options: {[*options]}.")
     else:
-        task = _from_object(env)
+        task = _with_values(_from_object(env), options)
     changed = any(getattr(task, name) != value for name, value in settings.items())
     return dataclasses.replace(task, **settings) if changed else task
 
@@ -110,16 +113,31 @@ def _from_name(full: str, options: Options) -> Task | HostTask:
 
 def _from_function(function: Callable[..., object], options: Options) -> Task | HostTask:
     name = getattr(function, "__name__", type(function).__name__)
-    own = {k: v for k, v in options.items() if k != "subprocesses"}
+    attributes = set(adjustable.declared(function))
+    attributes -= set(inspect.signature(function).parameters) if attributes else set()
+    values = {k: v for k, v in options.items() if k in attributes}
+    own = {k: v for k, v in options.items() if k != "subprocesses" and k not in values}
     env = build(function, own, name)
     if "gymnasium" in sys.modules and adapter("gymnasium").is_single(env):
         factory = functools.partial(build, function, own, name)
         task = adapter("gymnasium").from_factory(name, factory, env, options.get("subprocesses"))
-    elif own != options:
+    elif "subprocesses" in options:
         raise UsageError(f"Only Gymnasium's environments run in subprocesses, and {name} is none.")
     else:
-        task = _from_object(env)
+        task = _with_values(_from_object(env), values)
     return dataclasses.replace(task, source=function, options=options)
+
+
+def _with_values(task: Task | HostTask, options: Options) -> Task | HostTask:
+    if not options:
+        return task
+    if isinstance(task, HostTask) or not (own := adjustable.values_of(task.env)):
+        raise UsageError(
+            f"An environment that is already built takes no options: {[*options]}. Pass its class, "
+            "or name these attributes in its `adjustable`."
+        )
+    env = adjustable.adjusted(task.env, jax.device_get(adjustable.changed(own, options)))
+    return dataclasses.replace(task, env=env, options={**task.options, **options})
 
 
 def _from_object(env: object) -> Task | HostTask:
@@ -144,4 +162,5 @@ def _as_task(env: Any, name: str) -> Task | HostTask:
         raise UsageError(f"{name}.action_space must be a jaxrl_gpu.{kinds}.")
     limit = getattr(env, "episode_length", None)
     limit = None if limit is None else whole("episode_length", limit)
-    return Task(env, name, limit, whole("action_repeat", getattr(env, "action_repeat", 1)))
+    repeat = whole("action_repeat", getattr(env, "action_repeat", 1))
+    return Task(env, name, limit, repeat, fuse=env.fuse if isinstance(env, Layer) else True)

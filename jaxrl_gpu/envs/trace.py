@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxrl_gpu.envs.base import Outcome, Task
+from jaxrl_gpu.envs.adjustable import Values, adjusted, values_of
+from jaxrl_gpu.envs.base import Outcome, Task, defines
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.digest import digest
 from jaxrl_gpu.kernels.switch import kernels_allowed
@@ -25,6 +27,7 @@ PHYSICS_PRECISION = "highest"
 """Accelerators multiply float32 matrices at lower precision unless told otherwise."""
 
 State = dict[str, jax.Array]
+_Pruned = tuple[Callable[..., list[jax.Array]], list[bool]]
 
 
 def key_shape() -> jax.ShapeDtypeStruct:
@@ -32,69 +35,113 @@ def key_shape() -> jax.ShapeDtypeStruct:
 
 
 class Traced:
-    """An environment's `reset` and `step` over the trimmed state: a dict from name to array."""
+    """An environment's functions over the trimmed state: a dict from name to array.
+
+    Attributes:
+        values: Its own adjustable ones. The functions take others like them.
+        unread: The names of those that no function reads.
+        restarts: Whether it has a `restart` of its own.
+    """
 
     def __init__(self, task: Task) -> None:
+        self.action, self.values = shapes_in(task.action_space), values_of(task.env)
+        self.restarts = defines(task.env, "restart")
+        self._trace(task)
+        self._trim()
+
+    def _trace(self, task: Task) -> None:
         promoted: dict[int, DTypeLike] = {}
 
-        def reset(key: Key) -> tuple[Tree, Obs]:
-            state, obs = _pair(task.reset(key), f"{task.name}.reset", "(state, obs)")
+        def settled(start: tuple[Tree, Obs], method: str) -> tuple[Tree, Obs]:
+            state, obs = _pair(start, f"{task.name}.{method}", "(state, obs)")
             leaves, tree = jax.tree.flatten(state)
             arrays = [jnp.asarray(leaf, promoted.get(k)) for k, leaf in enumerate(leaves)]
             return jax.tree.unflatten(tree, arrays), _as_arrays(obs)
 
-        def step(key: Key, leaves: list[jax.Array], action: Action) -> tuple[Tree, Outcome]:
-            result = task.step(key, jax.tree.unflatten(tree, leaves), action)
+        def reset(key: Key, values: Values) -> tuple[Tree, Obs]:
+            return settled(adjusted(task.env, values).reset(key), "reset")
+
+        def restart(key: Key, leaves: list[jax.Array], values: Values) -> tuple[Tree, Obs]:
+            state = jax.tree.unflatten(tree, leaves)
+            return settled(adjusted(task.env, values).restart(key, state), "restart")
+
+        def step(
+            key: Key, leaves: list[jax.Array], action: Action, values: Values
+        ) -> tuple[Tree, Outcome]:
+            result = adjusted(task.env, values).step(key, jax.tree.unflatten(tree, leaves), action)
             after, outcome = _pair(result, f"{task.name}.step", "(state, Outcome(...))")
             return jax.tree.map(jnp.asarray, after), _tidy(task.name, outcome)
 
-        self.action = shapes_in(task.action_space)
+        def pose(leaves: list[jax.Array]) -> Tree:
+            return _as_arrays(task.pose(jax.tree.unflatten(tree, leaves)))
+
+        key, values = key_shape(), shapes_of(self.values)
         while True:  # a 0 from reset becomes a float if step makes one of it, as in `scan`
-            resetting, (state, self.obs) = _trace(task, reset, key_shape())
-            named, tree = jax.tree.flatten_with_path(state)
-            given, self._shapes = jax.tree.leaves(state), shapes_of(jax.tree.leaves(state))
+            resetting, (state, self.obs) = _trace(task, reset, key, values)
+            given, tree = jax.tree.flatten(state)
+            self._shapes = shapes_of(given)
             stepping, (after, self.outcome) = _trace(
-                task, step, key_shape(), self._shapes, self.action
+                task, step, key, self._shapes, self.action, values
             )
             pairs = enumerate(zip(given, jax.tree.leaves(after), strict=False))
             wider = {k: b.dtype for k, (a, b) in pairs if _widens(a, b) and k not in promoted}
             if not wider or jax.tree.structure(after) != tree:  # type: ignore[operator]
                 break
             promoted |= wider
-        _agree(task.name, "state", state, after)
-        _agree(task.name, "obs", self.obs, self.outcome.obs)
-        self._jaxprs = resetting, stepping
+        _agree(task.name, "state", state, after, "step")
+        _agree(task.name, "obs", self.obs, self.outcome.obs, "step")
+        self._names = [jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(state)]
+        self._jaxprs = [resetting, stepping]
+        if self.restarts:
+            restarting, (again, obs) = _trace(task, restart, key, self._shapes, values)
+            _agree(task.name, "state", state, again, "restart")
+            _agree(task.name, "obs", self.obs, obs, "restart")
+            self._jaxprs.append(restarting)
+        self._posing, self._pose_shape = _trace(task, pose, self._shapes)
 
-        def pose(leaves: list[jax.Array]) -> Tree:
-            return _as_arrays(task.pose(jax.tree.unflatten(tree, leaves)))
+    def _trim(self) -> None:
+        """`step` and `restart` take a key and then the state, and give the state first."""
+        (resetting, *moves), count = self._jaxprs, len(self._names)
+        of_state = slice(1, 1 + count)
+        self._pose, shown = _prune(self._posing, [True] * len(self._posing.out_avals))
 
-        posing, self._pose_shape = _trace(task, pose, self._shapes)
-        self._pose, shown = _prune(posing, [True] * len(posing.out_avals))
+        fixed = ~np.array(_depends_on_input(resetting)[:count], bool)
+        for move in moves:
+            pairs = zip(move.jaxpr.invars[of_state], move.jaxpr.outvars, strict=False)
+            fixed &= np.array([before is after for before, after in pairs], bool)
+        filled = np.array([leaf.size > 0 for leaf in self._shapes], bool)
+        kept = np.zeros(count, bool)
 
-        count, others = len(named), len(jax.tree.leaves(self.outcome))
-        of_state = slice(1, 1 + count)  # the step's arguments are a key, the state and the action
-        same = map(lambda a, b: a is b, stepping.jaxpr.invars[of_state], stepping.jaxpr.outvars)
-        fixed = [a and not b for a, b in zip(same, _depends_on_input(resetting), strict=False)]
-        kept = [False] * count
+        def pruned(jaxpr: core.ClosedJaxpr) -> _Pruned:
+            return _prune(jaxpr, kept.tolist() + [True] * (len(jaxpr.out_avals) - count))
+
         while True:
-            self._step, read = _prune(stepping, kept + [True] * others)
-            uses = zip(read[of_state], shown, self._shapes, strict=True)
-            read = [(by_step or by_pose) and leaf.size > 0 for by_step, by_pose, leaf in uses]
-            needed = [k or (r and not f) for k, r, f in zip(kept, read, fixed, strict=True)]
-            if needed == kept:
+            functions, reads = zip(*map(pruned, moves), strict=True)
+            read = filled & np.any([shown, *(each[of_state] for each in reads)], axis=0)
+            if not (read & ~fixed & ~kept).any():
                 break
-            kept = needed
-        self._kept = {jax.tree_util.keystr(keys): k for k, (keys, _) in enumerate(named) if kept[k]}
-        self._fixed = [k for k in range(count) if read[k] and fixed[k]]
-        observed = len(jax.tree.leaves(self.obs))
-        self._reset, _ = _prune(resetting, kept + [True] * observed)
-        self._constants, _ = _prune(resetting, [k in self._fixed for k in range(count + observed)])
+            kept |= read & ~fixed
+        self._kept = {self._names[k]: k for k in np.flatnonzero(kept).tolist()}
+        self._fixed = np.flatnonzero(read & fixed).tolist()
+        self._step, self._restart = functions[0], functions[-1]
+        self._reset, read_by_reset = pruned(resetting)
+        wanted = [k in self._fixed for k in range(len(resetting.out_avals))]
+        self._constants, _ = _prune(resetting, wanted)
 
-    def reset(self, key: Key) -> tuple[State, Obs]:
-        return self._unpack(self._reset(key), self.obs)
+        last_first = enumerate(sorted(self.values, reverse=True), 1)  # they end the arguments
+        uses = *reads, read_by_reset
+        self.unread = [name for k, name in last_first if not any(each[-k] for each in uses)]
 
-    def step(self, key: Key, state: State, action: Action) -> tuple[State, Outcome]:
-        results = self._step(key, *self._leaves(key, state), *jax.tree.leaves(action))
+    def reset(self, key: Key, values: Values) -> tuple[State, Obs]:
+        return self._unpack(self._reset(key, *jax.tree.leaves(values)), self.obs)
+
+    def restart(self, key: Key, state: State, values: Values) -> tuple[State, Obs]:
+        """Only if it `restarts`."""
+        results = self._restart(key, *self._leaves(key, state), *jax.tree.leaves(values))
+        return self._unpack(results, self.obs)
+
+    def step(self, key: Key, state: State, action: Action, values: Values) -> tuple[State, Outcome]:
+        results = self._step(key, *self._leaves(key, state), *jax.tree.leaves((action, values)))
         return self._unpack(results, self.outcome)
 
     def digest(self) -> str:
@@ -106,7 +153,8 @@ class Traced:
         return jax.tree.unflatten(jax.tree.structure(self._pose_shape), results)
 
     def _leaves(self, key: Key, state: State) -> list[jax.Array]:
-        known = dict(zip(self._fixed, self._constants(key), strict=True))
+        constants = self._constants(key, *jax.tree.leaves(self.values))  # which reads neither
+        known = dict(zip(self._fixed, constants, strict=True))
         known |= {k: state[name] for name, k in self._kept.items()}
         blank = [jax.lax.full(s.shape, 0, s.dtype) for s in self._shapes]  # which nothing reads
         return [known.get(k, unread) for k, unread in enumerate(blank)]
@@ -122,10 +170,7 @@ def _trace(task: Task, function: Callable[..., T], *args: object) -> tuple[core.
             # As a new function each time, or JAX would answer from its cache.
             return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:  # all about tracers
-        raise UsageError(
-            f"{task.name}.{function.__name__} uses a traced value in Python or NumPy{_place(error)}. "
-            "Use jnp.where or jax.lax.cond in place of if, and jax.numpy in place of numpy or math."
-        ) from error
+        raise untraceable(f"{task.name}.{function.__name__}", error) from error
     except (TypeError, AttributeError, NotImplementedError) as error:
         if not isinstance(task.source, str):  # the user's own code deserves its traceback
             raise
@@ -133,6 +178,13 @@ def _trace(task: Task, function: Callable[..., T], *args: object) -> tuple[core.
             f"{task.name} fails in its own package with JAX {jax.__version__}: {error}"
             f"{_place(error)}. Try other options, or other versions of the two."
         ) from error
+
+
+def untraceable(subject: str, error: BaseException) -> UsageError:
+    return UsageError(
+        f"{subject} uses a traced value in Python or NumPy{_place(error)}. Use jnp.where or "
+        "jax.lax.cond in place of if, and jax.numpy in place of numpy or math."
+    )
 
 
 def _widens(first: jax.ShapeDtypeStruct, later: jax.ShapeDtypeStruct) -> bool:
@@ -145,9 +197,7 @@ def _place(error: BaseException) -> str:
     return f" ({own[-1].filename}, line {own[-1].lineno}: {own[-1].line})" if own else ""
 
 
-def _prune(
-    closed: core.ClosedJaxpr, wanted: Sequence[bool]
-) -> tuple[Callable[..., list[jax.Array]], list[bool]]:
+def _prune(closed: core.ClosedJaxpr, wanted: Sequence[bool]) -> _Pruned:
     """A function of the same arguments for the wanted results, and which arguments it reads."""
     jaxpr, read = partial_eval.dce_jaxpr(closed.jaxpr, wanted)
 
@@ -196,16 +246,16 @@ def _tidy(name: str, outcome: Outcome) -> Outcome:
     )
 
 
-def _agree(name: str, what: str, from_reset: object, from_step: object) -> None:
+def _agree(name: str, what: str, from_reset: object, later: object, method: str) -> None:
     def describe(tree: object) -> dict[str, str]:
         leaves = jax.tree.leaves_with_path(tree)
         return {jax.tree_util.keystr(p): f"{leaf.dtype}{list(leaf.shape)}" for p, leaf in leaves}
 
-    first, second = describe(from_reset), describe(from_step)
+    first, second = describe(from_reset), describe(later)
     for entry in first | second:
         if first.get(entry) != second.get(entry):
             raise UsageError(
                 f"{name}: {what}{entry} is {first.get(entry, 'missing')} after reset but "
-                f"{second.get(entry, 'missing')} after step. Give both the same structure, shapes "
-                "and dtypes."
+                f"{second.get(entry, 'missing')} after {method}. Give both the same structure, "
+                "shapes and dtypes."
             )

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxrl_gpu.envs.adjustable import Values, changed
 from jaxrl_gpu.envs.episodes import EnvState, Episodes, Transition
 from jaxrl_gpu.envs.registry import make_pure
 from jaxrl_gpu.errors import UsageError, whole
@@ -22,6 +23,7 @@ class Vectorize:
 
     Attributes:
         obs_shape: One environment's observation, as a pytree of `jax.ShapeDtypeStruct`.
+        values: The environment's own adjustable ones. `reset` and `step` take others in their place.
     """
 
     def __init__(self, env: object, num_envs: int) -> None:
@@ -30,6 +32,7 @@ class Vectorize:
         self.action_space = self.env.action_space
         self._episodes, self._identity = Episodes.of(self.env), (self.env, self.num_envs)
         self.obs_shape = shapes_of(self._episodes.traced.obs)
+        self.values: Values = self._episodes.traced.values
 
     # Equal batches share compiled code when they are static arguments of `jax.jit`.
     def __eq__(self, other: object) -> bool:
@@ -54,11 +57,14 @@ class Vectorize:
 
     path = stepping  # another name for it
 
-    def reset(self, key: Key) -> tuple[EnvState, Obs]:
+    def reset(self, key: Key, values: Values | None = None) -> tuple[EnvState, Obs]:
         """Returns `(state, obs)`."""
-        return jax.vmap(self._episodes.reset, (None, 0))(typed_key(key), self._index())
+        reset = jax.vmap(self._episodes.reset, (None, 0, None))
+        return reset(typed_key(key), self._index(), changed(self.values, values or {}))
 
-    def step(self, key: Key, state: EnvState, action: object) -> tuple[EnvState, Transition]:
+    def step(
+        self, key: Key, state: EnvState, action: object, values: Values | None = None
+    ) -> tuple[EnvState, Transition]:
         """Returns `(state, transition)` for actions in the environment's own units.
 
         Resets draw from `key`, so pass a new one every time.
@@ -69,8 +75,9 @@ class Vectorize:
             arrays.append(array := jnp.asarray(entry, like.dtype))
             if array.shape != like.shape:
                 raise UsageError(f"The actions must have shape {like.shape}, not {array.shape}.")
-        step = jax.vmap(self._episodes.step, (0, None, 0, 0))
-        return step(state, typed_key(key), self._index(), jax.tree.unflatten(structure, arrays))
+        action, values = jax.tree.unflatten(structure, arrays), changed(self.values, values or {})
+        step = jax.vmap(self._episodes.step, (0, None, 0, 0, None))
+        return step(state, typed_key(key), self._index(), action, values)
 
     def stagger(self, state: EnvState) -> EnvState:
         """Shortens the running episodes by different amounts, so that they stop ending together.

@@ -45,8 +45,13 @@ def to_onnx(policy: Policy, path: str | os.PathLike[str], *, one_hot: bool = Tru
     Its input is "obs", or the entries of a dict observation by name, and its output is "action",
     or for several arrays "action/NAME". A recurrent policy also takes "carry" and gives "next_carry".
     `one_hot` is as for `to_torch`.
+
+    Its metadata holds JSON: "inputs" and "outputs", with the name, shape and dtype of each; and
+    where the environment has them, "control_period" in seconds and the names of the "actuators".
     """
     with needs("onnx"):
         from jaxrl_gpu.export import onnx_file
 
-    write_whole(absolute(path), onnx_file.build(graph_of(policy, one_hot)).SerializeToString())
+    wiring = {"control_period": policy.spec.period, "actuators": policy.spec.actuators}
+    model = onnx_file.build(graph_of(policy, one_hot), {k: v for k, v in wiring.items() if v})
+    write_whole(absolute(path), model.SerializeToString())

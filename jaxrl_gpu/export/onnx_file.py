@@ -1,6 +1,7 @@
 """Writes a graph as an ONNX model."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from jaxrl_gpu.export.graph import BATCH, Graph, Node, Port, Value
 _OPSET, _IR_VERSION = 18, 8
 
 
-def build(graph: Graph) -> onnx.ModelProto:
+def build(graph: Graph, metadata: Mapping[str, object]) -> onnx.ModelProto:
     nodes, constants = list[onnx.NodeProto](), list[onnx.TensorProto]()
     names: dict[Any, str] = {port.value: port.name for port in graph.inputs}
 
@@ -60,6 +61,11 @@ def build(graph: Graph) -> onnx.ModelProto:
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
+    layout = {
+        "inputs": list(map(_layout, graph.inputs)),
+        "outputs": list(map(_layout, graph.outputs)),
+    }
+    helper.set_model_props(model, {k: json.dumps(v) for k, v in {**layout, **metadata}.items()})
     onnx.checker.check_model(model, full_check=True)
     return model
 
@@ -68,6 +74,10 @@ def _type(dtype: str | np.dtype) -> int:
     if dtype == "bfloat16":
         return onnx.TensorProto.BFLOAT16
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _layout(port: Port) -> dict[str, object]:
+    return {"name": port.name, "shape": port.shape, "dtype": str(port.dtype)}
 
 
 def _describe(port: Port) -> onnx.ValueInfoProto:

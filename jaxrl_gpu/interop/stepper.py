@@ -37,7 +37,7 @@ class _State(NamedTuple):
 
 def _reset(episodes: Episodes, mode: Mode, words: jax.Array) -> tuple[_State, Obs]:
     key, reset_key = jax.random.split(jax.random.wrap_key_data(words, impl=key_shape().dtype._impl))
-    env, obs = episodes.reset(reset_key, jnp.uint32(0))
+    env, obs = episodes.reset(reset_key, jnp.uint32(0), episodes.traced.values)
     return _State(key, env, (jnp.array(False), obs) if mode == "NextStep" else None), obs
 
 
@@ -45,10 +45,11 @@ def _step(
     episodes: Episodes, mode: Mode, state: _State, action: Action
 ) -> tuple[_State, Transition]:
     key, step_key = jax.random.split(state.key)
+    values = episodes.traced.values
     if mode == "Disabled":
-        env, transition = episodes.advance(step_key, state.env, action)
+        env, transition = episodes.advance(step_key, state.env, action, values)
     else:
-        env, transition = episodes.step(state.env, step_key, jnp.uint32(0), action)
+        env, transition = episodes.step(state.env, step_key, jnp.uint32(0), action, values)
     if state.waiting is None:
         return _State(key, env, None), transition
     # The reset has already happened. This step only reveals it.

@@ -60,7 +60,9 @@ def page(runs: Sequence[Run]) -> str:
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     metrics = {name for run in runs for row in run.rows for name in row}
     metrics -= {"step", "seconds", "member", FAILED, *_RETURNS}
-    learner = sorted(name for name in metrics if not name.startswith(("train/", "eval/")))
+    learner = sorted(name for name in metrics if not name.startswith(("train/", "eval/", "env/")))
+    adjusted = sorted(name for name in metrics if name.startswith("env/"))
+    episodes = sorted(metrics - {*learner, *adjusted})
     returns = [_chart(groups, name, x) for name in _RETURNS for x in ("step", "seconds")]
     banded = any(run.settings.config["num_seeds"] > 1 for run in runs)
     parts = [
@@ -70,7 +72,8 @@ def page(runs: Sequence[Run]) -> str:
         _section("Learning", returns, "wide") or "<p>No episode has ended yet.</p>",
         _section("The policy in motion", map(_video, runs)),
         _section("Losses and speed", (_chart(groups, name) for name in learner)),
-        _section("Episodes", (_chart(groups, name) for name in sorted(metrics - set(learner)))),
+        _section("Adjustable values", (_chart(groups, name) for name in adjusted)),
+        _section("Episodes", (_chart(groups, name) for name in episodes)),
         "<h2>Settings</h2>",
         _settings(runs),
     ]

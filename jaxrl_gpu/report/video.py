@@ -8,13 +8,14 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from subprocess import PIPE
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
 
 from jaxrl_gpu.envs import Vectorize
-from jaxrl_gpu.envs.base import Task, can_render
+from jaxrl_gpu.envs.base import Task, can_render, layers
+from jaxrl_gpu.envs.drawing.canvas import HEIGHT, WIDTH
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import UsageError
@@ -45,6 +46,24 @@ class Film:
         episode = math.ceil((task.episode_length or _STEPS_WITHOUT_LIMIT) / task.action_repeat)
         self._steps = episode if seconds is None else math.ceil(seconds / self._dt)
         self._limit(self._steps, "steps", _MOST_STEPS)
+        self._size: tuple[int, int] | None = None
+
+    def view(self, camera: str | None, size: tuple[int, int] | None) -> None:
+        """Changes how the task draws itself. Pictures that are not MuJoCo's are scaled to `size`."""
+        env: Any = layers(self._task.env)[-1]
+        if hasattr(getattr(env, "_camera", None), "viewing"):
+            env._camera = env._camera.viewing(camera, size)
+        elif camera is not None:
+            raise UsageError(f"{self._task.name} is no MuJoCo model, so it has no cameras.")
+        self._size = size
+
+    def _draw(self, pose: Tree) -> np.ndarray:
+        from PIL import Image
+
+        frame = self._task.render(pose)
+        return (
+            frame if self._size is None else np.asarray(Image.fromarray(frame).resize(self._size))
+        )
 
     @staticmethod
     def _limit(count: int, unit: str, most: int) -> None:
@@ -54,7 +73,7 @@ class Film:
             )
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        task, envs, steps = self._task, Vectorize(self._task, 1), self._steps
+        envs, steps = Vectorize(self._task, 1), self._steps
 
         @jax.jit
         def play(policy: Policy, key: Key) -> tuple[Tree, jax.Array]:
@@ -68,13 +87,14 @@ class Film:
         poses, done = jax.device_get(play(self._policy, jax.random.key(self._seed)))
         end = done.argmax() + 1 if self._seconds is None and done.any() else steps
         shown = jax.tree.map(lambda a: a[: end : self._stride, 0], poses)
-        yield from map(task.render, unstack(shown, -(-end // self._stride)))
+        yield from map(self._draw, unstack(shown, -(-end // self._stride)))
 
     def animation(self, kind: str, **options: int) -> bytes:
         """As a GIF or WEBP that loops."""
         from PIL import Image
 
-        self._limit(self._steps // self._stride, f"frames as a {kind}", _MOST_FRAMES)
+        larger = max(math.prod(self._size or ()) / (WIDTH * HEIGHT), 1)
+        self._limit(self._steps // self._stride, f"frames as a {kind}", int(_MOST_FRAMES / larger))
         (first, *rest), file = map(Image.fromarray, self), io.BytesIO()
         timing = {"duration": round(1000 / self.fps), "loop": 0}
         first.save(file, kind, save_all=True, append_images=rest, **timing, **options)

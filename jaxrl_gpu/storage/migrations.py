@@ -39,12 +39,23 @@ def _settings_from_1(record: Record) -> Record:
     if agent["$class"] in ("jaxrl_gpu.agents:PPO", "jaxrl_gpu.agents:SAC"):
         agent["optimizer"] = {"$import": "jaxrl_gpu.agents.parts:adam"}
         agent |= {"critic_hidden_sizes": None, "residual_blocks": 0}
-    record["spec"]["one_hot"], record["environment"] = [], {}
+    record["config"] |= {"curriculum": None, "eval_env": None, "eval_env_options": {}}
+    record["config"]["init_actor_only"] = False
+    record["spec"] |= {"one_hot": [], "period": None, "actuators": []}
+    record["environment"] = {}
     return record
 
 
 def _state_from_1(arrays: Arrays, like: PPOState | OffPolicyState) -> Arrays:
-    """Format 2 holds any optimiser's state, standardises `uint8` and obeys an `action_mask`."""
+    """Format 2 holds any optimiser's state, standardises `uint8` and obeys an `action_mask`.
+
+    It counts the samples of each array of an observation apart.
+    """
+    count = arrays.pop("normalizer/count", None)
+    if count is not None:
+        arrays |= dict.fromkeys(
+            names.arrays({"normalizer": {"count": like.normalizer.count}}), count
+        )
     if isinstance(like, PPOState):
         gru = r"^(params|adam/mu|adam/nu)/memory/"
         arrays = _renamed(arrays, {gru: r"\1/gru/", r"^adam/": "optimizer/0/"})

@@ -12,6 +12,7 @@ import optax
 from jaxrl_gpu import networks
 from jaxrl_gpu.agents import PPO, SAC, parts
 from jaxrl_gpu.agents.ppo import PPOState
+from jaxrl_gpu.curriculum import Course
 from jaxrl_gpu.envs.episodes import EnvState, Episode
 from jaxrl_gpu.envs.tasks import classic
 from jaxrl_gpu.loop import Totals
@@ -44,6 +45,7 @@ _FIELDS: dict[type, str] = {
     Rows: "obs action reward next_obs terminated truncated valid",
     EnvState: "state episode sound",
     Episode: "reward length metrics",
+    Course: "values episodes count",
     Totals: "updates episodes episode diverged learner",
 }
 """In the order of each class's fields. Those of other classes are stored under their own names."""

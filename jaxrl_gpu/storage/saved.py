@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,15 @@ import jax
 
 from jaxrl_gpu import devices
 from jaxrl_gpu.agents import Agent, Spec
-from jaxrl_gpu.config import Config, make_task
+from jaxrl_gpu.agents.parts import ActorCritic
+from jaxrl_gpu.config import Config, evaluates_apart, make_evaluation_task, make_task
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.evaluation import check_playable
 from jaxrl_gpu.files import absolute
 from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.spaces import without_huge_bounds
+from jaxrl_gpu.spaces import shapes_in, without_huge_bounds
 from jaxrl_gpu.storage import records, snapshot
 from jaxrl_gpu.storage.checkpoints import ONLY_FOR_RESUMING, Checkpoint, Checkpoints, Pruned
 from jaxrl_gpu.storage.directory import RunDirectory
@@ -115,20 +118,36 @@ def load_policy(
     with blamed(settings.path) if type(agent) in BUILT_IN.values() else contextlib.nullcontext():
         like = _shapes(agent, spec)
     member, state = _read_member(directory.path, checkpoint, like, len(members), member)
-    return Policy(agent.replace(**members[member].settings), state, spec)
+    return Policy(agent.replace(**members[member].agent_settings), state, spec)
 
 
-def load_task(run_dir: str | os.PathLike[str], trust: bool) -> Task | HostTask:
-    """The environment of a run."""
-    directory, _ = locate(run_dir)
-    settings = directory.read_settings()
-    return task_again(settings.to_config(trust, agent=None), settings)
+def load_task(
+    run_dir: str | os.PathLike[str],
+    trust: bool,
+    env: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Task | HostTask:
+    """The environment that a run is evaluated on, or else `env`, with further `options`."""
+    settings = locate(run_dir)[0].read_settings()
+    given: dict[str, Any] = {"agent": None, "curriculum": None}
+    if env is not None:
+        given["eval_env"] = env
+    if given.get("eval_env", settings.config["eval_env"]) is not None:  # no need of the other
+        given |= {"env": None, "action_repeat": settings.config["action_repeat"]}
+    config = settings.to_config(trust, **given)
+    config = config.replace(eval_env_options={**config.eval_env_options, **(options or {})})
+    task = task_again(config, settings, make_evaluation_task)
+    if evaluates_apart(config):
+        check_playable(settings.spec, task)
+    return task
 
 
-def task_again(config: Config, before: Settings) -> Task | HostTask:
-    """The environment of `config`, for the weights of the run that `before` describes."""
+def task_again(
+    config: Config, before: Settings, make: Callable[[Config], Task | HostTask] = make_task
+) -> Task | HostTask:
+    """An environment of `config`, for the weights of the run that `before` describes."""
     try:
-        task = make_task(config)
+        task = make(config)
     except UsageError as error:
         raise UsageError(f"The environment of {before.path} cannot be built. {error}") from error
     trained = before.spec.action_space
@@ -141,14 +160,37 @@ def weights_for(config: Config, spec: Spec) -> object:
     """The agent's state in the run that `init_from` names."""
     directory, which = locate(config.init_from or "")
     settings = directory.read_settings()
+    agent, size = config.agent, len(settings.members)
+    if config.init_actor_only:
+        agent, spec = _with_its_own_critic(agent, spec, settings), settings.spec
     for name in ("activation", "actor_keys", "critic_keys"):  # these change no shape
-        now = records.encode(getattr(config.agent, name, None))
+        now = records.encode(getattr(agent, name, None))
         if (before := settings.config["agent"].get(name, now)) != now:
             raise UsageError(
                 f"The weights in {directory.path} are for agent.{name} {before!r}, not {now!r}."
             )
     if swept := [name for name in config.sweep if name.startswith("initial_")]:
         raise UsageError(f"init_from brings its own {swept[0]}, so that cannot be swept.")
-    return _read_member(
-        directory.path, which, _shapes(config.agent, spec), len(settings.members), None
-    )[1]
+    return _read_member(directory.path, which, _shapes(agent, spec), size, None)[1]
+
+
+def _with_its_own_critic(agent: Agent, spec: Spec, settings: Settings) -> Agent:
+    """`agent` with the critic of the run that `settings` describe, so that its weights fit."""
+    if not isinstance(agent, ActorCritic) or not hasattr(agent, "transfer_actor"):
+        raise UsageError(f"init_actor_only needs {type(agent).__name__}.transfer_actor.")
+    recorded, critic = settings.config["agent"], {}
+    for name in ("critic_keys", "critic_hidden_sizes", "critic_network"):
+        now = getattr(agent, name)
+        unchanged = recorded.get(name) == records.encode(now)
+        critic[name] = now if unchanged else records.decode(recorded.get(name), trust=False)
+    if agent.actor_keys is not None and recorded.get("actor_keys") is None:
+        critic["actor_keys"] = None  # which may stand for the same entries
+    trained = agent.replace(**critic)
+    then, here = trained.actor_inputs(settings.spec), agent.actor_inputs(spec)
+    if then != here or shapes_in(settings.spec.action_space) != shapes_in(spec.action_space):
+        raise UsageError(
+            f"The actor of {settings.path} reads {then} and acts in {settings.spec.action_space}. "
+            f"Here it would read {here} and act in {spec.action_space}. Give it the same, with "
+            "actor_keys if need be."
+        )
+    return trained

@@ -17,6 +17,7 @@ from jaxrl_gpu import population, project
 from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.agents.parts.masks import MaskMisfit
 from jaxrl_gpu.config import Config, checked
+from jaxrl_gpu.envs.adjustable import values_of
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.host.base import HostTask
@@ -90,6 +91,8 @@ class Settings:
                 "action_space": records.encode_space(spec.action_space),
                 "num_updates": spec.num_updates,
                 "one_hot": [space and records.encode_space(space) for space in spec.one_hot],
+                "period": spec.period,
+                "actuators": list(spec.actuators),
             },
             "environment": {} if isinstance(task.source, str) else _described(task),
             "device": jax.local_devices()[0].device_kind,
@@ -104,8 +107,8 @@ class Settings:
             os.fspath(part)
         dict(self.record["environment"].get("traits", {}))
         _require_fields(Config, [*self.config, "run_dir"])
-        plain = {k: v for k, v in self.config.items() if k not in ("env", "agent", "env_options")}
-        config = checked(Config(env=None, env_options=self.config["env_options"], **plain))
+        plain = {k: v for k, v in self.config.items() if k not in ("env", "agent")}
+        config = checked(Config(env=None, **plain))
         whole("num_envs", config.num_envs)
         spec, members = self.spec, self.members
         jax.eval_shape(spec.blank_obs)
@@ -122,7 +125,7 @@ class Settings:
             }
             data.pop("$class")
             # Networks and optimisers may be the user's own, which only trust can build.
-            checkable: Any = built_in(**data | members[0].settings)
+            checkable: Any = built_in(**data | members[0].agent_settings)
             check_settings(checkable)
             with contextlib.suppress(MaskMisfit):  # format 1 took any entry of that name
                 checkable.check(spec)
@@ -140,7 +143,9 @@ class Settings:
         space = records.decode_space(self._spec["action_space"])
         sizes = self.config["num_envs"], whole("num_updates", self._spec["num_updates"])
         one_hot: Any = tuple(each and records.decode_space(each) for each in self._spec["one_hot"])
-        return Spec(obs, space, *sizes, fuse=bool(self.config["fuse"]), one_hot=one_hot)
+        spec = Spec(obs, space, *sizes, fuse=bool(self.config["fuse"]), one_hot=one_hot)
+        period, actuators = self._spec["period"], tuple(map(str, self._spec["actuators"]))
+        return dataclasses.replace(spec, period=period and float(period), actuators=actuators)
 
     @property
     def members(self) -> list[population.Member]:
@@ -156,6 +161,8 @@ class Settings:
         """The recorded settings, but for those `given`."""
         if "env" in given:
             given = {"env_options": {}, "episode_length": None, "action_repeat": None} | given
+        if "eval_env" in given:
+            given = {"eval_env_options": {}} | given
         rest = {k: self._decode(k, v, trust) for k, v in self.config.items() if k not in given}
         return Config(env=None).replace(**rest, **given)
 
@@ -172,7 +179,7 @@ class Settings:
     def _decode(self, name: str, value: Any, trust: bool) -> Any:
         """One setting. With `trust`, the run's own classes are imported."""
         try:
-            if name == "env" and isinstance(value, str) and ":" in value:  # Gymnasium's module:id
+            if name.endswith("env") and isinstance(value, str) and ":" in value:  # module:id
                 raise records.untrusted(value)
             return self._rebuild(value, trust=False)
         except records.Unavailable:
@@ -219,7 +226,8 @@ def _described(task: Task | HostTask) -> Record:
     """What tells whether an environment that its settings cannot describe is still the same."""
     if isinstance(task, HostTask):
         return {"traits": records.encode(task.traits)}
+    values = {name: value.tolist() for name, value in values_of(task.env).items()}
     return {
-        "traits": records.encode(traits_of(task.env)),
+        "traits": records.encode(values | traits_of(task.env)),
         "digest": Episodes.of(task).traced.digest(),
     }

@@ -35,12 +35,13 @@ def _parts(state: LoopState, totals: Totals) -> dict[str, Any]:
         "episodes": {"envs": state.envs, "obs": state.obs, "carry": state.carry},
         "counters": {"key": state.key, "updates": state.updates},
         "totals": totals,
+        "course": state.course,
     }
 
 
 def items(state: LoopState, totals: Totals, replay: bool, episodes: bool) -> dict[str, Arrays]:
     """With or without the `replay` buffer and the running `episodes`."""
-    wanted = {"memory": replay, "episodes": episodes}
+    wanted = {"memory": replay, "episodes": episodes, "course": state.course is not None}
     parts = {item: part for item, part in _parts(state, totals).items() if wanted.get(item, True)}
     return {item: jax.tree.map(as_words, _filled(part)) for item, part in parts.items()}
 
@@ -139,15 +140,20 @@ _STARTS_AFRESH = {
 
 
 def restore(
-    checkpoint: Checkpoint, state: LoopState, totals: Totals, episodes: bool
+    checkpoint: Checkpoint, state: LoopState, totals: Totals, episodes: bool, course: bool
 ) -> tuple[LoopState, Totals]:
-    """Overwrites a fresh state with all that the checkpoint holds, and uses the fresh one up."""
+    """Overwrites a fresh state with all that the checkpoint holds, and uses the fresh one up.
+
+    Args:
+        episodes: Whether they can go on.
+        course: Whether there is a curriculum. Without one, the fresh adjustable values stay.
+    """
     parts, restarted = _parts(state, totals), not episodes
     if restarted:
         warnings.warn("All is restored but the simulator, so the episodes restart.", stacklevel=2)
     if "memory" not in checkpoint.shapes and _filled(state.memory):
         warnings.warn("The checkpoint holds no replay buffer, so it fills again.", stacklevel=2)
-    for item in checkpoint.shapes:
+    for item in [name for name in checkpoint.shapes if course or name != "course"]:
         like = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=getattr(a, "sharding", None)),
             parts[item],
@@ -173,6 +179,6 @@ def restore(
     if restarted:
         parts["memory"] = interrupted(parts["memory"])
     running, counters = parts["episodes"], parts["counters"]
-    state = state._replace(agent=parts["agent"], memory=parts["memory"])
+    state = state._replace(agent=parts["agent"], memory=parts["memory"], course=parts["course"])
     state = state._replace(envs=running["envs"], obs=running["obs"], carry=running["carry"])
     return state._replace(key=counters["key"], updates=counters["updates"]), parts["totals"]

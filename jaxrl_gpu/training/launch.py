@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxrl_gpu import devices, loop, population
-from jaxrl_gpu.config import Config, checked, make_task
+from jaxrl_gpu.config import Config, checked, evaluates_apart, make_evaluation_task, make_task
+from jaxrl_gpu.curriculum import check_curriculum
 from jaxrl_gpu.engines.base import Engine
 from jaxrl_gpu.engines.collector import Collector
 from jaxrl_gpu.engines.fused import FusedEngine
+from jaxrl_gpu.envs.adjustable import never_read, values_of
 from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.storage import resuming, saved
@@ -33,7 +36,6 @@ class Launch(NamedTuple):
 def launch(config: Config, resume: bool, monitor: Monitor, config_file: Path | None) -> Launch:
     config = checked(config)
     loop.check_settings(config.agent)
-    config = config.replace(sweep=population.checked_sweep(config.sweep, config.agent))
     loggers.check(config)
     devices.provide(config.num_devices or 1)
     devices.start()
@@ -67,19 +69,49 @@ def build(
     task = saved.task_again(config, before) if before else make_task(config)
     config, num_updates = _resolved(_describing(config, task), before)
     config = _hiding_teacher(config, task, before)
+    values = values_of(task.env) if isinstance(task, Task) else {}
+    config = config.replace(sweep=population.checked_sweep(config.sweep, config.agent, values))
+    config, eval_task = _with_evaluation(config, task)
     monitor.stage("Tracing the environment")
+    _check_adjustments(config, task)
     if isinstance(task, HostTask) or config.env_device is not None:
-        return task, Collector(config, task, num_updates)
-    used = devices.for_training(config.num_devices, config.num_envs)
-    return task, FusedEngine(config, task, num_updates, used)
+        return task, Collector(config, task, eval_task, num_updates)
+    return task, FusedEngine(config, task, eval_task, num_updates)
+
+
+def _with_evaluation(config: Config, task: Task | HostTask) -> tuple[Config, Task | HostTask]:
+    """The task to evaluate on, and `config` with it spelled as the data that builds it again."""
+    if not evaluates_apart(config):
+        return config, task
+    try:
+        other = make_evaluation_task(config)
+    except UsageError as error:
+        raise UsageError(f"The environment for evaluation cannot be built. {error}") from error
+    if isinstance(config.eval_env, Task | HostTask):
+        limit = {"episode_length": other.episode_length}
+        config = config.replace(eval_env=other.source, eval_env_options={**other.options, **limit})
+    return config, other
+
+
+def _check_adjustments(config: Config, task: Task | HostTask) -> None:
+    """That a curriculum works, and that what it or a sweep changes is read."""
+    unread = Episodes.of(task).traced.unread if isinstance(task, Task) else []
+    if swept := [name for name in unread if f"env.{name}" in config.sweep]:
+        raise UsageError(f"{task.name} {never_read(swept)}")
+    if config.curriculum is not None:
+        course = loop.first_course(task) if isinstance(task, Task) else None
+        check_curriculum(config.curriculum, course)
+        if unread:
+            warnings.warn(f"{task.name} {never_read(unread)}", stacklevel=2)
 
 
 def _describing(config: Config, task: Task | HostTask) -> Config:
     """`config` with the environment spelled as the data that builds it again."""
     built = task.num_envs if isinstance(task, HostTask) else None
+    only_one = built and config.eval_env is None
     return config.replace(
         num_envs=config.num_envs or built or (8 if isinstance(task, HostTask) else 1024),
-        eval_every=0 if built and config.eval_every is None else config.eval_every,
+        eval_every=0 if only_one and config.eval_every is None else config.eval_every,
         env=task.source,
         env_options=dict(task.options),
         episode_length=task.episode_length,

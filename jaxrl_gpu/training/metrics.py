@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 
+from jaxrl_gpu.envs.adjustable import Values
 from jaxrl_gpu.evaluation import Evaluation
 from jaxrl_gpu.loop import Totals
 from jaxrl_gpu.population import Row
@@ -19,6 +20,15 @@ def training_row(totals: Totals) -> Row:
     learner = dict(totals.learner)
     if active := float(learner.pop("active", updates)):
         row |= {f"learn/{name}": float(total) / active for name, total in learner.items()}
+    return _finite(row)
+
+
+def values_row(values: Values) -> Row:
+    """An array has a column for each element."""
+    row: Row = {}
+    for name, value in values.items():
+        for index, number in np.ndenumerate(value):
+            row["/".join(["env", name, *map(str, index)])] = float(str(number))  # 0.1 stays 0.1
     return _finite(row)
 
 

@@ -181,6 +181,8 @@ class Session:
         if not devices.is_leader():
             self.totals = engine.no_totals()
             return []
+        for row, values in zip(rows, engine.split(self.state.values), strict=True):
+            row |= metrics.values_row(values)
         if evaluate:
             rows = [row | played for row, played in zip(rows, self._evaluate(), strict=True)]
         timing = {

@@ -45,7 +45,8 @@ def train(run: Launch, started: float, callback: Callback | None, monitor: Monit
             state, totals, origin = engine.start(step), engine.no_totals(), started
             if checkpoint is not None:
                 monitor.stage("Restoring the checkpoint")
-                state, totals = snapshot.restore(checkpoint, state, totals, engine.restorable)
+                kept = engine.restorable, config.curriculum is not None
+                state, totals = snapshot.restore(checkpoint, state, totals, *kept)
                 origin -= checkpoint.progress.seconds
             elif weights is not None:
                 state = engine.transfer(state, weights)

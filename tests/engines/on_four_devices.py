@@ -17,6 +17,7 @@ from jaxrl_gpu.replay import Sample
 from tests import probes
 from tests.commands import saved_arrays, untimed
 from tests.engines.test_accelerators import calls_out, lower
+from tests.test_curriculum import AGENT, SMALL, Paid, column, raise_wage
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()), ("devices",))
 ENV = jrl.make("classic/Pendulum-v1", episode_length=5)
@@ -117,6 +118,15 @@ def test_a_checkpoint_from_four_devices_resumes_on_four_two_and_one(name, tmp_pa
             for k in ("obs", "next_obs")
         )
         np.testing.assert_array_equal(obs[8], after[7])
+
+
+def test_a_curriculum_sees_all_devices_episodes_and_resumes_on_fewer(tmp_path):
+    settings = SMALL | dict(curriculum=raise_wage, sweep={"env.wage": [1, 11]}, eval_every=0)
+    stop = dict(run_dir=tmp_path, callback=lambda row, _: row["step"] == 64)
+    jrl.train(AGENT, Paid, num_devices=4, **settings, **stop)
+    low, high = jrl.train(resume=tmp_path, num_devices=2).members
+    assert column(low.history, "env/start/1") == pytest.approx([8, 12, 16, 20, 24])
+    assert column(high.history, "train/return") == [44, 48, 52, 56, 60]
 
 
 def test_environments_step_on_another_device_and_resume_exactly(tmp_path):

@@ -11,7 +11,7 @@ from mujoco import mjx
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
-from jaxrl_gpu.envs.mjx import MjxEnv, derived
+from jaxrl_gpu.envs.mjx import MjxEnv, derived, from_urdf
 
 PUCK = """<mujoco><!-- é --><option timestep="0.01"/><worldbody><geom type="plane" size="0 0 1"/>
 <body pos="0 0 1"><joint name="x" type="slide" axis="1 0 0"/>
@@ -50,7 +50,7 @@ def test_mass_and_friction_are_drawn_for_each_episode(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "There is no MJCF file"),
+        (None, "There is no MJCF or URDF file"),
         (PUCK.replace("size=", "sise=").encode(), "MuJoCo cannot read .*sise"),
         (PUCK.encode("utf-16"), "as a model in UTF-8"),
         (PUCK.replace("timestep", 'solver="PGS" timestep').encode(), 'lacks: solver="PGS". Set'),
@@ -63,7 +63,7 @@ def test_mass_and_friction_are_drawn_for_each_episode(tmp_path):
             TOUCHING.format("", 'type="cylinder"').encode(),
             "between a cylinder and a box geom. Change",
         ),
-        (b'<robot name="r"><link name="base"/></robot>', "URDF has none.*to_xml"),
+        (b'<robot name="r"><link name="base"/></robot>', "URDF has none.*from_urdf"),
         (b"<mujoco/>", "no actuator"),
     ],
 )
@@ -91,6 +91,94 @@ def test_edits_to_the_model_reach_the_physics_the_constants_and_the_bounds(tmp_p
     model.opt.timestep = 0.2
     with pytest.raises(jrl.UsageError, match="Edit mj_model first"):
         jrl.Vectorize(puck, 1)
+
+
+class Servo(MjxEnv):
+    """The action is a speed to hold. It is shoved by `push`, and each episode is a level higher."""
+
+    action_space, adjustable, push = jrl.Box(-1.0, 1.0, ()), ("push", "mass_range"), 0.0
+
+    def initial_info(self, key):
+        return {"level": jnp.zeros(()), "last": jnp.zeros(())}
+
+    def restart(self, key, state):
+        return self.begin_episode(key, {"level": state["info"]["level"] + 1, "last": jnp.zeros(())})
+
+    def start(self, key, data, info):
+        return data.replace(qpos=info["level"][None])
+
+    def before_step(self, key, data, info):
+        return data.replace(qvel=data.qvel + self.push * jax.random.rademacher(key, ()))
+
+    def to_controls(self, data, action, info):
+        return 4 * (action - data.qvel)
+
+    def reward(self, data, action, info):
+        return {"change": action - info["last"], "alive": 1}
+
+    def after_step(self, key, data, action, info):
+        return info | {"last": action}
+
+    def observe(self, data, info):
+        return {"x": data.qpos[0], "v": data.qvel[0], "last": info["last"]}
+
+
+def test_a_task_with_state_pushes_pd_control_reward_terms_and_levels():
+    env = Servo(mujoco.MjSpec.from_string(PUCK), substeps=3)
+    envs, key = jrl.Vectorize(jrl.make(env, episode_length=2), 32), jax.random.key(0)
+    state, step = envs.reset(key, {"mass_range": (2, 2)})[0], jax.jit(envs.step)
+    state, first = step(key, state, np.full(32, 0.5), {"push": 0.25, "mass_range": (1, 1)})
+    state, second = step(key, state, np.full(32, 0.75), {"push": 0.0, "mass_range": (1, 1)})
+    assert envs.fused
+    left = (1 - 4 * 0.01 / 4) ** 3  # of the error, since each substep has its own control
+    speeds = sorted(set(first.obs["v"].tolist()))
+    assert speeds == pytest.approx([0.5 - 0.75 * left, 0.5 - 0.25 * left], abs=1e-6)
+    assert (first.obs["last"][0], first.reward[0], second.reward[0]) == (0.5, 1.5, 1.25)
+    sums = {name: total[0] for name, total in second.episode.metrics.items()}
+    assert sums == {"reward/change": 0.75, "reward/alive": 2}
+    assert (second.obs["x"][0], second.obs["last"][0]) == (1, 0)
+
+
+def test_any_float_field_is_drawn_and_the_others_are_refused(tmp_path):
+    xml = PUCK.replace('axis="1 0 0"', 'axis="0 0 1" armature="2"')
+    ranges = {"opt.gravity": (0.5, 1), "dof_armature": (3, 3)}
+    puck = load(tmp_path, xml, ranges=ranges, start_noise=0)
+
+    def fall(key):
+        return puck.step(key, puck.reset(key)[0], jnp.zeros(1))[1].obs[0] / (-9.81 * 0.01 * 2 / 8)
+
+    shares = jax.jit(jax.vmap(fall))(jax.random.split(jax.random.key(0), 50))
+    assert 0.5 <= shares.min() < 0.6 and 0.9 < shares.max() <= 1
+    puck.randomize = lambda key: {"opt": puck.model.opt.replace(gravity=jnp.array([0, 0, 9.81]))}
+    assert jax.jit(fall)(jax.random.key(0)) == pytest.approx(-2)
+    for name, message in [("dof_dampin", "mean 'dof_damping'"), ("geom_type", "cannot be random")]:
+        with pytest.raises(jrl.UsageError, match=message):
+            load(tmp_path, xml, ranges={name: (1, 2)})
+
+
+LINK = """<link name="{}"><collision><geometry><sphere radius=".1"/></geometry></collision>
+<inertial><mass value="1"/>
+<inertia ixx=".01" iyy=".01" izz=".01" ixy="0" ixz="0" iyz="0"/></inertial></link>"""
+URDF = f"""<robot name="r">{"".join(map(LINK.format, "abc"))}
+<joint name="knee" type="revolute"><parent link="a"/><child link="b"/><origin xyz=".3 0 0"/>
+<axis xyz="1 0 0"/><limit lower="-1" upper="2" effort="7" velocity="1"/></joint>
+<joint name="wheel" type="continuous"><parent link="a"/><child link="c"/><origin xyz="-.3 0 0"/></joint>
+</robot>"""
+
+
+@pytest.mark.parametrize("height", [None, 0.5])
+def test_a_urdf_gets_servos_and_may_stand_on_a_floor(tmp_path, height):
+    (tmp_path / "robot.urdf").write_text(URDF)
+    robot = Puck(from_urdf(tmp_path / "robot.urdf", kp=50, kd=2, height=height))
+    assert robot.action_space == jrl.Box([-1, -np.inf], [2, np.inf])
+    assert jrl.make(robot).actuators == ("knee", "wheel")
+    model, data = robot.mj_model, mujoco.MjData(robot.mj_model)
+    data.ctrl = 1.5, -0.5
+    mujoco.mj_forward(model, data)
+    assert data.qfrc_actuator[-2:].tolist() == [7, -25]
+    mujoco.mj_step(model, data, 1000)
+    assert data.qpos[-2:] == pytest.approx([1.5, -0.5], abs=0.01)
+    assert data.body("b").xpos[2] == pytest.approx(0.1 if height else 0, abs=0.01)
 
 
 ZOO = """<mujoco><worldbody><geom type="plane" size="0 0 1"/><body pos="3 0 0"><geom size=".1"/></body>

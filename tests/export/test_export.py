@@ -1,3 +1,4 @@
+import json
 import pickle
 import subprocess
 import sys
@@ -10,9 +11,12 @@ import pytest
 
 import jaxrl_gpu as jrl
 from agents.td3 import TD3
+from envs.pup_joystick import with_real_sensors
+from jaxrl_gpu import loop
 from jaxrl_gpu.agents import PPO, SAC, Spec
 from jaxrl_gpu.export import to_onnx, to_torch
 from jaxrl_gpu.networks import ConvEncoder
+from tests import probes
 from tests.commands import here
 
 torch = pytest.importorskip("torch")
@@ -117,6 +121,22 @@ def test_both_forms_match_on_ordinary_and_saturating_inputs(name, tmp_path):
                 assert a.shape == b.shape
     alone = jax.tree.leaves(module(*jax.tree.map(lambda a: a[0], args)))[-1]
     assert alone.shape == policy.spec.action_space.shape
+
+
+def test_the_metadata_tells_a_controller_its_inputs_period_and_actuators(tmp_path):
+    task = jrl.make(with_real_sensors, action_repeat=2)
+    spec = loop.spec_of(jrl.Vectorize(task, 1), 1)
+    policy = policy_of(PPO(**SMALL), spec.obs, spec.action_space)
+    to_onnx(jrl.Policy(policy.agent, policy.state, spec), tmp_path / "p.onnx")
+    texts = onnxruntime.InferenceSession(tmp_path / "p.onnx").get_modelmeta().custom_metadata_map
+    about = {name: json.loads(text) for name, text in texts.items()}
+    assert about["inputs"][:2] == [
+        {"name": "command", "shape": [2], "dtype": "float32"},
+        {"name": "gyro", "shape": [3], "dtype": "float32"},
+    ]
+    assert len(about["inputs"]) == 6 and about["control_period"] == pytest.approx(0.04)
+    assert about["actuators"][:3] == ["front_left_hip", "front_left_knee", "front_right_hip"]
+    assert jrl.make(probes.Aim).period is None
 
 
 def test_bfloat16_is_rounded_as_in_jax(tmp_path):

@@ -77,6 +77,12 @@ def test_render_writes_one_episode_as_a_gif_or_an_mp4(run, tmp_path):
     assert here("render", run.run_dir, "--output", tmp_path / "a.gif")[0] == 0
     with Image.open(tmp_path / "a.gif") as gif:
         assert (gif.n_frames, gif.size, gif.info["duration"]) == (10, (480, 360), 50)
+    flags = "--output", tmp_path / "b.gif", "--size", "64x48", "--env-options.episode-length", 3
+    assert here("render", run.run_dir, *flags)[0] == 0
+    with Image.open(tmp_path / "b.gif") as gif:
+        assert (gif.n_frames, gif.size) == (3, (64, 48))
+    assert "as in 1280x720" in here("render", run.run_dir, "--size", "big")[2]
+    assert "has no cameras" in here("render", run.run_dir, "--camera", "side")[2]
     assert "end in .mp4 or .gif" in here("render", run.run_dir, "--output", "a.avi")[2]
     ffmpeg = pytest.importorskip("imageio_ffmpeg")
     assert here("render", run.run_dir, "--seconds", 1)[0] == 0

@@ -211,6 +211,43 @@ def test_extending_a_run_moves_its_schedule_and_fine_tuning_restarts_it(tmp_path
         jrl.train(agent.replace(hidden_sizes=(4,)), ENV, init_from=tmp_path, **sizes)
 
 
+class Spied(jrl.Env):
+    """The critic sees `size` numbers near 1,000."""
+
+    action_space, episode_length = jrl.Box(-1.0, 1.0, (1,)), 4
+
+    def __init__(self, size, sensors=2):
+        self.size, self.sensors = size, sensors
+
+    def reset(self, key):
+        state = 5 + jax.random.normal(key, (self.sensors,))
+        return (), {"state": state, "privileged": jnp.full(self.size, 1000 + state[0])}
+
+    def step(self, key, state, action):
+        return (), jrl.Outcome(self.reset(key)[1], action[0])
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        PPO(hidden_sizes=(4,), num_minibatches=1, rollout_length=4),
+        pytest.param(SAC(hidden_sizes=(4,), batch_size=8, warmup_steps=0), marks=pytest.mark.slow),
+    ],
+    ids=["PPO", "SAC"],
+)
+def test_an_actor_alone_is_taken_with_its_statistics(agent, tmp_path):
+    sizes = dict(num_envs=16, eval_every=0, report=False)
+    first = jrl.train(agent, Spied(1), total_steps=3200, run_dir=tmp_path, **sizes)
+    other = agent.replace(critic_hidden_sizes=(3, 3), learning_rate=1e-9)
+    sizes |= dict(total_steps=64, init_from=tmp_path, init_actor_only=True)
+    second, obs = jrl.train(other, Spied(3), **sizes), {"state": [[4, 6], [7, 5]]}
+    assert np.abs(first.policy(obs)).max() > 0.05
+    np.testing.assert_allclose(second.policy(obs), first.policy(obs), atol=0.003)
+    np.testing.assert_allclose(second.policy.state.normalizer.mean["privileged"], 1005, atol=1)
+    with pytest.raises(jrl.UsageError, match=r"reads .*\(2,\).*would read .*\(3,\)"):
+        jrl.train(other, Spied(1, sensors=3), **sizes)
+
+
 @pytest.mark.slow
 def test_an_environment_state_that_no_longer_fits_restarts_the_episodes(tmp_path):
     def version(size):

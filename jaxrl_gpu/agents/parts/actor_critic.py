@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import optax
 
 from jaxrl_gpu.agents.base import Agent, Memory, Spec, State
@@ -12,7 +14,7 @@ from jaxrl_gpu.errors import UsageError, choose, whole
 from jaxrl_gpu.networks import MLP, Activation, ConvEncoder, Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import is_privileged
-from jaxrl_gpu.trees import Shapes
+from jaxrl_gpu.trees import Shapes, Tree, children
 
 
 class ActorCritic(Agent[State, Memory]):
@@ -68,7 +70,25 @@ class ActorCritic(Agent[State, Memory]):
 
     def make_normalizer(self, spec: Spec) -> Normalizer:
         """For the observations. An encoder of your own gets `uint8` as it is, to scale or embed."""
-        return Normalizer.create(spec.obs, uint8=type(self.encoder) in (type(None), ConvEncoder))
+        created = Normalizer.create(spec.obs, uint8=type(self.encoder) in (type(None), ConvEncoder))
+        # Counted apart, an actor's entries can come from another run while the critic's are new.
+        return created._replace(count=jax.tree.map(lambda _: jnp.zeros((), jnp.float32), spec.obs))
+
+    def actor_inputs(self, spec: Spec) -> Shapes:
+        """The shapes of what the actor reads, in order."""
+        keys = self.seen_by_actor(spec)
+        return spec.obs if keys is None else [{name: spec.obs[name]} for name in keys]  # type: ignore[index]
+
+    def actor_statistics(self, spec: Spec, fresh: Normalizer, trained: Normalizer) -> Normalizer:
+        """Those of `trained` for what the actor reads, and `fresh` ones for the rest."""
+        if (keys := self.seen_by_actor(spec)) is None:
+            return trained
+
+        def merged(own: Tree, theirs: Tree) -> Tree:
+            (entries, node), (others, _) = children(own), children(theirs)
+            return node.unflatten((entries | {name: others[name] for name in keys}).values())
+
+        return Normalizer(*map(merged, fresh, trained))
 
     def seen_by_actor(self, spec: Spec) -> tuple[str, ...] | None:
         """The entries of the observation that the actor reads, or None for all of it."""

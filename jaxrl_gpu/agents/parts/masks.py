@@ -11,10 +11,8 @@ from jax import Array
 from jaxrl_gpu.agents.base import Spec
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.networks import flatten
-from jaxrl_gpu.spaces import Choices, MultiBinary, Space
+from jaxrl_gpu.spaces import ACTION_MASK, Choices, MultiBinary, Space
 from jaxrl_gpu.trees import Tree, children
-
-NAME = "action_mask"
 
 
 class MaskMisfit(UsageError):
@@ -24,8 +22,8 @@ class MaskMisfit(UsageError):
 def find_mask(obs: object) -> Tree | None:
     """The entry of that name, at any depth."""
     inside = {} if jax.tree_util.all_leaves([obs]) else children(obs)[0]
-    if NAME in inside:
-        return inside[NAME]
+    if ACTION_MASK in inside:
+        return inside[ACTION_MASK]
     return next((mask for mask in map(find_mask, inside.values()) if mask is not None), None)
 
 
@@ -41,7 +39,9 @@ def _split(parts: Any, mask: Any) -> list[Array | None]:
         return [None] * len(leaves)
     if isinstance(parts, dict) and isinstance(mask, Mapping):
         if unknown := mask.keys() - parts.keys():
-            raise MaskMisfit(f"{NAME} has {sorted(unknown)}, but the actions are {list(parts)}.")
+            raise MaskMisfit(
+                f"{ACTION_MASK} has {sorted(unknown)}, but the actions are {list(parts)}."
+            )
         return [own for name, part in parts.items() for own in _split(part, mask.get(name))]
     if isinstance(parts, tuple) and isinstance(mask, tuple | list) and len(mask) == len(parts):
         return [own for pair in zip(parts, mask, strict=True) for own in _split(*pair)]
@@ -52,7 +52,7 @@ def _split(parts: Any, mask: Any) -> list[Array | None]:
         return [pairs.reshape(len(flat), -1)]
     if flat.shape[1] != sum(widths):
         raise MaskMisfit(
-            f"The observation's {NAME} has {flat.shape[1]} elements, and {parts} needs "
+            f"The observation's {ACTION_MASK} has {flat.shape[1]} elements, and {parts} needs "
             f"{sum(widths)}: one for each value of each choice. If it is no mask, rename it."
         )
     ends = np.cumsum(widths)

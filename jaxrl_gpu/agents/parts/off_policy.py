@@ -245,6 +245,12 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
     def transfer(self, fresh: OffPolicyState, trained: OffPolicyState) -> OffPolicyState:
         return trained._replace(opt_state=fresh.opt_state)
 
+    def transfer_actor(self, fresh: OffPolicyState, trained: OffPolicyState) -> OffPolicyState:
+        normalizer = self.actor_statistics(fresh.spec, fresh.normalizer, trained.normalizer)
+        params = trained.params | {"critics": fresh.params["critics"]}
+        targets = {name: jax.tree.map(jnp.copy, params[name]) for name in fresh.targets}
+        return fresh._replace(params=params, targets=targets, normalizer=normalizer)
+
     def check(self, spec: Spec) -> None:
         super().check(spec)
         space, agent = spec.action_space, type(self).__name__

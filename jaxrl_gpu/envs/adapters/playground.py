@@ -1,23 +1,28 @@
 """The adapter for MuJoCo Playground."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl_gpu.envs.adapters.menagerie import Menagerie
 from jaxrl_gpu.envs.adapters.stateful import StateEnv, unwrap
-from jaxrl_gpu.envs.base import Env
+from jaxrl_gpu.envs.base import Env, Outcome
 from jaxrl_gpu.envs.drawing.camera import Camera, Filmed, Pose, pose_of, silent_mujoco
 from jaxrl_gpu.envs.loading import Options, needs, quiet
 from jaxrl_gpu.errors import UsageError, choose
+from jaxrl_gpu.kernels.keys import as_words
+from jaxrl_gpu.trees import Key, Obs
 
 with needs("playground"):
     import mujoco_playground as playground
     from brax.envs.wrappers import training
-    from mujoco import MjSpec
+    from ml_collections import ConfigDict
+    from mujoco import MjSpec, mjx
     from mujoco_playground import MjxEnv, State
     from mujoco_playground._src import mjx_env
 
@@ -26,11 +31,51 @@ if not hasattr(MjSpec, "find_body"):
     MjSpec.find_body = MjSpec.body
 
 
+_DRAW = "jaxrl_gpu/draw"
+"""The entry of `info` with the key of this episode's model."""
+
+
 class _Playground(Filmed, StateEnv):
+    """Its adjustable attributes have the dotted names of entries in the task's config."""
+
+    randomizer: Callable[[mjx.Model, jax.Array], tuple[mjx.Model, object]] | None = None
+
     def __init__(self, env: MjxEnv) -> None:
         config = getattr(env, "_config", {})
         super().__init__(env, config.get("episode_length"), config.get("action_repeat", 1))
         self.dt, self._camera = float(env.dt), Camera(env.mj_model)
+
+    def reset(self, key: Key) -> tuple[State, Obs]:
+        drawn = {}
+        if self.randomizer is not None:
+            key, model_key = jax.random.split(key)
+            drawn[_DRAW] = as_words(model_key)
+        state, obs = StateEnv.reset(self._for_episode(drawn), key)
+        return state.replace(info=state.info | drawn), obs
+
+    def step(self, key: Key, state: State, action: jax.Array) -> tuple[State, Outcome]:
+        return StateEnv.step(self._for_episode(state.info), key, state, action)
+
+    def _for_episode(self, info: Mapping[str, jax.Array]) -> Self:
+        """A copy whose task has the present values in its config, and the episode's model.
+
+        That model is drawn again in every step, from the same key. Carried in the state, the
+        elements that never vary would no longer be constants of the kernel.
+        """
+        if not self.adjustable and self.randomizer is None:
+            return self
+        other = copy.copy(self)
+        other.env = copy.copy(self.env)
+        if self.adjustable:
+            other.env._config = ConfigDict(self.env._config.to_dict(), type_safe=False)
+            other.env._config.update_from_flattened_dict(
+                {n: vars(self)[n] for n in self.adjustable}
+            )
+        if self.randomizer is not None:
+            model = self.env.mjx_model
+            batch_of_one, _ = self.randomizer(model, info[_DRAW][None])
+            other.env._mjx_model = jax.tree.map(_like_own, model, batch_of_one)
+        return other
 
     def supplied(self, state: State, rng: jax.Array) -> dict[str, Any]:
         entries = {"first_data": state.data, "first_obs": state.obs, "rng": rng}
@@ -40,6 +85,10 @@ class _Playground(Filmed, StateEnv):
 
     def pose(self, state: State) -> Pose:
         return pose_of(state.data)
+
+
+def _like_own(own: jax.Array, drawn: jax.Array) -> jax.Array:
+    return own if drawn is own else drawn.reshape(own.shape)
 
 
 def names() -> list[str]:
@@ -65,29 +114,83 @@ def _installed_robots() -> Iterator[None]:
         mjx_env.MENAGERIE_PATH = own
 
 
+def _watched(entries: Mapping[str, Any], read: set[str], prefix: str = "") -> ConfigDict:
+    """A config that notes the dotted name of each entry that is `read`."""
+
+    class Watched(ConfigDict):
+        def __getitem__(self, name: str) -> Any:
+            read.add(prefix + name)
+            return super().__getitem__(name)
+
+    config = Watched()
+    for name, value in entries.items():
+        nested = isinstance(value, Mapping)
+        config[name] = _watched(value, read, f"{prefix}{name}.") if nested else value
+    return config
+
+
 def load(name: str, options: Options) -> Env:
-    """The options are entries of the task's config, with dots for nested ones."""
+    """The options are entries of the task's config, with dots for nested ones, and two of ours."""
+    read: set[str] = set()
     config = playground.registry.get_default_config(name)
     known = dict(_dotted(config.to_dict()))
+    ours: Options = {"randomize": False, "adjustable": ()}
     overrides: Options = {"impl": "jax"} if "impl" in known else {}
     for option, value in _dotted(options):
-        option = choose(f"option of playground/{name}", option, known)
-        overrides[option] = list(value) if isinstance(known[option], list) else value
+        option = choose(f"option of playground/{name}", option, [*known, *ours])
+        if option in ours:
+            ours[option] = value
+        else:
+            overrides[option] = list(value) if isinstance(known[option], list) else value
+    randomizer = _randomizer(name, ours["randomize"])
+    adjustable = _adjustable(name, ours["adjustable"], known)
     try:
+        if adjustable:
+            config.update_from_flattened_dict(overrides)
+            config, overrides = _watched(config.to_dict(), read), {}
         with quiet(), silent_mujoco(), _installed_robots():
             env = playground.registry.load(name, config, overrides)
     except UsageError:
         raise
     except (ValueError, TypeError, NotImplementedError) as error:
         raise UsageError(f"Playground cannot build '{name}' with {options}: {error}") from error
-    return adapt(env)
+    if built_in := [entry for entry in adjustable if entry in read]:
+        raise UsageError(
+            f"playground/{name} reads {built_in[0]} as it is built, so that cannot change during "
+            "a run. Give it as an option, and leave it out of adjustable."
+        )
+    adapted = adapt(env)
+    adapted.randomizer, adapted.adjustable = randomizer, adjustable
+    vars(adapted).update({entry: env._config[entry] for entry in adjustable})
+    return adapted
+
+
+def _randomizer(name: str, wanted: object) -> Callable[..., Any] | None:
+    if wanted not in (True, False):
+        raise UsageError(f"randomize must be True or False, not {wanted!r}.")
+    with quiet():
+        found = playground.registry.get_domain_randomizer(name) if wanted else None
+    if wanted and found is None:
+        raise UsageError(f"Playground has no randomiser for {name}. Leave out randomize.")
+    return found
+
+
+def _adjustable(name: str, given: object, known: Options) -> tuple[str, ...]:
+    given = given.split(",") if isinstance(given, str) else given
+    if not isinstance(given, tuple | list):
+        raise UsageError(f"adjustable must name entries of the task's config, not {given!r}.")
+    entries = [choose(f"entry of playground/{name}'s config", entry, known) for entry in given]
+    for entry in entries:
+        if np.asarray(known[entry]).dtype.kind != "f":
+            raise UsageError(f"{entry} is {known[entry]!r}, and only floats can be adjustable.")
+    return tuple(dict.fromkeys(entries))
 
 
 def owns(env: object) -> bool:
     return isinstance(getattr(env, "unwrapped", None), playground.MjxEnv)
 
 
-def adapt(env: MjxEnv) -> Env:
+def adapt(env: MjxEnv) -> _Playground:
     """Takes off the training wrappers and keeps their settings. `env` is not changed."""
     ours = playground.wrapper
     replaced = ours.BraxAutoResetWrapper, training.EpisodeWrapper, training.VmapWrapper

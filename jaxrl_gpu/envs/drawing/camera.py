@@ -19,8 +19,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl_gpu.envs.drawing.canvas import HEIGHT, WIDTH
-from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.errors import UsageError, choose
 
+Size = tuple[int, int]
+"""Width and height, in pixels."""
 Pose = dict[str, ArrayLike]
 """Fields of `MjData`, such as `qpos`."""
 
@@ -41,14 +43,37 @@ def pose_of(data: object) -> Pose:
 
 
 class Camera:
-    """Starts its process for the first picture, and ends it when it is dropped."""
+    """Starts its process for the first picture, and ends it when it is dropped.
 
-    def __init__(self, model: mujoco.MjModel) -> None:
-        self._model = model
+    Args:
+        index: One of the model's cameras. By default a view from the side that follows the robot.
+    """
+
+    def __init__(
+        self, model: mujoco.MjModel, index: int | None = None, size: Size = (WIDTH, HEIGHT)
+    ) -> None:
+        self._model, self._view = model, (index, size)
         self._process: subprocess.Popen[bytes] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {"_model": self._model, "_process": None}
+        return vars(self) | {"_process": None}
+
+    @property
+    def actuators(self) -> tuple[str, ...]:
+        """The model's. One without a name goes by that of its joint, if it has one."""
+        model, names = self._model, []
+        for each in map(model.actuator, range(model.nu)):
+            on_joint = each.trntype[0] == mujoco.mjtTrn.mjTRN_JOINT.value
+            names.append(each.name or (model.joint(each.trnid[0]).name if on_joint else ""))
+        return tuple(names)
+
+    def viewing(self, name: str | None, size: Size | None) -> "Camera":
+        """Another camera on the same model."""
+        known = [self._model.camera(k).name or str(k) for k in range(self._model.ncam)]
+        if name is not None and not known:
+            raise UsageError("This model has no <camera>. Leave out --camera.")
+        index = None if name is None else known.index(choose("camera", name, known))
+        return Camera(self._model, index, size or self._view[1])
 
     def draw(self, pose: Pose) -> np.ndarray:
         self._process = self._process or self._start()
@@ -72,7 +97,7 @@ class Camera:
                 start_new_session=True,
             )
             stop = weakref.finalize(self, _stop, process)
-            if (cause := _ask(process, (self._model, HEIGHT, WIDTH))) is None:
+            if (cause := _ask(process, (self._model, *self._view))) is None:
                 return process
             stop()
             causes.append(f"{library}: {cause}")

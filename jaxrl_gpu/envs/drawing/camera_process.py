@@ -18,7 +18,7 @@ def _answers() -> Iterator[np.ndarray | None]:
     import mujoco  # here, so that a missing GL library is reported as an answer
 
     mujoco.set_mju_user_warning(lambda message: None)
-    model, height, width = pickle.load(sys.stdin.buffer)
+    model, index, (width, height) = pickle.load(sys.stdin.buffer)
     model.vis.global_.offheight, model.vis.global_.offwidth = height, width
     # Large shadow maps, multisampling and fine meshes take most of a software renderer's time.
     quality = model.vis.quality
@@ -32,6 +32,8 @@ def _answers() -> Iterator[np.ndarray | None]:
     model.geom_size[planes, :2] = 0  # drawn endless, as it collides
     data, renderer = mujoco.MjData(model), mujoco.Renderer(model, height, width)
     camera = _camera(model, data)
+    if index is not None:
+        camera.type, camera.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, index
     yield None
     while True:
         for name, value in pickle.load(sys.stdin.buffer).items():

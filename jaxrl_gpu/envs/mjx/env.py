@@ -1,11 +1,9 @@
-"""A base class for a task on your own MJCF model, simulated by MJX."""
+"""A base class for a task on your own model, simulated by MJX."""
 
 import abc
 import functools
-import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, Generic, TypedDict
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +14,9 @@ from mujoco import mjx
 
 from jaxrl_gpu.envs.base import Env, Outcome
 from jaxrl_gpu.envs.drawing.camera import Camera, Filmed, Pose, pose_of
-from jaxrl_gpu.envs.mjx import derived
-from jaxrl_gpu.envs.mjx.model import content, convert, read
+from jaxrl_gpu.envs.mjx import derived, fields
+from jaxrl_gpu.envs.mjx.fields import Fields, Range
+from jaxrl_gpu.envs.mjx.model import Source, content, convert, label, read
 from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.spaces import Box
 from jaxrl_gpu.trees import Key, Obs, T
@@ -35,21 +34,30 @@ class _Following(Generic[T]):
 
 class _State(TypedDict):
     data: mjx.Data
-    model: dict[str, Array]
-    """The fields that this episode replaces."""
+    model: Fields
+    """Those that this episode replaces."""
+    info: NotRequired[Any]
 
 
 class MjxEnv(Filmed, Env[_State]):
     """Subclass this with `observe`, `reward` and, if episodes can fail, `terminated`.
 
-    They are given `mjx.Data`. Actions are the actuators' controls, within their `ctrlrange`.
+    They are given `mjx.Data`. Actions are the actuators' controls, within their `ctrlrange`, unless
+    you set `action_space` and write `to_controls`.
+
+    A task with state of its own, such as a command, writes `initial_info`. That `info` is then the
+    last argument of every method below that takes `data`. A step calls, in this order:
+    `before_step`; `to_controls` and the physics, `substeps` times; `reward`; `terminated`;
+    `after_step`; `observe`.
 
     Args:
-        path: The MJCF file. Episodes start at its first keyframe, if it has one.
+        path: An MJCF file, an `MjSpec` or an `MjModel`. Episodes start at its first keyframe, if any.
         substeps: Steps of the physics for each action.
         mass_range: In every episode, each body's mass is scaled by a factor from this range.
         friction_range: Likewise one factor for the sliding friction of all geoms.
         start_noise: The most that is added to each joint's first position and velocity.
+        ranges: For other float fields of the model, such as "dof_damping" or "opt.gravity", the
+            range of the factors that scale each of their rows in every episode.
 
     Attributes:
         mj_model: MuJoCo's model, to look up names, as in `self.mj_model.body("torso").id`, or to edit.
@@ -60,20 +68,24 @@ class MjxEnv(Filmed, Env[_State]):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: Source,
         substeps: int = 1,
-        mass_range: tuple[float, float] = (1.0, 1.0),
-        friction_range: tuple[float, float] = (1.0, 1.0),
+        mass_range: Range = (1.0, 1.0),
+        friction_range: Range = (1.0, 1.0),
         start_noise: float = 0.05,
+        ranges: Mapping[str, Range] | None = None,
     ) -> None:
-        for name, bounds in (("mass_range", mass_range), ("friction_range", friction_range)):
-            if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1]:
-                raise UsageError(f"{name} must be (low, high) above 0, not {bounds!r}.")
-        self.mj_model = read(Path(path).expanduser())
-        self._model, self._assigned = convert(self.mj_model, str(path), edited=False), False
+        fields.check_range("mass_range", mass_range)
+        fields.check_range("friction_range", friction_range)
+        self.mj_model = read(path)
+        self._model, self._assigned = convert(self.mj_model, label(path), edited=False), False
         self._source = content(self.mj_model)
         self.substeps, self.start_noise = whole("substeps", substeps), start_noise
         self.mass_range, self.friction_range = mass_range, friction_range
+        self._ranges = dict(ranges or {})
+        for name, bounds in self._ranges.items():
+            fields.field_of(self._model, name)
+            fields.check_range(f"The range of {name}", bounds, above_zero=False)
 
     @property
     def model(self) -> mjx.Model:
@@ -105,33 +117,53 @@ class MjxEnv(Filmed, Env[_State]):
         return Camera(self.mj_model)
 
     @abc.abstractmethod
-    def observe(self, data: mjx.Data) -> Obs:
+    def observe(self, data: mjx.Data, *info: Any) -> Obs:
         """An array, or a dict of arrays."""
 
     @abc.abstractmethod
-    def reward(self, data: mjx.Data, action: Array) -> Array:
-        """For the `data` that `action` led to."""
+    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Array | Mapping[str, Array]:
+        """For the `data` that `action` led to. The terms of a dict are added up, and each is logged."""
 
-    def terminated(self, data: mjx.Data) -> Array | bool:
+    def terminated(self, data: mjx.Data, *info: Any) -> Array | bool:
         return False
 
-    def randomize(self, key: Key) -> dict[str, Array]:
-        """The fields of `mjx.Model` that this episode replaces. Override it to vary others.
+    def initial_info(self, key: Key) -> Any:
+        """Optional: the task's own state at the start of an episode, as any pytree of arrays."""
+        raise NotImplementedError
+
+    def before_step(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
+        """May disturb the robot, through `qvel` or `xfrc_applied`."""
+        return data
+
+    def to_controls(self, data: mjx.Data, action: Array, *info: Any) -> Array:
+        """The actuators' controls for one step of the physics, such as targets or PD torques."""
+        return action
+
+    def after_step(self, key: Key, data: mjx.Data, action: Array, info: Any) -> Any:
+        """The next `info`: the place to note the action, or to draw a new command."""
+        return info
+
+    def randomize(self, key: Key) -> Fields:
+        """The fields of `mjx.Model` that this episode replaces. Override it to draw them otherwise.
 
         The constants that MuJoCo derives from masses and inertias follow.
         """
-        model, (mass_key, friction_key), fields = self.mj_model, jax.random.split(key), {}
-        if tuple(self.mass_range) != (1, 1):
+        model, (mass_key, friction_key), drawn = self.mj_model, jax.random.split(key), {}
+        if fields.varies(self.mass_range):
             scale = jax.random.uniform(mass_key, (model.nbody,), float, *self.mass_range)
-            fields["body_mass"] = scale * model.body_mass
-            fields["body_inertia"] = scale[:, None] * model.body_inertia
-        if tuple(self.friction_range) != (1, 1):
+            drawn["body_mass"] = scale * model.body_mass
+            drawn["body_inertia"] = scale[:, None] * model.body_inertia
+        if fields.varies(self.friction_range):
             scale = jax.random.uniform(friction_key, (), float, *self.friction_range)
-            fields["geom_friction"] = self.model.geom_friction.at[:, 0].multiply(scale)
-            fields["pair_friction"] = self.model.pair_friction.at[:, :2].multiply(scale)
-        return fields
+            drawn["geom_friction"] = self.model.geom_friction.at[:, 0].multiply(scale)
+            drawn["pair_friction"] = self.model.pair_friction.at[:, :2].multiply(scale)
+        for index, (given, bounds) in enumerate(self._ranges.items(), 2):
+            name, own = fields.field_of(self.model, given)
+            field_key = jax.random.fold_in(key, index)
+            drawn[name] = fields.scaled(field_key, name, drawn.get(name, own), bounds)
+        return drawn
 
-    def start(self, key: Key, data: mjx.Data) -> mjx.Data:
+    def start(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
         """Sets `qpos` and `qvel` for a new episode, within the joints' ranges.
 
         Free and ball joints keep their positions.
@@ -140,8 +172,8 @@ class MjxEnv(Filmed, Env[_State]):
         scalar = model.jnt_type >= mujoco.mjtJoint.mjJNT_SLIDE.value
         noise = self.start_noise * jax.random.uniform(key, (scalar.sum() + model.nv,), minval=-1)
         if model.nkey:
-            fields = {name: name for name in ("qpos", "qvel", "act", "ctrl")}
-            for name, short in (fields | {"mocap_pos": "mpos", "mocap_quat": "mquat"}).items():
+            same = {name: name for name in ("qpos", "qvel", "act", "ctrl")}
+            for name, short in (same | {"mocap_pos": "mpos", "mocap_quat": "mquat"}).items():
                 value = getattr(model, f"key_{short}")[0].reshape(getattr(data, name).shape)
                 data = data.replace(**{name: jnp.asarray(value, float)})
         limited, places = model.jnt_limited.astype(bool)[:, None], model.jnt_qposadr[scalar]
@@ -151,28 +183,59 @@ class MjxEnv(Filmed, Env[_State]):
         return data.replace(qpos=qpos, qvel=data.qvel + noise[: model.nv])
 
     def reset(self, key: Key) -> tuple[_State, Obs]:
+        if not self._keeps_info:
+            return self.begin_episode(key)
+        return self.begin_episode(key, self.initial_info(jax.random.fold_in(key, 2)))
+
+    def begin_episode(self, key: Key, *info: Any) -> tuple[_State, Obs]:
+        """`reset` with a given `info`. A `restart` of your own can end with this."""
         start_key, model_key = jax.random.split(key)
-        fields, data = self.randomize(model_key), mjx.make_data(self.mj_model, impl="jax")
-        if derived.INERTIAL & fields.keys():
-            fields = derived.constants(self.model.replace(**fields), data) | fields
-        model = self.model.replace(**fields)
-        data = mjx.forward(model, self.start(start_key, data))
+        drawn = fields.checked(self.model, self.randomize(model_key))
+        data = mjx.make_data(self.mj_model, impl="jax")
+        if derived.INERTIAL & drawn.keys():
+            drawn = derived.constants(self.model.tree_replace(drawn), data) | drawn
+        model = self.model.tree_replace(drawn)
+        data = mjx.forward(model, self.start(start_key, data, *info))
         data = derived.completed(model, data, data.qvel)
-        return {"data": data, "model": fields}, self.observe(data)
+        state: _State = {"data": data, "model": drawn}
+        if info:
+            state["info"] = info[0]
+        return state, self.observe(data, *info)
 
     def step(self, key: Key, state: _State, action: Array) -> tuple[_State, Outcome]:
-        model, data = self.model.replace(**state["model"]), state["data"]
-        data = data.replace(ctrl=jnp.asarray(action, data.ctrl.dtype))
+        before_key, after_key = jax.random.split(key)
+        model = self.model.tree_replace(state["model"])
+        info = (state["info"],) if self._keeps_info else ()
+        data = self._simulate(
+            model, self.before_step(before_key, state["data"], *info), action, *info
+        )
+        reward, terms = self.reward(data, action, *info), None
+        if isinstance(reward, Mapping):
+            terms = {f"reward/{name}": jnp.asarray(term, float) for name, term in reward.items()}
+            reward = sum(terms.values(), jnp.zeros(()))
+        terminated, state = self.terminated(data, *info), state | {"data": data}
+        if info:
+            state["info"] = self.after_step(after_key, data, action, *info)
+            info = (state["info"],)
+        return state, Outcome(self.observe(data, *info), reward, terminated, metrics=terms)
 
+    def _simulate(self, model: mjx.Model, data: mjx.Data, action: Array, *info: Any) -> mjx.Data:
         def substep(count: int, before: tuple[mjx.Data, Array]) -> tuple[mjx.Data, Array]:
             data, _ = before
-            return mjx.step(model, data), data.qvel
+            controls = jnp.asarray(self.to_controls(data, action, *info), data.ctrl.dtype)
+            if controls.shape != data.ctrl.shape:
+                raise UsageError(
+                    f"{type(self).__name__}.to_controls must give one number for each of the "
+                    f"{model.nu} actuators, not the shape {controls.shape}."
+                )
+            return mjx.step(model, data.replace(ctrl=controls)), data.qvel
 
-        data = derived.completed(
-            model, *jax.lax.fori_loop(0, self.substeps, substep, (data, data.qvel))
-        )
-        outcome = Outcome(self.observe(data), self.reward(data, action), self.terminated(data))
-        return state | {"data": data}, outcome
+        data, earlier_qvel = jax.lax.fori_loop(0, self.substeps, substep, (data, data.qvel))
+        return derived.completed(model, data, earlier_qvel)
+
+    @property
+    def _keeps_info(self) -> bool:
+        return type(self).initial_info is not MjxEnv.initial_info
 
     def pose(self, state: _State) -> Pose:
         return pose_of(state["data"])

@@ -1,9 +1,13 @@
 """From a file to MuJoCo's model and on to MJX's, with refusals in MJCF's own words."""
 
+import contextlib
 import copy
+import os
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 import jax
 import mujoco
@@ -13,6 +17,8 @@ from mujoco import mjx
 from jaxrl_gpu.envs.drawing.camera import silent_mujoco
 from jaxrl_gpu.envs.loading import quiet
 from jaxrl_gpu.errors import UsageError
+
+Source: TypeAlias = str | os.PathLike[str] | mujoco.MjSpec | mujoco.MjModel
 
 _ACTUATOR = "Use a motor, position, velocity or muscle actuator on a joint, a tendon or a site."
 _LACKING = {
@@ -49,24 +55,54 @@ _LACKING = {
 """By a pattern in MJX's own message: what the file has, and the mend."""
 
 
-def read(path: Path) -> mujoco.MjModel:
-    if not path.is_file():
-        raise UsageError(f"There is no MJCF file {path}.")
+def parse(path: str | os.PathLike[str]) -> mujoco.MjSpec:
+    with _reading(path) as file:
+        return mujoco.MjSpec.from_file(str(file))
+
+
+def read(source: Source) -> mujoco.MjModel:
+    if isinstance(source, mujoco.MjModel):
+        model = copy.copy(source)
+    elif isinstance(source, mujoco.MjSpec):
+        try:
+            with silent_mujoco():
+                model = source.compile()
+        except ValueError as error:
+            raise UsageError(f"MuJoCo cannot compile the model: {_one_line(error)}") from error
+    else:
+        with _reading(source) as file:
+            model = mujoco.MjModel.from_xml_path(str(file))
+        if not model.nu and b"<robot" in file.read_bytes():
+            raise UsageError(
+                f"{source} has no actuator, since URDF has none that MuJoCo reads. In its place, "
+                "pass jaxrl_gpu.envs.mjx.from_urdf(path, kp=...), which adds them."
+            )
+    if not model.nu:
+        raise UsageError(
+            f"{label(source)} has no actuator, so there is nothing to control. Add one, as in "
+            '<actuator><motor joint="NAME" ctrlrange="-1 1"/></actuator>.'
+        )
+    return model
+
+
+def label(source: Source) -> str:
+    return "The model" if isinstance(source, mujoco.MjModel | mujoco.MjSpec) else str(source)
+
+
+@contextlib.contextmanager
+def _reading(given: str | os.PathLike[str]) -> Iterator[Path]:
+    if not (path := Path(given).expanduser()).is_file():
+        raise UsageError(f"There is no MJCF or URDF file {path}.")
     try:
         with silent_mujoco():
-            model = mujoco.MjModel.from_xml_path(str(path))
+            yield path
     except ValueError as error:
-        cause = " ".join(str(error).split())
+        cause = _one_line(error)
         raise UsageError(f"MuJoCo cannot read {path} as a model in UTF-8: {cause}") from error
-    if not model.nu:
-        mend = 'Add one, as in <actuator><motor joint="NAME" ctrlrange="-1 1"/></actuator>.'
-        if b"<robot" in path.read_bytes():
-            mend = (
-                "URDF has none that MuJoCo reads, so convert it to MJCF, with "
-                f"mujoco.MjSpec.from_file(path).to_xml(), and edit that. {mend}"
-            )
-        raise UsageError(f"{path} has no actuator, so there is nothing to control. {mend}")
-    return model
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
 
 
 def content(model: mujoco.MjModel) -> bytes:

@@ -28,13 +28,15 @@ def default_config():
 class Slider(playground.MjxEnv):
     """As Playground's robots are: a dict observation, a key in `info`, and a nested config."""
 
-    xml_path, action_size, mj_model, mjx_model = "", 1, None, None
+    xml_path, action_size, mj_model = "", 1, None
 
     def __init__(self, config, config_overrides=None):
         super().__init__(config, config_overrides)
         self.mj_model = mujoco.MjModel.from_xml_string(MODEL)
         self.mj_model.opt.timestep = self.sim_dt
-        self.mjx_model = mjx.put_model(self.mj_model, impl=config.impl)
+        self._mjx_model = mjx.put_model(self.mj_model, impl=config.impl)
+
+    mjx_model = property(lambda self: self._mjx_model)
 
     def reset(self, rng):
         rng, key = jax.random.split(rng)
@@ -92,6 +94,43 @@ def test_a_robot_task_trains_with_a_privileged_critic(slider, agent):
     assert inputs == 3 + isinstance(agent, SAC)
 
 
+def heavier(model, rng):
+    masses = jax.vmap(lambda key: model.body_mass * jax.random.uniform(key, (), float, 1, 3))(rng)
+    axes = jax.tree.map(lambda _: None, model)
+    return model.replace(body_mass=masses), axes.replace(body_mass=0)
+
+
+def test_each_episode_draws_a_model_and_floats_of_the_config_adjust(slider, monkeypatch):
+    monkeypatch.setattr(playground.registry, "get_domain_randomizer", lambda name: heavier)
+    options = dict(randomize=True, adjustable="noise.level", episode_length=2, ctrl_dt=0.05)
+    envs = jrl.Vectorize(jrl.make("playground/slider", **options), 16)
+    state, step, masses = envs.reset(jax.random.key(0))[0], jax.jit(envs.step), []
+    before = 0
+    for k, level in enumerate([0.0, 0.0, 0.0, 2.0]):
+        state, now = step(jax.random.key(k), state, np.ones((16, 1)), {"noise.level": level})
+        position, speed = now.next_obs["privileged_state"].T
+        masses.append(0.05 * (20 - 8 * speed) / (speed - before))  # its damping is implicit
+        before = now.obs["privileged_state"][:, 1]
+        assert np.std(now.next_obs["state"][:, 0] - position) == pytest.approx(level, rel=0.5)
+    assert envs.fused and np.min(masses) >= 1 and 2.5 < np.max(masses) <= 3
+    np.testing.assert_allclose(masses[0::2], masses[1::2], rtol=1e-3)
+    assert np.abs(masses[0] - masses[2]).mean() > 0.3
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        (dict(randomize=True), "no randomiser for Slider"),
+        (dict(adjustable=["sim_dt"]), "reads sim_dt as it is built"),
+        (dict(adjustable=["episode_length"]), "only floats"),
+        (dict(adjustable=["noise.levels"]), "Did you mean 'noise.level'"),
+    ],
+)
+def test_what_cannot_vary_is_refused(slider, options, message):
+    with pytest.raises(jrl.UsageError, match=message):
+        jrl.make("playground/slider", **options)
+
+
 def test_training_wrappers_come_off():
     env = Slider(default_config(), {"impl": "jax"})
     task = jrl.make(playground.wrapper.wrap_for_brax_training(env, 6, action_repeat=2))
@@ -122,6 +161,5 @@ def test_options_are_checked_and_the_reachers_load():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["CheetahRun", "WalkerWalk"])
-def test_solver_loops_fuse(name):
-    assert jrl.check_fused(f"playground/{name}", num_envs=16, steps=10)
+def test_solver_loops_and_a_start_that_settles_fuse():
+    assert jrl.check_fused("playground/CheetahRun", num_envs=16, steps=10)

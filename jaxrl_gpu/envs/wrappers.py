@@ -1,0 +1,265 @@
+"""Changes to one instance of an environment. They are traced with it, so they fuse.
+
+Time limits, resets and normalisation are not here: `Vectorize` and the agent apply them.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrl_gpu.envs.base import Env, Layer, Outcome, layers
+from jaxrl_gpu.envs.registry import make_pure
+from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.spaces import ACTION_MASK, Space, is_privileged
+from jaxrl_gpu.trees import Action, Key, Obs, Tree, children, shapes_of
+
+__all__ = ["ActionDelay", "History", "ObservationNoise", "Wrapper"]
+
+_MOST_STEPS = 1000
+"""Of a history or a delay."""
+
+
+class Wrapper(Layer):
+    """Passes everything on to `self.env`. Override what is to change.
+
+    It takes whatever `make` takes, and keeps its time limit, action repeat and adjustable values.
+    `step` is called for each of the environment's own steps, also where an action is repeated.
+    """
+
+    def __init__(self, env: object) -> None:
+        task = make_pure(env)
+        self.env, self._task = task.env, task
+        self.action_repeat, self.fuse = task.action_repeat, task.fuse
+
+    # A subclass may replace these three in its body or in its constructor.
+    @functools.cached_property
+    def action_space(self) -> Space:  # type: ignore[override]
+        return self._task.action_space
+
+    @functools.cached_property
+    def episode_length(self) -> int | None:  # type: ignore[override]
+        return self._task.episode_length
+
+    @functools.cached_property
+    def dt(self) -> float:  # type: ignore[override]
+        return self._task.dt
+
+    @property
+    def unwrapped(self) -> Env:
+        """The environment inside all wrappers."""
+        return layers(self)[-1]
+
+    def reset(self, key: Key) -> tuple[Any, Obs]:
+        return self.env.reset(key)
+
+    def step(self, key: Key, state: Any, action: Action) -> tuple[Any, Outcome]:
+        return self.env.step(key, state, action)
+
+    def inner_state(self, state: Any) -> Any:
+        """The part of `state` that is `self.env`'s. Override it if you keep state of your own."""
+        if type(self).reset is not Wrapper.reset:
+            own = jax.eval_shape(lambda: self.env.reset(jax.random.key(0))[0])
+            if jax.tree.structure(state) != jax.tree.structure(own):  # type: ignore[operator]
+                raise UsageError(
+                    f"{type(self).__name__} keeps state of its own, so give it a method "
+                    "inner_state(self, state) that returns the wrapped environment's part."
+                )
+        return state
+
+    def restart(self, key: Key, state: Any) -> tuple[Any, Obs]:
+        """This wrapper's `reset`, around the wrapped environment's `restart`."""
+        inner, again = self.inner_state(state), copy.copy(self)
+        again.env = copy.copy(self.env)
+        restart = getattr(self.env, "restart", lambda key, _: self.env.reset(key))
+        object.__setattr__(again.env, "reset", lambda key: restart(key, inner))
+        return again.reset(key)
+
+    def pose(self, state: Any) -> Any:
+        inner = self.inner_state(state)
+        return self.env.pose(inner) if hasattr(self.env, "pose") else inner
+
+    def render(self, pose: Any) -> np.ndarray:
+        return self.env.render(pose)
+
+    def held_for(self, action_repeat: int) -> Self:
+        """For an environment inside that counts the steps of a repeated action."""
+        if not hasattr(self.env, "held_for"):
+            return self
+        other = copy.copy(self)
+        other.env = self.env.held_for(action_repeat)
+        return other
+
+
+class _Remembering(NamedTuple):
+    inner: Any
+    past: Obs
+
+
+class History(Wrapper):
+    """Observes the last `length` observations, on a new first axis with the oldest first.
+
+    An episode's first observation stands in for those before it.
+
+    Args:
+        keys: The entries of a dict observation to do so for. By default all but `action_mask`.
+    """
+
+    def __init__(self, env: object, length: int, keys: Sequence[str] | None = None) -> None:
+        super().__init__(env)
+        self.length = whole("length", length, most=_MOST_STEPS)
+        self.keys = (keys,) if isinstance(keys, str) else keys
+
+    def reset(self, key: Key) -> tuple[_Remembering, Obs]:
+        state, obs = self.env.reset(key)
+
+        def repeated(new: ArrayLike) -> jax.Array:
+            return jnp.repeat(jnp.asarray(new)[None], self.length, axis=0)
+
+        past = self._where_kept(repeated, obs)
+        return _Remembering(state, past), past
+
+    def step(self, key: Key, state: _Remembering, action: Action) -> tuple[_Remembering, Outcome]:
+        inner, outcome = self.env.step(key, state.inner, action)
+
+        def appended(new: ArrayLike, past: jax.Array) -> jax.Array:
+            return jnp.concatenate([past[1:], jnp.asarray(new)[None]])
+
+        past = self._where_kept(appended, outcome.obs, state.past)
+        return _Remembering(inner, past), outcome._replace(obs=past)
+
+    def inner_state(self, state: _Remembering) -> Any:
+        return state.inner
+
+    def _where_kept(self, change: Callable[..., jax.Array], obs: Obs, *past: Obs) -> Obs:
+        """`obs`, with `change` applied to the arrays that have a history."""
+        kept = None if self.keys is None else _spelled(self.keys, obs)
+
+        def one(keys: jax.tree_util.KeyPath, new: jax.Array, *old: jax.Array) -> jax.Array:
+            chosen = not _is_mask(keys) if kept is None else _entry(keys) in kept
+            return change(new, *old) if chosen else new
+
+        return jax.tree.map_with_path(one, obs, *past)
+
+
+class _Queueing(NamedTuple):
+    inner: Any
+    sent: Action
+    """The latest actions, the newest first."""
+    delay: jax.Array
+
+
+class ActionDelay(Wrapper):
+    """Applies each action `steps` steps late.
+
+    Until the first arrives, the middle of the bounds is applied, or the first choice.
+
+    Args:
+        steps: A number, or `(least, most)` to draw one for each episode.
+    """
+
+    def __init__(self, env: object, steps: int | tuple[int, int]) -> None:
+        super().__init__(env)
+        bounds = steps if isinstance(steps, tuple | list) else (steps, steps)
+        self.steps = tuple(whole("steps", bound, 0, _MOST_STEPS) for bound in bounds)
+        if len(self.steps) != 2 or self.steps[0] > self.steps[1]:
+            raise UsageError(f"steps must be a number or (least, most), not {steps!r}.")
+
+    def reset(self, key: Key) -> tuple[_Queueing, Obs]:
+        least, most = self.steps
+        delay = jnp.int32(most)
+        if least < most:
+            key, delay_key = jax.random.split(key)
+            delay = jax.random.randint(delay_key, (), least, most + 1, jnp.int32)
+        state, obs = self.env.reset(key)
+        like = shapes_of(jax.eval_shape(lambda: self.action_space.sample(key, (most,))))
+        idle = self.action_space.from_agent(jax.tree.map(jnp.zeros_like, like))
+        return _Queueing(state, idle, delay), obs
+
+    def step(self, key: Key, state: _Queueing, action: Action) -> tuple[_Queueing, Outcome]:
+        def with_newest(new: ArrayLike, sent: jax.Array) -> jax.Array:
+            return jnp.concatenate([jnp.asarray(new, sent.dtype)[None], sent])
+
+        queue = jax.tree.map(with_newest, action, state.sent)
+        due = jax.tree.map(lambda sent: sent[state.delay], queue)
+        inner, outcome = self.env.step(key, state.inner, due)
+        return _Queueing(inner, jax.tree.map(lambda sent: sent[:-1], queue), state.delay), outcome
+
+    def inner_state(self, state: _Queueing) -> Any:
+        return state.inner
+
+
+class ObservationNoise(Wrapper):
+    """Adds Gaussian noise to the floats of each observation. The state and the reward get none.
+
+    Args:
+        scale: Its deviation, as a number or one for each element. That spares privileged entries
+            and `action_mask`. A dict gives each entry its own, and spares those that it leaves out.
+    """
+
+    def __init__(self, env: object, scale: ArrayLike | Mapping[str, ArrayLike]) -> None:
+        super().__init__(env)
+        for each in scale.values() if isinstance(scale, Mapping) else [scale]:
+            array = np.asarray(each)
+            if array.dtype.kind not in "iuf" or not (np.isfinite(array) & (array >= 0)).all():
+                raise UsageError(f"scale must be numbers of at least 0, not {each!r}.")
+        self.scale = scale
+
+    def reset(self, key: Key) -> tuple[Any, Obs]:
+        key, noise_key = jax.random.split(key)
+        state, obs = self.env.reset(key)
+        return state, self._noisy(noise_key, obs)
+
+    def step(self, key: Key, state: Any, action: Action) -> tuple[Any, Outcome]:
+        key, noise_key = jax.random.split(key)
+        state, outcome = self.env.step(key, state, action)
+        return state, outcome._replace(obs=self._noisy(noise_key, outcome.obs))
+
+    def inner_state(self, state: Any) -> Any:
+        return state
+
+    def _noisy(self, key: Key, obs: Obs) -> Obs:
+        pairs, structure = jax.tree.flatten_with_path(obs)
+        arrays = []
+        for index, (keys, leaf) in enumerate(pairs):
+            array, scale = jnp.asarray(leaf), self._scale_of(keys, obs)
+            if scale is not None and jnp.issubdtype(array.dtype, jnp.floating):
+                array += _noise(jax.random.fold_in(key, index), array, scale)
+            arrays.append(array)
+        return jax.tree.unflatten(structure, arrays)
+
+    def _scale_of(self, keys: jax.tree_util.KeyPath, obs: Obs) -> ArrayLike | None:
+        if isinstance(self.scale, Mapping):
+            names = _spelled(list(self.scale), obs)
+            return dict(zip(names, self.scale.values(), strict=True)).get(_entry(keys))
+        return None if is_privileged(_entry(keys)) or _is_mask(keys) else self.scale
+
+
+def _noise(key: Key, like: jax.Array, scale: ArrayLike) -> jax.Array:
+    try:
+        deviation = jnp.broadcast_to(jnp.asarray(scale, like.dtype), like.shape)
+    except ValueError:
+        raise UsageError(
+            f"The noise's scale has shape {np.shape(scale)}, and the observation {like.shape}."
+        ) from None
+    return deviation * jax.random.normal(key, like.shape, like.dtype)
+
+
+def _entry(keys: jax.tree_util.KeyPath) -> str:
+    """The name of the observation's entry that holds an array."""
+    return jax.tree_util.keystr(keys[:1], simple=True)
+
+
+def _is_mask(keys: jax.tree_util.KeyPath) -> bool:
+    return any(_entry((key,)) == ACTION_MASK for key in keys)
+
+
+def _spelled(names: Sequence[str], obs: Tree) -> list[str]:
+    if jax.tree_util.all_leaves([obs]):
+        raise UsageError(f"The observation is one array, so it has no entries {list(names)}.")
+    return [choose("entry of the observation", name, children(obs)[0]) for name in names]
