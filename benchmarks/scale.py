@@ -16,7 +16,7 @@ def _grow(label: str, small: jrl.Config, large: jrl.Config, factor: int) -> None
         engine = timing.engine_of(config)
         assert isinstance(engine, FusedEngine)
         jitted, agent, seed = programs.Programs(engine._layout), engine._agent, engine._seed
-        state = jitted.init.eval_shape(agent, seed)
+        state = jitted.init.eval_shape(agent, seed, engine._values)
         totals = jitted.totals_shape(agent, state)
         used = jitted.chunk.lower(agent, state, totals, 1).compile().memory_analysis()
         assert used is not None

@@ -85,10 +85,10 @@ def test_a_populations_buffers_are_written_in_place():
     def temporary(buffer_size):
         layout = programs.Layout(jrl.Vectorize(ENV, 4), 1, population=True)
         jitted = programs.Programs(layout)
-        agent, seed = population.stack(
+        agent, seed, values = population.stack(
             AGENTS["SAC"].replace(buffer_size=buffer_size), population.members_of(0, 2, {})
         )
-        state = jitted.init.eval_shape(agent, seed)
+        state = jitted.init.eval_shape(agent, seed, values)
         lowered = jitted.chunk.lower(agent, state, jitted.totals_shape(agent, state), 1)
         return lowered.compile().memory_analysis().temp_size_in_bytes
 

@@ -79,8 +79,8 @@ def test_sacs_critic_gradient_equals_the_one_device_gradient():
 def test_replicas_stay_equal_and_a_population_lowers_for_accelerators(name):
     layout = programs.Layout(jrl.Vectorize(ENV, 2), 10, population=True, mesh=MESH)
     jitted = programs.Programs(layout)
-    agent, seed = population.stack(AGENTS[name], population.members_of(0, 2, {}))
-    state = jitted.init(agent, seed)
+    agent, seed, values = population.stack(AGENTS[name], population.members_of(0, 2, {}))
+    state = jitted.init(agent, seed, values)
     totals = jax.tree.map(jnp.zeros_like, jitted.totals_shape(agent, state))
     state, totals = jitted.chunk(agent, state, totals, 10)
     assert jitted.finite(state.agent).all()

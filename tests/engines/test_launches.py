@@ -40,8 +40,8 @@ def update(agent, env, num_envs, members=1, cards=1):
     mesh = jax.sharding.Mesh(np.array(h100.devices(cards)), "devices") if cards > 1 else None
     layout = programs.Layout(jrl.Vectorize(env, num_envs // cards), 100, members > 1, mesh)
     jitted = programs.Programs(layout)
-    agent, seed = population.stack(agent, population.members_of(0, members, {}))
-    state = jax.eval_shape(jitted.init, agent, seed)
+    agent, seed, values = population.stack(agent, population.members_of(0, members, {}))
+    state = jax.eval_shape(jitted.init, agent, seed, values)
     args = agent, state, jitted.totals_shape(agent, state)
     args = (
         h100.shapes(args)

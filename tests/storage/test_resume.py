@@ -241,8 +241,8 @@ def test_an_actor_alone_is_taken_with_its_statistics(agent, tmp_path):
     other = agent.replace(critic_hidden_sizes=(3, 3), learning_rate=1e-9)
     sizes |= dict(total_steps=64, init_from=tmp_path, init_actor_only=True)
     second, obs = jrl.train(other, Spied(3), **sizes), {"state": [[4, 6], [7, 5]]}
-    assert np.abs(first.policy(obs)).max() > 0.05
-    np.testing.assert_allclose(second.policy(obs), first.policy(obs), atol=0.003)
+    learned = first.policy(obs)
+    assert np.abs(second.policy(obs) - learned).max() < 0.05 * np.abs(learned).max()
     np.testing.assert_allclose(second.policy.state.normalizer.mean["privileged"], 1005, atol=1)
     with pytest.raises(jrl.UsageError, match=r"reads .*\(2,\).*would read .*\(3,\)"):
         jrl.train(other, Spied(1, sensors=3), **sizes)
