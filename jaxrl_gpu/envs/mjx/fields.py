@@ -39,7 +39,7 @@ def field_of(model: mjx.Model, given: str) -> tuple[str, Array]:
 
 
 def checked(model: mjx.Model, drawn: Mapping[str, ArrayLike]) -> Fields:
-    fields = {}
+    fields: Fields = {}
     for given, value in drawn.items():
         if given in _GROUPS:  # replaced as a whole
             fields[given] = value  # type: ignore[assignment]
