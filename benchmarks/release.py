@@ -68,7 +68,11 @@ def _stepping(earlier: Path, label: str, rate: float) -> None:
         folder = (Menagerie(adapter.mjx_env.MENAGERIE_PATH) / "unitree_go1").parent
         setting = f"mjx_env.MENAGERIE_PATH = pathlib.Path({str(folder)!r})"
         code = f"from mujoco_playground._src import mjx_env; {setting}{code}"
-    found = _in_turns(earlier, code, 0.1)
+    try:
+        found = _in_turns(earlier, code, 0.1)
+    except (BrokenPipeError, ValueError):  # its process has ended, and said why
+        print(f"{label}: one of the two commits has no kernel for it", flush=True)
+        return
     timing.compare(label, found, "now", "earlier", 1.3 if label == _GO1 else 0.9)
 
 
