@@ -149,3 +149,12 @@ def test_restart_sees_the_last_state_unless_that_diverged(fuse):
         seen.append(transition.obs.tolist())
     assert envs.fused == fuse
     assert seen == [[0, 0], [10.5, 10.5], [10.5, 0], [21, 0], [21, 10.5]]
+
+
+def test_another_method_named_restart_is_left_alone():
+    class Own(Paid):
+        def restart(self, key):
+            raise AssertionError
+
+    with pytest.warns(UserWarning, match="episodes start with reset"):
+        jrl.Vectorize(Own(), 1)

@@ -5,7 +5,9 @@ and reads a few dozen. Only the leaves that a step or a picture reads are carrie
 that can differ between episodes or steps.
 """
 
+import inspect
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 
 import jax
@@ -45,7 +47,7 @@ class Traced:
 
     def __init__(self, task: Task) -> None:
         self.action, self.values = shapes_in(task.action_space), values_of(task.env)
-        self.restarts = defines(task.env, "restart")
+        self.restarts = _restarts(task)
         self._trace(task)
         self._trim()
 
@@ -178,6 +180,19 @@ def _trace(task: Task, function: Callable[..., T], *args: object) -> tuple[core.
             f"{task.name} fails in its own package with JAX {jax.__version__}: {error}"
             f"{_place(error)}. Try other options, or other versions of the two."
         ) from error
+
+
+def _restarts(task: Task) -> bool:
+    """An environment may have a method of that name for another purpose."""
+    if not defines(task.env, "restart"):
+        return False
+    try:
+        inspect.signature(task.env.restart).bind("key", "state")
+    except TypeError:
+        message = f"{task.name}.restart does not take (key, state), so episodes start with reset."
+        warnings.warn(message, stacklevel=2)
+        return False
+    return True
 
 
 def untraceable(subject: str, error: BaseException) -> UsageError:
