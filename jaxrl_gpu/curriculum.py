@@ -63,8 +63,8 @@ class Course(NamedTuple):
             raise UsageError(f"The curriculum's result does not fit. {error}") from None
 
 
-def check_curriculum(curriculum: Curriculum, course: Course | None) -> None:
-    """Traces it once, so that a mistake shows before anything is compiled or written."""
+def checked_course(curriculum: Curriculum, course: Course | None) -> Course:
+    """`course`, if there is one and `curriculum` can be called on it."""
     try:
         inspect.signature(curriculum).bind("values", "progress", "episodes")
     except TypeError:
@@ -76,4 +76,4 @@ def check_curriculum(curriculum: Curriculum, course: Course | None) -> None:
             "A curriculum changes an environment's adjustable values, and this one has none. Name "
             "its attributes in `adjustable`, or for Playground pass adjustable=(...) as an option."
         )
-    jax.eval_shape(lambda now: now.following(curriculum, now.count), course)
+    return course

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl_gpu import control
 from jaxrl_gpu.agents.base import Agent, Rollout, Spec, field_types
-from jaxrl_gpu.curriculum import Course, Curriculum, check_curriculum
+from jaxrl_gpu.curriculum import Course, Curriculum, checked_course
 from jaxrl_gpu.envs.adjustable import Values, changed
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import Episodes, Transition
@@ -190,12 +190,10 @@ def follow(curriculum: Curriculum | None, state: LoopState, totals: Totals) -> L
     """Lets the curriculum move the values, after the update that gave `totals`."""
     if curriculum is None:
         return state
-    check_curriculum(curriculum, state.course)
-    assert state.course is not None
-    spec = state.spec
+    course, spec = checked_course(curriculum, state.course), state.spec
     metrics = {name.removeprefix("metrics/"): total for name, total in totals.episode.items()}
     sums = metrics | {name: totals.episode[name] for name in ("return", "length")}
-    course = state.course.noting(sums, totals.episodes, spec.num_envs * spec.num_devices)
+    course = course.noting(sums, totals.episodes, spec.num_envs * spec.num_devices)
     progress = jnp.minimum(state.updates / spec.num_updates, 1)
     return state._replace(course=course.following(curriculum, progress))
 

@@ -4,9 +4,11 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
+
 from jaxrl_gpu import devices, loop, population
 from jaxrl_gpu.config import Config, checked, evaluates_apart, make_evaluation_task, make_task
-from jaxrl_gpu.curriculum import check_curriculum
+from jaxrl_gpu.curriculum import checked_course
 from jaxrl_gpu.engines.base import Engine
 from jaxrl_gpu.engines.collector import Collector
 from jaxrl_gpu.engines.fused import FusedEngine
@@ -26,7 +28,6 @@ _MOST_UPDATES_PER_ROW = 10_000
 
 
 class Launch(NamedTuple):
-    task: Task | HostTask
     engine: Engine
     settings: Settings
     directory: RunDirectory | None
@@ -59,7 +60,7 @@ def _prepare(config: Config, resume: bool, monitor: Monitor, config_file: Path |
             settings.keep_source(before)
         elif changed := "; ".join(resuming.changed_settings(before, settings)):  # a flag forgotten?
             warnings.warn(f"The run goes on with other settings: {changed}.", stacklevel=2)
-    return Launch(task, engine, settings, directory, resume)
+    return Launch(engine, settings, directory, resume)
 
 
 def build(
@@ -100,7 +101,9 @@ def _check_adjustments(config: Config, task: Task | HostTask) -> None:
         raise UsageError(f"{task.name} {never_read(swept)}")
     if config.curriculum is not None:
         course = loop.first_course(task) if isinstance(task, Task) else None
-        check_curriculum(config.curriculum, course)
+        course = checked_course(config.curriculum, course)
+        # A mistake in it then shows before anything is compiled or written.
+        jax.eval_shape(lambda now: now.following(config.curriculum, now.count), course)
         if unread:
             warnings.warn(f"{task.name} {never_read(unread)}", stacklevel=2)
 
