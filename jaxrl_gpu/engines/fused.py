@@ -118,7 +118,7 @@ class FusedEngine(Engine):
         if "evaluation" not in self._programs:
             args = shapes_of((state.policy(self._agent), self._seed, state.updates))
             envs = Vectorize(self.eval_task, self.config.eval_episodes)
-            self._build("evaluation", self._jitted.evaluation, envs, *args)
+            self._build("evaluation", self._jitted.evaluation(envs), *args)
         return self._programs["evaluation"]
 
     def evaluate(self, state: LoopState) -> Evaluation:

@@ -95,7 +95,7 @@ class Programs:
         self.layout = layout
         self.init, self.finite = jax.jit(self._init), jax.jit(self._finite)
         self.chunk = jax.jit(self._chunk, donate_argnums=(1, 2))
-        self.evaluation = jax.jit(self._evaluation, static_argnums=0)
+        self.evaluation = functools.lru_cache(KEPT)(self._evaluation)
         self._step = jax.jit(layout.per_member(self._train_step))
 
     def _train_step(self, agent: Agent, state: LoopState) -> _Sums:
@@ -142,15 +142,15 @@ class Programs:
         """For each member, whether its weights are."""
         return jnp.atleast_1d(self.layout.per_member(all_finite)(weights))
 
-    def _evaluation(
-        self, envs: Vectorize, policy: Policy, seed: jax.Array, updates: jax.Array
-    ) -> Evaluation:
+    def _evaluation(self, envs: Vectorize) -> jax.stages.Wrapped:
+        """It closes over `envs`: JAX's caches would keep a static argument alive for good."""
+
         def one(policy: Policy, seed: jax.Array, updates: jax.Array) -> Evaluation:
             # A failed member would otherwise force a reset in every step.
             policy = jax.tree.map(jnp.nan_to_num, policy) if self.layout.population else policy
             return play_episodes(policy, envs, evaluation_key(seed, updates), 1)
 
-        return self.layout.per_member(one)(policy, seed, updates)
+        return jax.jit(self.layout.per_member(one))
 
 
 @functools.lru_cache(KEPT)
