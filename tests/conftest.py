@@ -19,12 +19,12 @@ if jax.__version_info__ < (0, 11):
 def pytest_configure(config):
     """Gives the whole run, its workers and subprocesses included, one empty cache.
 
-    Tests mostly wait for XLA, so the quick and the slow run take less optimised code.
+    The quick tests mostly wait for XLA, so they take less optimised code. The slow ones do not.
     """
     if not hasattr(config, "workerinput"):
         cache = os.environ["JAXRL_GPU_CACHE"] = tempfile.mkdtemp(prefix="jaxrl-gpu-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
-        if config.option.markexpr in ("not slow", "slow"):
+        if config.option.markexpr == "not slow":
             os.environ["XLA_FLAGS"] = f"{QUICK_TO_COMPILE} {os.environ.get('XLA_FLAGS', '')}"
 
 

@@ -24,7 +24,7 @@ Advanced = tuple[LoopState, Totals, np.ndarray]
 
 
 class WrongKernel(Exception):
-    """The environment's kernel has failed its trial, and from now on XLA takes its place."""
+    """An environment's kernel has failed its trial, and from now on XLA takes its place."""
 
 
 class Engine(abc.ABC):
@@ -79,11 +79,11 @@ class Engine(abc.ABC):
     def evaluate(self, state: LoopState) -> Evaluation: ...
 
     def trusting(self) -> contextlib.AbstractContextManager[None]:
-        """A block in which training may begin before the kernel's trial has ended."""
+        """A block in which training may begin before the kernels' trials have ended."""
         return contextlib.nullcontext()
 
     def confirm(self) -> None:  # noqa: B027
-        """Waits for that trial. After `WrongKernel`, `start` again and keep nothing."""
+        """Waits for those trials. After `WrongKernel`, `start` again and keep nothing."""
 
     def close(self) -> None:  # noqa: B027
         """Ends what runs beside the programs."""

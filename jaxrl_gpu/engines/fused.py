@@ -41,8 +41,8 @@ class FusedEngine(Engine):
         self._place = None if mesh is None else jax.NamedSharding(mesh, jax.P())
         self._programs: dict[str, Future[jax.stages.Compiled]] = {}
         self._device, self._choice = used[0], Episodes.of(task).choice
-        self._trial: Callable[[], str | None] | None = None
-        self._verdict: Future[str | None] | None = None
+        self._trials: list[Callable[[], str | None]] = []
+        self._refused: Future[bool] | None = None
         self._one_by_one = control.waits_for_the_host(used[0])
         self._placed_agent = jax.device_put(self._agent, self._place)  # or each call would copy it
 
@@ -59,14 +59,19 @@ class FusedEngine(Engine):
         if jax.process_count() > 1:  # all must know that they run the same program
             yield
             return
-        with self._choice.on_trust(self._device) as self._trial:
+        choices = {self._choice}
+        if self.config.eval_every and isinstance(self.eval_task, Task):
+            choices.add(Episodes.of(self.eval_task).choice)
+        with contextlib.ExitStack() as stack:
+            trials = [stack.enter_context(choice.on_trust(self._device)) for choice in choices]
+            self._trials = [trial for trial in trials if trial is not None]
             try:
                 yield
             finally:
-                self._trial = self._verdict = None
+                self._trials, self._refused = [], None
 
     def confirm(self) -> None:
-        if self._verdict is not None and self._verdict.result() is not None:
+        if self._refused is not None and self._refused.result():
             programs.programs_for.cache_clear()
             raise WrongKernel
 
@@ -88,14 +93,14 @@ class FusedEngine(Engine):
         return self._programs["init"].result()(self._agent, self._seed, self._values)
 
     def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
-        if self._verdict is not None and self._verdict.done():
+        if self._refused is not None and self._refused.done():
             self.confirm()
         chunk = self._programs["chunk"].result()
         for count in [None] * updates if self._one_by_one else [np.int32(updates)]:
             state, totals = chunk(self._placed_agent, state, totals, count)
         finite = self._programs["finite"].result()(devices.local(state.agent))
-        if self._trial is not None and self._verdict is None:
-            self._verdict = _in_background(self._trial)
+        if (trials := self._trials) and self._refused is None:
+            self._refused = _in_background(lambda: any(trial() for trial in trials))
         compiled = self.config.eval_every and self._simulators is None
         if self._warmed and compiled and devices.is_leader():
             self._evaluation(state)  # traced and compiled while the device trains

@@ -223,9 +223,13 @@ class Episodes:
         begun = env.sound | (env.episode.length != _NOT_BEGUN)
         reset_key = where(begun, reset_key, jax.random.fold_in(key, index))
         operands = step_key, env, action, values
-        blank = jax.eval_shape(self.advance, *operands)
         # A kernel skips a branch unless an environment in its vector or warp needs it.
-        env, transition = jax.lax.cond(begun, self.advance, lambda *_: zeros_like(blank), *operands)
+        if self.traced.iterates:  # perhaps for ever, from the blank state of `_begin`
+            blank = jax.eval_shape(self.advance, *operands)
+            branches = self.advance, lambda *_: zeros_like(blank)
+            env, transition = jax.lax.cond(begun, *branches, *operands)
+        else:
+            env, transition = self.advance(*operands)
         going_on, ended = (env, transition.obs), transition.done | ~begun
         env, obs = jax.lax.cond(ended, self._follow, lambda *_: going_on, reset_key, env, values)
         return env, transition._replace(obs=obs)

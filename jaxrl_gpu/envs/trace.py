@@ -21,6 +21,7 @@ from jaxrl_gpu.envs.adjustable import Values, adjusted, values_of
 from jaxrl_gpu.envs.base import Outcome, Task, defines
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.digest import digest
+from jaxrl_gpu.kernels.jaxprs import equations
 from jaxrl_gpu.kernels.switch import kernels_allowed
 from jaxrl_gpu.spaces import shapes_in
 from jaxrl_gpu.trees import Action, Key, Obs, T, Tree, shapes_of
@@ -43,6 +44,7 @@ class Traced:
         values: Its own adjustable ones. The functions take others like them.
         unread: The names of those that no function reads.
         restarts: Whether it has a `restart` of its own.
+        iterates: Whether its step holds a loop whose end depends on data.
     """
 
     def __init__(self, task: Task) -> None:
@@ -94,6 +96,7 @@ class Traced:
         _agree(task.name, "obs", self.obs, self.outcome.obs, "step")
         self._names = [jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(state)]
         self._jaxprs = [resetting, stepping]
+        self.iterates = any(eqn.primitive.name == "while" for eqn in equations(stepping))
         if self.restarts:
             restarting, (again, obs) = _trace(task, restart, key, self._shapes, values)
             _agree(task.name, "state", state, again, "restart")

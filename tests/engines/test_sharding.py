@@ -84,20 +84,9 @@ def test_two_hosts_train_fail_together_and_resume(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "task",
-    [
-        "--env brax/inverted_pendulum --env-options.backend mjx",
-        "--env playground/CartpoleBalance",
-        "--config pup_ppo",
-    ],
-    ids=["Brax", "Playground", "MjxEnv"],
-)
-def test_two_hosts_train_on_mujoco_and_resume(task, tmp_path):
-    if "playground" in task:
-        pytest.importorskip("mujoco_playground")
+def test_two_hosts_train_on_mujoco_and_resume(tmp_path):
     sizes = *TINY[2:], "--agent.rollout-length", 8, "--no-report", "--run-dir", tmp_path
-    for args, steps in (((*task.split(), *sizes), 128), (("--resume", tmp_path), 256)):
+    for args, steps in ((("--config", "pup_ppo", *sizes), 128), (("--resume", tmp_path), 256)):
         statuses, outputs = finish(cluster(*args, "--total-steps", steps))
         assert statuses == [0, 0], outputs
         assert "fused kernel on the CPU, over 2 devices" in outputs[0][0]

@@ -85,6 +85,16 @@ def test_nothing_learned_from_a_wrong_kernel_is_kept(comparisons, tmp_path):
     assert saved_arrays(first) == saved_arrays(second)
 
 
+@pytest.mark.slow
+def test_no_score_from_a_wrong_kernel_is_kept(comparisons):
+    agent = PPO(hidden_sizes=(8,), num_minibatches=1)
+    sizes = {"num_envs": 8, "total_steps": 384, "eval_every": 128, "eval_episodes": 4}
+    with pytest.warns(FuseWarning, match="ChaoticStep runs through XLA"):
+        result = train(agent, Noise, eval_env=ChaoticStep, **sizes)
+    expected = train(agent, Noise, eval_env=make(ChaoticStep, fuse=False), **sizes)
+    assert untimed(result.history) == untimed(expected.history)
+
+
 def test_resets_are_compared_too():
     assert not check_fused(ChaoticReset, steps=2)
 

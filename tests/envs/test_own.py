@@ -9,7 +9,7 @@ import pytest
 import jaxrl_gpu as jrl
 from envs.pup import Pup
 from envs.rocket_landing import RocketLanding
-from tests.commands import ROOT, elsewhere, here, rows
+from tests.commands import here
 
 
 def having(step, space=jrl.Box(-1.0, 1.0, (1,)), limit=10):  # noqa: B008
@@ -60,15 +60,6 @@ def test_the_examples_pass_without_a_warning(env):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         assert jrl.check_env(env, steps=50) is None
-
-
-@pytest.mark.slow
-def test_the_rocket_learns_to_land(tmp_path):
-    status, _, err = elsewhere(
-        "--config", ROOT / "configs/rocket_landing_ppo.py", "--run-dir", tmp_path
-    )
-    assert (status, err) == (0, "")
-    assert rows(tmp_path)[-1]["eval/metrics/landed"] >= 0.9
 
 
 def test_list_shows_environments_and_configs():

@@ -299,3 +299,22 @@ def test_actions_of_the_wrong_shape_are_refused():
 def test_the_number_of_environments_must_be_positive_and_whole(num_envs):
     with pytest.raises(UsageError, match="num_envs must be a positive whole number"):
         Vectorize(Counter(3), num_envs)
+
+
+class Doubling(Env):
+    """Its step would never end from a state of zero, which no reset gives."""
+
+    action_space = Discrete(2)
+
+    def reset(self, key):
+        size = jax.random.uniform(key, (1,), minval=0.1)
+        return size, size
+
+    def step(self, key, size, action):
+        size = jax.lax.while_loop(lambda x: x[0] < 1, lambda x: 2 * x, size)
+        return size, Outcome(size, 0.0, False)
+
+
+def test_a_reset_takes_no_step_from_a_state_that_cannot_occur():
+    first, steps = play(batch(Doubling(), 3), 1)
+    assert (first < 1).all() and (steps.obs >= 1).all()

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import pickle
 import subprocess
@@ -17,7 +18,7 @@ from jaxrl_gpu.agents import PPO, SAC, Spec
 from jaxrl_gpu.export import to_onnx, to_torch
 from jaxrl_gpu.networks import ConvEncoder
 from tests import probes
-from tests.commands import here
+from tests.commands import ROOT, here
 
 torch = pytest.importorskip("torch")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -137,6 +138,26 @@ def test_the_metadata_tells_a_controller_its_inputs_period_and_actuators(tmp_pat
     assert len(about["inputs"]) == 6 and about["control_period"] == pytest.approx(0.04)
     assert about["actuators"][:3] == ["front_left_hip", "front_left_knee", "front_right_hip"]
     assert jrl.make(probes.Aim).period is None
+
+
+def test_the_go1_controller_runs_an_export_without_jax(tmp_path):
+    if importlib.util.find_spec("mujoco_playground") is None:
+        pytest.skip("needs the playground extra")
+    legs, joints = ("FR", "FL", "RR", "RL"), ("hip", "thigh", "calf")
+    motors = tuple(f"{leg}_{joint}" for leg in legs for joint in joints)
+    obs = {"state": jax.ShapeDtypeStruct((48,), np.float32)}
+    spec = Spec(obs, jrl.Box(-1, 1, (12,)), 1, 1, period=0.02, actuators=motors)
+    agent = PPO(**SMALL)
+    untrained = jrl.Policy(agent, agent.init(jax.random.key(0), spec)[0], spec)
+    to_onnx(untrained, tmp_path / "stands.onnx")
+    command = [sys.executable, "-X", "importtime", ROOT / "examples/go1_controller.py"]
+    done = subprocess.run([*command, tmp_path / "stands.onnx"], capture_output=True, text=True)
+    assert done.returncode == 0 and "jax" not in done.stderr
+    table = {name: rest for name, *rest in map(str.split, done.stdout.splitlines()[1:])}
+    assert [float(table[name][0]) for name in ("stand", "forward", "left")] == pytest.approx(
+        [0, 1, 0.5], abs=0.02
+    )
+    assert {fell for *_, fell in table.values()} == {"no"}
 
 
 def test_bfloat16_is_rounded_as_in_jax(tmp_path):

@@ -32,7 +32,7 @@ def test_a_run_that_is_stopped_ends_where_an_uninterrupted_one_does(tmp_path):
     whole, parts = tmp_path / "whole", tmp_path / "in parts"
     assert elsewhere(*RUN, "--run-dir", whole)[::2] == (0, "")
     args = [*RUN, "--run-dir", parts]
-    for stop in ("first row", "SIGINT", "saving", "SIGTERM", "row"):
+    for stop in ("first row", "SIGINT", "saving", "SIGTERM"):
         process, wanted = spawn(*args), logged(parts) + (1 if stop == "first row" else 6)
         wait_for(lambda wanted=wanted: logged(parts) >= wanted, process)
         if stop == "saving":

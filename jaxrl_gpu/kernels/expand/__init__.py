@@ -21,6 +21,7 @@ MAX_ESTIMATE = 900_000
 """The same before any are simplified away, as two in three of a robot's are."""
 LARGEST_WRITTEN_OUT = 300_000
 """A kernel whose estimate is higher than this gets loops."""
+LARGEST_SMALL = 5_000
 MAX_SCALARS = 20_000
 """The most scalars that one instance takes and returns together. They pass through the stack."""
 
@@ -65,6 +66,7 @@ def _plan(plans: Plans, jaxpr: ClosedJaxpr) -> size.Parts:
     """Decides between loops and none, and refuses at once what is too large either way."""
     unknown = [False] * len(jaxpr.in_avals)
     parts = size.estimate(plans, jaxpr, unknown)
+    plans.small = parts.total() <= LARGEST_SMALL
     if parts.total() > LARGEST_WRITTEN_OUT:
         plans.compact = True
         parts = size.estimate(plans, jaxpr, unknown)

@@ -15,10 +15,11 @@ class Plans:
     Attributes:
         compact: Repeated work becomes loops. They are quicker to compile and slower to run, since
             a loop does for every row what any row needs.
+        small: The kernel is so small that its time to compile does not matter.
     """
 
     def __init__(self) -> None:
-        self.compact = False
+        self.compact = self.small = False
         self._flat: dict[int, tuple[object, Flat]] = {}
         self._rolled: dict[tuple[object, ...], Flat] = {}
 

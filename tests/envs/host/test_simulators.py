@@ -70,6 +70,23 @@ def test_action_repeat_time_limit_and_evaluation():
     assert watch(Counter, episode_length=2)[1]["train/length"] == 2
 
 
+class InJax(jrl.Env):
+    action_space = jrl.Box(-3, 5, (1,))
+
+    def reset(self, key):
+        return None, jnp.zeros(2)
+
+    def step(self, key, state, action):
+        return None, jrl.Outcome(jnp.zeros(2), -1.0, True)
+
+
+def test_a_fused_population_is_evaluated_on_a_simulator():
+    sizes = dict(num_envs=2, total_steps=32, num_seeds=2, eval_every=32, eval_episodes=2)
+    result = jrl.train(PPO(hidden_sizes=(4,)), InJax, eval_env=Counter, fuse=False, **sizes)
+    last = [member.history[-1] for member in result.members]
+    assert [(row["train/return"], row["eval/return"]) for row in last] == [(-1, 3), (-1, 3)]
+
+
 def test_diverged_physics_is_counted_and_reset():
     seen, row = watch(jrl.make(Counter, fault="nan", after=2))
     assert pairs(seen)[:3] == [(0, 1), (0, 1), (1, 2)] and row["train/diverged"] == 2

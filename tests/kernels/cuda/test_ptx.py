@@ -85,8 +85,9 @@ ROBOTS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ROBOTS)
+@pytest.mark.parametrize("name", ["ant, spring", "go1, rough"])
 def test_a_robots_kernel_assembles_and_agrees_with_xla(name, tmp_path):
+    """The other robots add minutes, and no rule that the random programs lack."""
     task = ROBOTS[name]()
     assemble(Episodes.of(task).step, ["sm_90"], tmp_path)
     with emulated():

@@ -23,7 +23,6 @@ from tests.kernels.compare import (
 from tests.kernels.properties import for_all
 
 pytestmark = pytest.mark.usefixtures("back_end")
-QUICK_AND_SLOW = [6, pytest.param(30, marks=pytest.mark.slow)]
 
 
 @pytest.fixture
@@ -75,7 +74,6 @@ def _check_program(steps):
     assert_matches_vmap(function, *(100 * normal(2, 19, 5, 5)).astype(np.int32))
 
 
-@pytest.mark.parametrize("examples", QUICK_AND_SLOW)
 def test_random_programs_with_loops_over_rows_match_vmap(examples, every_loop):
     step = st.tuples(st.sampled_from(STEPS), st.integers(0, 1), st.integers(0, 9))
     for_all(st.lists(step, min_size=6, max_size=9), examples, _check_program)
@@ -138,7 +136,6 @@ def _check_skipping(example):
 
 
 @pytest.mark.parametrize("loops", [False, True])
-@pytest.mark.parametrize("examples", QUICK_AND_SLOW)
 def test_skipping_changes_no_result_whatever_the_neighbours(examples, loops, request):
     if loops:
         request.getfixturevalue("compact")

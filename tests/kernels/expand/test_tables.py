@@ -46,7 +46,6 @@ def _check_lookups(example):
     assert_matches_vmap(function, tables, _indices(shape, index_type, seed), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(30, marks=pytest.mark.slow)])
 def test_random_lookups_match_vmap(examples):
     lookups = st.tuples(
         st.lists(st.sampled_from(READS), min_size=4, max_size=4, unique=True),

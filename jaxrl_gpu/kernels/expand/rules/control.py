@@ -53,7 +53,8 @@ def _cond(x: Expander, eqn: core.JaxprEqn, which: Ids, *args: Ids) -> list[Ids]:
     sizes = list(map(size.elements, branches))
     result: list[Ids] = []
     for place, k in enumerate(np.argsort(sizes, kind="stable").tolist()):
-        taken, outs, large = index.eq(k).id, x.call(branches[k], args), sizes[k] > _BRANCH_SIZE
+        taken, outs = index.eq(k).id, x.call(branches[k], args)
+        large = sizes[k] > _BRANCH_SIZE and not all(map(x.known, outs))
         if place:
             result = (regions.lazily if large else regions.choose)(x, taken, outs, result)
         elif large:

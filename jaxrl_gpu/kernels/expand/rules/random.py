@@ -17,6 +17,8 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
 LEAST_LOOPED = 6
 """A stream of this many blocks is a loop."""
+LEAST_LOOPED_IF_SMALL = 32
+"""The same in a small kernel, which compiles quickly anyway. A loop runs at half the speed."""
 
 
 def _halves(key: Scalar) -> tuple[Scalar, Scalar]:
@@ -47,7 +49,8 @@ def _stream(
     def block(_: list[Ids], counter: list[Ids]) -> tuple[list[Ids], list[Ids]]:
         return [], [x.apply(lambda *pair: finish(_threefry(*pair)), keys, counter[0])]
 
-    if count >= LEAST_LOOPED and not x.known(keys):
+    least = LEAST_LOOPED_IF_SMALL if x.plans.small else LEAST_LOOPED
+    if count >= least and not x.known(keys):
         _, (blocks,) = regions.scan(x, count, block, [], [counters])
     else:
         _, (blocks,) = block([], [counters.reshape(count, *[1] * keys.ndim)])
