@@ -25,8 +25,12 @@ def starter() -> Path:
     return package / "_starter" if (package / "_starter").is_dir() else package.parent
 
 
+def _configs_in(folder: Path) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(folder.glob("*.py")) if path.stem != "__init__"}
+
+
 def bundled_configs() -> dict[str, Path]:
-    return {path.stem: path for path in sorted((starter() / "configs").glob("[!_]*.py"))}
+    return _configs_in(starter() / "configs")
 
 
 def find_config(name: str) -> Path:
@@ -39,7 +43,7 @@ def find_config(name: str) -> Path:
         raise UsageError(f"The config {name} is a directory. To continue a run, use --resume.")
     bare = Path(name).name == name
     folder = absolute("configs") if bare else path.parent
-    known = (bundled_configs() if bare else {}) | {p.stem: p for p in sorted(folder.glob("*.py"))}
+    known = (bundled_configs() if bare else {}) | _configs_in(folder)
     try:
         return known[choose("config", path.name.removesuffix(".py"), known)]
     except UsageError as error:
@@ -47,7 +51,7 @@ def find_config(name: str) -> Path:
 
 
 def enter(project: Path) -> None:
-    """Makes the project's `agents` and `envs` importable."""
+    """Makes the project's `agents`, `configs` and `envs` importable."""
     if str(project) not in sys.path:
         sys.path.insert(0, str(project))
         importlib.invalidate_caches()
