@@ -17,9 +17,10 @@ from benchmarks import runs, timing
 from benchmarks.sac import products
 from jaxrl_gpu import project
 from jaxrl_gpu.agents import Rollout
+from jaxrl_gpu.agents.parts.recurrence import Batch
 from jaxrl_gpu.agents.parts.shuffle import permutation
 from jaxrl_gpu.kernels.mlp.batches import take_rows
-from jaxrl_gpu.trees import take
+from jaxrl_gpu.trees import merge_leading, take
 
 
 def _start_up() -> None:
@@ -48,7 +49,8 @@ def main() -> None:
     obs = jax.random.normal(key, (agent.rollout_length, *state.obs.shape))
     no = jnp.zeros(obs.shape[:2], bool)
     rollout = Rollout(obs, obs[..., :8], obs[..., 0], obs, no, no, ~no, obs[..., 0])
-    _, batch = agent._batch(state.agent, rollout, rollout.reward, rollout.reward)
+    labels = dict.fromkeys(("log_prob", "advantage", "target"), rollout.reward)
+    batch = merge_leading(Batch(obs, rollout.action, valid=~no, done=no, **labels))
     rows = steps // agent.num_minibatches
 
     def repeated(function: Any, *args: Any, share: float = 1) -> timing.Work:

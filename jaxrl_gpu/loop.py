@@ -126,7 +126,7 @@ def init(
 def init_agent(agent: Agent, spec: Spec, key: Key) -> tuple[LoopState, jax.Array]:
     """The state without its environments, and the key to reset them with."""
     agent_key, env_key, key = jax.random.split(typed_key(key), 3)
-    carry, updates = agent.initial_carry(spec.num_envs), jnp.zeros((), jnp.int32)
+    carry, updates = agent.exploring_carry(spec), jnp.zeros((), jnp.int32)
     weights, memory = agent.init(agent_key, spec)
     state = LoopState(spec, weights, memory, None, None, carry=carry, key=key, updates=updates)
     return _settled(state), env_key
@@ -144,7 +144,7 @@ def train_step(
         carry, action, extras = state.policy(agent).act(act_key, now.carry, now.obs, explore=True)
         sent = for_environment(state.spec, action)
         env_state, transition = envs.step(env_key, now.envs, sent, state.values)
-        carry = where(transition.done, agent.initial_carry(envs.num_envs), carry)
+        carry = where(transition.done, agent.exploring_carry(state.spec), carry)
         record = Step(now.obs, action, extras, transition._replace(obs=()))
         return Playing(env_state, transition.obs, carry), record
 

@@ -153,6 +153,13 @@ class Agent(abc.ABC, Generic[State, Memory]):
         """The recurrent state of `batch` environments at the start of an episode, or None."""
         return None
 
+    def exploring_carry(self, spec: Spec) -> Carry:
+        """What `act` carries when it explores, for `spec.num_envs` episodes at their start.
+
+        Override it to keep something between steps that a policy has no use for, such as noise.
+        """
+        return self.initial_carry(spec.num_envs)
+
     def transfer(self, fresh: State, trained: State) -> State:
         """The state that a run starts with when it is given another run's, to fine-tune."""
         return trained

@@ -33,7 +33,7 @@ class SAC(parts.OffPolicy):
         """(Q(s, a) - y)², where y = r + γ·(min Q_target(s', a') - α·log π(a'|s')) and a' ~ π."""
         next_action, log_prob = self.sample(params, state.spec, batch.next_obs, key)
         next_q = self.apply_critics(state.targets, batch.next_obs, next_action).min(0)
-        target = parts.td_target(batch, next_q - _alpha(state) * log_prob)
+        target = parts.td_target(batch, next_q - temperature(state) * log_prob)
 
         q = self.apply_critics(params, batch.obs, batch.action)
         mean = state.spec.masked_mean(batch.valid)
@@ -45,25 +45,31 @@ class SAC(parts.OffPolicy):
     ) -> tuple[Array, Metrics]:
         """α·log π(a|s) - min Q(s, a) with a ~ π, plus the temperature's log α·(entropy - target)."""
         action, log_prob = self.sample(params, state.spec, batch.obs, key)
+        return self._actor_loss_of(params, state, batch, action, log_prob), {}
+
+    def _actor_loss_of(
+        self, params: Params, state: OffPolicyState, batch: Sample, action: Array, log_prob: Array
+    ) -> Array:
         q = self.apply_critics(params, batch.obs, action).min(0)
         mean = state.spec.masked_mean(batch.valid)
-        policy_loss = mean(_alpha(state) * log_prob - q)
+        policy_loss = mean(temperature(state) * log_prob - q)
 
         entropy = jax.lax.stop_gradient(-mean(log_prob))
         excess = entropy - self.target_entropy * action.shape[1]  # which lowers the temperature
-        return policy_loss + cast(Array, params["log_alpha"]) * excess, {}
+        return policy_loss + cast(Array, params["log_alpha"]) * excess
 
     def distribution(self, params: Params, spec: Spec, obs: Obs) -> parts.Gaussian:
         """π(·|obs) before tanh, for normalised observations."""
-        mean, raw = jnp.split(self.apply_actor(params, spec, obs), 2, axis=1)
+        return self._gaussian(self.apply_actor(params, spec, obs))
+
+    def _gaussian(self, outputs: Array) -> parts.Gaussian:
+        mean, raw = jnp.split(outputs, 2, axis=1)
         share = jax.nn.sigmoid(raw + 0.9)  # the offset starts the deviation near 1
         return parts.Gaussian(mean, _LOG_STD_LOW + (_LOG_STD_HIGH - _LOG_STD_LOW) * share)
 
     def sample(self, params: Params, spec: Spec, obs: Obs, key: Key) -> tuple[Array, Array]:
         """Actions, and their log-probabilities."""
-        policy = self.distribution(params, spec, obs)
-        unsquashed = policy.sample(key)
-        return jnp.tanh(unsquashed), policy.squashed_log_prob(unsquashed)
+        return self.distribution(params, spec, obs).squashed_sample(key)
 
     def action(self, params: Params, spec: Spec, obs: Obs, key: Key | None) -> Array:
         policy = self.distribution(params, spec, obs)
@@ -73,7 +79,7 @@ class SAC(parts.OffPolicy):
         self, state: OffPolicyState, memory: Replay, key: Key, rollout: Rollout
     ) -> tuple[OffPolicyState, Replay, Metrics]:
         state, memory, metrics = super().learn(state, memory, key, rollout)
-        return state, memory, metrics | {"alpha": metrics["active"] * _alpha(state)}
+        return state, memory, metrics | {"alpha": metrics["active"] * temperature(state)}
 
     def init_params(self, key: Key, spec: Spec) -> Params:
         log_alpha = jnp.log(jnp.asarray(self.initial_alpha, jnp.float32))
@@ -85,6 +91,6 @@ class SAC(parts.OffPolicy):
         within("target_entropy", self.target_entropy, -100, math.log(2))
 
 
-def _alpha(state: OffPolicyState) -> Array:
-    """The temperature. Read from the state, it is a constant to both losses."""
+def temperature(state: OffPolicyState) -> Array:
+    """α. Read from the state, it is a constant to both losses."""
     return jnp.exp(cast(Array, state.params["log_alpha"]))

@@ -139,10 +139,14 @@ def _is_typable(value: object) -> bool:
 
 
 def for_flags(agent: T, hints: dict[str, object]) -> T:
-    """`agent` as an instance of a subclass that hides the settings no flag can spell: networks."""
+    """`agent` as an instance of a subclass that hides the settings no flag can spell: networks.
+
+    A setting that may be a path is text.
+    """
     values = vars(agent)
-    hidden = [k for k in hints if "Module" in str(hints[k]) or not _is_typable(values[k])]
-    body = {"__annotations__": dict.fromkeys(hidden, _HIDDEN), "__doc__": type(agent).__doc__}
+    types: dict[str, object] = {k: str | None for k in hints if "PathLike" in str(hints[k])}
+    types |= {k: _HIDDEN for k in hints if "Module" in str(hints[k]) or not _is_typable(values[k])}
+    body = {"__annotations__": types, "__doc__": type(agent).__doc__}
     return type(type(agent).__name__, (type(agent),), body)(**values)
 
 

@@ -126,7 +126,8 @@ def _base(start: _Start) -> tuple[Config, Path | None]:
     else:
         base = Config(env="")
     if start.agent is not None:
-        base = base.replace(agent=getattr(agents, choose("agent", start.agent, ["PPO", "SAC"]))())
+        name = choose("agent", start.agent, ["PPO", "SAC", "FlashSAC", "PQN", "Distill"])
+        base = base.replace(agent=getattr(agents, name)())
     return base, config_file
 
 

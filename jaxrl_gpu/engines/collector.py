@@ -80,7 +80,9 @@ def _act(
 ) -> _Acted:
     """The policy comes as flat leaves, which cost less to pass than its tree does."""
     policy: Policy = tree.unflatten(leaves)
-    carry = where(done, policy.agent.initial_carry(len(done)), carry)
+    agent = policy.agent
+    first = agent.exploring_carry(policy.spec) if explore else agent.initial_carry(len(done))
+    carry = where(done, first, carry)
     key = jax.random.wrap_key_data(key)
     carry, action, extras = policy.act(key, carry, obs, explore)
     return _Acted(carry, action, extras, loop.for_environment(policy.spec, action))
@@ -102,7 +104,7 @@ def _learn(
     """Also says whether the weights are finite, and gives the next update's keys."""
     state, added = loop.learn(agent, state, jax.random.wrap_key_data(key), steps)
     state = loop.follow(curriculum, state, added)
-    carry = where(steps.transition.done[-1], agent.initial_carry(state.spec.num_envs), carry)
+    carry = where(steps.transition.done[-1], agent.exploring_carry(state.spec), carry)
     totals = added if totals is None else jax.tree.map(jnp.add, totals, added)
     keys = _keys(agent, state.key, state.updates)
     return state._replace(carry=carry), totals, all_finite(state.agent), keys

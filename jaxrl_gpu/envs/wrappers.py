@@ -200,15 +200,19 @@ class ObservationNoise(Wrapper):
     Args:
         scale: Its deviation, as a number or one for each element. That spares privileged entries
             and `action_mask`. A dict gives each entry its own, and spares those that it leaves out.
+        keep_clean: Observe `{"noisy": ..., "privileged": ...}`, so that a critic or a teacher can
+            read the observation as it was.
     """
 
-    def __init__(self, env: object, scale: ArrayLike | Mapping[str, ArrayLike]) -> None:
+    def __init__(
+        self, env: object, scale: ArrayLike | Mapping[str, ArrayLike], keep_clean: bool = False
+    ) -> None:
         super().__init__(env)
         for each in scale.values() if isinstance(scale, Mapping) else [scale]:
             array = np.asarray(each)
             if array.dtype.kind not in "iuf" or not (np.isfinite(array) & (array >= 0)).all():
                 raise UsageError(f"scale must be numbers of at least 0, not {each!r}.")
-        self.scale = scale
+        self.scale, self.keep_clean = scale, keep_clean
 
     def reset(self, key: Key) -> tuple[Any, Obs]:
         key, noise_key = jax.random.split(key)
@@ -231,7 +235,8 @@ class ObservationNoise(Wrapper):
             if scale is not None and jnp.issubdtype(array.dtype, jnp.floating):
                 array += _noise(jax.random.fold_in(key, index), array, scale)
             arrays.append(array)
-        return jax.tree.unflatten(structure, arrays)
+        noisy = jax.tree.unflatten(structure, arrays)
+        return {"noisy": noisy, "privileged": obs} if self.keep_clean else noisy
 
     def _scale_of(self, keys: jax.tree_util.KeyPath, obs: Obs) -> ArrayLike | None:
         if isinstance(self.scale, Mapping):

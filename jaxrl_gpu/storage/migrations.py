@@ -39,6 +39,8 @@ def _settings_from_1(record: Record) -> Record:
     if agent["$class"] in ("jaxrl_gpu.agents:PPO", "jaxrl_gpu.agents:SAC"):
         agent["optimizer"] = {"$import": "jaxrl_gpu.agents.parts:adam"}
         agent |= {"critic_hidden_sizes": None, "residual_blocks": 0}
+    if agent["$class"] == "jaxrl_gpu.agents:PPO":
+        agent |= {"value_clip": None, "state_dependent_std": False, "squash": False}
     record["config"] |= {"curriculum": None, "eval_env": None, "eval_env_options": {}}
     record["config"]["init_actor_only"] = False
     record["spec"] |= {"one_hot": [], "period": None, "actuators": []}

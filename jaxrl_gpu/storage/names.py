@@ -10,7 +10,11 @@ import jax
 import optax
 
 from jaxrl_gpu import networks
-from jaxrl_gpu.agents import PPO, SAC, parts
+from jaxrl_gpu.agents import PPO, PQN, SAC, Distill, FlashSAC, parts
+from jaxrl_gpu.agents.distill import Carries, StudentState, Teacher
+from jaxrl_gpu.agents.flash_sac import FlashMemory, HeldNoise
+from jaxrl_gpu.agents.parts.on_policy import OnPolicyState
+from jaxrl_gpu.agents.parts.returns import ReturnScale
 from jaxrl_gpu.agents.ppo import PPOState
 from jaxrl_gpu.curriculum import Course
 from jaxrl_gpu.envs.episodes import EnvState, Episode
@@ -24,6 +28,10 @@ _OPTIMIZERS = "adabelief adafactor adagrad adam adamax adamw amsgrad lamb lion r
 BUILT_IN: dict[str, Callable[..., object]] = {
     "jaxrl_gpu.agents:PPO": PPO,
     "jaxrl_gpu.agents:SAC": SAC,
+    "jaxrl_gpu.agents:FlashSAC": FlashSAC,
+    "jaxrl_gpu.agents:PQN": PQN,
+    "jaxrl_gpu.agents:Distill": Distill,
+    "jaxrl_gpu.agents:Teacher": Teacher,
     "jaxrl_gpu.agents.parts:adam": parts.adam,
     "jaxrl_gpu.networks:MLP": networks.MLP,
     "jaxrl_gpu.networks:ConvEncoder": networks.ConvEncoder,
@@ -40,6 +48,12 @@ BUILT_IN: dict[str, Callable[..., object]] = {
 _FIELDS: dict[type, str] = {
     PPOState: "spec params optimizer normalizer value_normalizer rate_factor updates obeys_mask",
     parts.OffPolicyState: "spec params optimizer targets normalizer gradient_steps",
+    OnPolicyState: "spec params optimizer normalizer updates",
+    StudentState: "spec params optimizer normalizer updates teacher",
+    Carries: "student teacher",
+    FlashMemory: "replay returns",
+    HeldNoise: "noise steps_left",
+    ReturnScale: "normalizer largest",
     Normalizer: "count mean variance",
     Replay: "rows position steps",
     Rows: "obs action reward next_obs terminated truncated valid",

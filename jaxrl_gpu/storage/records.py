@@ -13,7 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.agents import Spec
+from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.spaces import Box, Choices, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 from jaxrl_gpu.storage.names import BUILT_IN
 from jaxrl_gpu.trees import Shapes
@@ -66,9 +67,12 @@ def encode(value: object) -> Json:
         return {"$import": _name(value)}
     if isinstance(value, functools.partial) and not value.args:
         return {"$partial": encode(value.func), **{k: encode(v) for k, v in value.keywords.items()}}
+    if isinstance(value, Spec):
+        return {"$spec": encode_spec(value)}
     if dataclasses.is_dataclass(value):
         skipped = _FLAX_FIELDS if hasattr(value, "lazy_init") else ()
-        names = [f.name for f in dataclasses.fields(value) if f.init and f.name not in skipped]
+        fields = [f for f in dataclasses.fields(value) if f.metadata.get("recorded", f.init)]
+        names = [f.name for f in fields if f.name not in skipped]
         return {"$class": _name(type(value)), **{n: encode(getattr(value, n)) for n in names}}
     if type(value).__init__ is object.__init__ and getattr(value, "__dict__", None) == {}:
         return {"$class": _name(type(value))}
@@ -86,6 +90,8 @@ def decode(record: Json, trust: bool) -> Any:
             f"The run used a {record['$opaque']} object, which its settings cannot rebuild. "
             "Give it again: with --config when resuming, or as an argument in Python."
         )
+    if "$spec" in record:
+        return decode_spec(record["$spec"], num_envs=1)  # type: ignore[arg-type]
     fields = {key: decode(item, trust) for key, item in record.items()}
     if "$float" in fields:
         return float(fields["$float"])
@@ -127,6 +133,31 @@ def as_text(record: Json, name: str = "") -> Iterator[tuple[str, str]]:
             yield from as_text(item, inner)
     else:
         yield name, record if isinstance(record, str) else json.dumps(record, ensure_ascii=False)
+
+
+def encode_spec(spec: Spec) -> Record:
+    """What the settings of its run do not say."""
+    return {
+        "obs": encode_shapes(spec.obs),
+        "action_space": encode_space(spec.action_space),
+        "num_updates": spec.num_updates,
+        "one_hot": [space and encode_space(space) for space in spec.one_hot],
+        "period": spec.period,
+        "actuators": list(spec.actuators),
+    }
+
+
+def decode_spec(record: Record, num_envs: int) -> Spec:
+    one_hot: Any = tuple(each and decode_space(each) for each in record["one_hot"])
+    return Spec(
+        decode_shapes(record["obs"]),
+        decode_space(record["action_space"]),
+        num_envs,
+        whole("num_updates", record["num_updates"]),
+        one_hot=one_hot,
+        period=record["period"] and float(record["period"]),
+        actuators=tuple(map(str, record["actuators"])),
+    )
 
 
 def encode_space(space: Space | Choices) -> Record:

@@ -69,7 +69,7 @@ def _read_member(
     def attempt() -> tuple[int, object]:
         checkpoint = _open(run_dir, which)
         try:
-            state = snapshot.read_agent(checkpoint, like, any_optimizer=True)
+            state = snapshot.read_agent(checkpoint, like, weights_only=True)
         except snapshot.Misfit as error:
             raise UsageError(
                 f"The weights in {checkpoint.path} do not fit: {error}. The agent, its networks, "
@@ -163,7 +163,7 @@ def weights_for(config: Config, spec: Spec) -> object:
     agent, size = config.agent, len(settings.members)
     if config.init_actor_only:
         agent, spec = _with_its_own_critic(agent, spec, settings), settings.spec
-    for name in ("activation", "actor_keys", "critic_keys"):  # these change no shape
+    for name in ("activation", "actor_keys", "critic_keys", "squash"):  # these change no shape
         now = records.encode(getattr(agent, name, None))
         if (before := settings.config["agent"].get(name, now)) != now:
             raise UsageError(

@@ -15,6 +15,7 @@ import jax
 import jaxrl_gpu
 from jaxrl_gpu import population, project
 from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.agents.distill import NoTeacher
 from jaxrl_gpu.agents.parts.masks import MaskMisfit
 from jaxrl_gpu.config import Config, checked
 from jaxrl_gpu.envs.adjustable import values_of
@@ -86,14 +87,7 @@ class Settings:
             "config": {k: records.encode(v) for k, v in vars(config).items() if k != "run_dir"},
             "config_file": records.encode(config_file),
             "project": str(folder),
-            "spec": {
-                "obs": records.encode_shapes(spec.obs),
-                "action_space": records.encode_space(spec.action_space),
-                "num_updates": spec.num_updates,
-                "one_hot": [space and records.encode_space(space) for space in spec.one_hot],
-                "period": spec.period,
-                "actuators": list(spec.actuators),
-            },
+            "spec": records.encode_spec(spec),
             "environment": {} if isinstance(task.source, str) else _described(task),
             "device": jax.local_devices()[0].device_kind,
             "physics_precision": PHYSICS_PRECISION,
@@ -127,7 +121,8 @@ class Settings:
             # Networks and optimisers may be the user's own, which only trust can build.
             checkable: Any = built_in(**data | members[0].agent_settings)
             check_settings(checkable)
-            with contextlib.suppress(MaskMisfit):  # format 1 took any entry of that name
+            # Format 1 took any entry for a mask, and a teacher is no plain data.
+            with contextlib.suppress(MaskMisfit, NoTeacher):
                 checkable.check(spec)
 
     def keep_source(self, earlier: Self) -> None:
@@ -139,13 +134,8 @@ class Settings:
 
     @property
     def spec(self) -> Spec:
-        obs = records.decode_shapes(self._spec["obs"])
-        space = records.decode_space(self._spec["action_space"])
-        sizes = self.config["num_envs"], whole("num_updates", self._spec["num_updates"])
-        one_hot: Any = tuple(each and records.decode_space(each) for each in self._spec["one_hot"])
-        spec = Spec(obs, space, *sizes, fuse=bool(self.config["fuse"]), one_hot=one_hot)
-        period, actuators = self._spec["period"], tuple(map(str, self._spec["actuators"]))
-        return dataclasses.replace(spec, period=period and float(period), actuators=actuators)
+        spec = records.decode_spec(self._spec, self.config["num_envs"])
+        return dataclasses.replace(spec, fuse=bool(self.config["fuse"]))
 
     @property
     def members(self) -> list[population.Member]:
@@ -167,8 +157,10 @@ class Settings:
         return Config(env=None).replace(**rest, **given)
 
     def acting_agent(self, trust: bool) -> Agent:
-        """The agent, for a policy. That needs no optimiser, so a user's own is left out."""
+        """The agent, for a policy. That needs neither a teacher nor a user's own optimiser."""
         agent = dict(self.config["agent"])
+        if "teacher_key" in agent:  # a `Distill`
+            agent["teacher"] = None
         if "critic_hidden_sizes" in agent:  # an `ActorCritic`, whose optimiser has a default
             try:
                 records.decode(agent.get("optimizer"), trust=False)

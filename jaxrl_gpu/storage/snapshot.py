@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_gpu.agents.distill import StudentState
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.keys import as_words, is_key
 from jaxrl_gpu.loop import LoopState, Totals
@@ -46,18 +47,18 @@ def items(state: LoopState, totals: Totals, replay: bool, episodes: bool) -> dic
     return {item: jax.tree.map(as_words, _filled(part)) for item, part in parts.items()}
 
 
-def read_agent(checkpoint: Checkpoint, like: T, any_optimizer: bool = False) -> T:
+def read_agent(checkpoint: Checkpoint, like: T, weights_only: bool = False) -> T:
     """The agent's state, from a checkpoint of any format.
 
     Args:
         like: Gives the structure, the shapes and the placement.
-        any_optimizer: If the saved optimiser's state is of another kind, take zeros for it.
+        weights_only: If the saved optimiser or teacher is of another kind, take zeros for it.
     """
     stored = checkpoint.read("agent", dict.fromkeys(checkpoint.shapes["agent"]))
     arrays: Record = migrations.upgrade_agent(stored, checkpoint.format, like)
     wanted = _filled(like)
-    saved_own, wanted_own = _of_optimizer(arrays), _of_optimizer(wanted)
-    if any_optimizer and described(saved_own) != described(wanted_own):
+    saved_own, wanted_own = _for_learning(arrays, like), _for_learning(wanted, like)
+    if weights_only and described(saved_own) != described(wanted_own):
         arrays = {name: array for name, array in arrays.items() if name not in saved_own}
         arrays |= {name: np.zeros(*shape) for name, shape in described(wanted_own).items()}
     _check_fit("agent", described(arrays), like)
@@ -93,8 +94,9 @@ def _read_older_episodes(checkpoint: Checkpoint, like: T, fresh: T) -> T:
     return _assemble(like, arrays | added)
 
 
-def _of_optimizer(arrays: Arrays) -> Arrays:
-    return {name: array for name, array in arrays.items() if "optimizer" in name.split("/")}
+def _for_learning(arrays: Arrays, like: object) -> Arrays:
+    parts = {"optimizer", "teacher"} if isinstance(like, StudentState) else {"optimizer"}
+    return {name: array for name, array in arrays.items() if parts & set(name.split("/"))}
 
 
 def _check_fit(item: str, saved: Mapping[str, list[Any]], like: object) -> None:

@@ -18,10 +18,12 @@ from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.storage import resuming, saved
+from jaxrl_gpu.storage.checkpoints import Checkpoints
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.storage.settings import Settings
 from jaxrl_gpu.training import loggers
 from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.teaching import with_teacher
 
 _MOST_UPDATES_PER_ROW = 10_000
 """The device sums a row's values in float32, which many more terms would blur."""
@@ -50,6 +52,8 @@ def _prepare(config: Config, resume: bool, monitor: Monitor, config_file: Path |
     if directory and devices.is_leader():
         directory.check_writable(fresh=not resume)
 
+    saved_once = directory and before and Checkpoints(directory.path).steps()
+    config = config.replace(agent=with_teacher(config.agent, before if saved_once else None))
     task, engine = build(config, before, monitor)
     settings = Settings.of(engine.config, engine.spec, task, config_file)
     if before:

@@ -6,9 +6,11 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 from jaxrl_gpu import Box, UsageError
-from jaxrl_gpu.agents import PPO, Rollout, Spec
+from jaxrl_gpu.agents import PPO, Rollout, Spec, parts
+from jaxrl_gpu.agents.parts.distributions import Squashed
 from jaxrl_gpu.loop import check_settings
 
 STEPS, ENVS, KEY = 4, 16, jax.random.key(0)
@@ -206,3 +208,24 @@ def test_settings_that_cannot_work_are_refused(settings, message):
     with pytest.raises(UsageError, match=message):
         check_settings(agent := AGENT.replace(**settings))
         agent.check(SPEC)
+
+
+def test_a_squashed_gaussian_has_the_probabilities_and_the_entropy_of_tanh():
+    far = Squashed(jnp.full((1, 1), 10.0), jnp.zeros(1))
+    assert far.log_prob(far.mean) == pytest.approx(17.6948, abs=1e-4)
+    mean, deviation = np.float32([[0, 1, -3]]), np.float32([1, 0.5, 0.8])
+    each = [stats.norm(m, s) for m, s in zip(mean[0], deviation, strict=True)]
+    slopes = [normal.expect(lambda u: -2 * np.log(np.cosh(u)), lb=-30, ub=30) for normal in each]
+    expected = sum(normal.entropy() for normal in each) + sum(slopes)
+    assert Squashed(mean, np.log(deviation)).entropy() == pytest.approx(expected, abs=5e-3)
+
+
+def test_a_clipped_value_loss_stops_paying_once_the_critic_has_moved_that_far():
+    before, target = jnp.zeros(3), jnp.ones(3)
+
+    def loss(value):
+        return parts.clipped_error(value, before, target, 0.2)
+
+    value = jnp.array([0.1, 0.5, -0.5])
+    np.testing.assert_allclose(loss(value), [0.81, 0.64, 2.25], rtol=1e-6)
+    np.testing.assert_allclose(jax.grad(lambda v: loss(v).sum())(value), [-1.8, 0, -3], rtol=1e-6)

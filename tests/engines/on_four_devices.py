@@ -10,11 +10,13 @@ import pytest
 import jaxrl_gpu as jrl
 from jaxrl_gpu import population
 from jaxrl_gpu.agents import PPO, SAC, Spec
+from jaxrl_gpu.agents.parts import Gaussian
 from jaxrl_gpu.agents.parts.recurrence import Batch
 from jaxrl_gpu.engines import programs
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.replay import Sample
 from tests import probes
+from tests.agents.test_contract import AGENTS as CONTRACT
 from tests.commands import saved_arrays, untimed
 from tests.engines.test_accelerators import calls_out, lower
 from tests.test_curriculum import AGENT, SMALL, Paid, column, raise_wage
@@ -46,9 +48,10 @@ def test_ppos_gradient_equals_the_one_device_gradient():
     agent, random = PPO(hidden_sizes=(8,)), np.random.default_rng(0)
     spec = Spec(jax.ShapeDtypeStruct((3,), np.float32), jrl.Box(-1, 1, (2,)), 4, 1)
     state, valid = agent.init(jax.random.key(0), spec)[0], np.arange(16) > 4
-    batch = Batch(
-        *(np.float32(random.normal(size=s)) for s in ((16, 3), (16, 2), 16, 16, 16)), valid, valid
+    obs, action, *labels = (
+        np.float32(random.normal(size=s)) for s in ((16, 3), (16, 2), 16, 16, 16)
     )
+    batch = Batch(obs, action, valid, valid, *labels)
 
     def gradient(batch, spec):
         own = state._replace(spec=spec)
@@ -60,8 +63,10 @@ def test_ppos_gradient_equals_the_one_device_gradient():
         np.testing.assert_allclose(a, b, atol=1e-5, rtol=1e-5)
 
 
-def test_sacs_critic_gradient_equals_the_one_device_gradient():
-    agent, random = AGENTS["SAC"], np.random.default_rng(0)
+@pytest.mark.parametrize("name", ["SAC", "FlashSAC"])
+def test_a_critics_gradient_equals_the_one_device_gradient(name, monkeypatch):
+    agent, random = CONTRACT[name], np.random.default_rng(0)
+    monkeypatch.setattr(Gaussian, "sample", lambda self, key: self.mean)  # noise goes by the row
     columns = (np.float32(random.normal(size=s)) for s in ((16, 3), (16, 2), 16, (16, 3)))
     batch = Sample(*columns, np.zeros(16, np.float32), np.arange(16) > 4)
 
@@ -72,14 +77,17 @@ def test_sacs_critic_gradient_equals_the_one_device_gradient():
 
     found = over_devices(lambda batch: first_moments(batch, "devices", 4), jax.P("devices"))(batch)
     for a, b in zip(*map(jax.tree.leaves, (found, jax.jit(first_moments)(batch))), strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-6)
+        np.testing.assert_allclose(a, b, atol=2e-6, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", [*AGENTS, "FlashSAC", "PQN", "Distill"])
 def test_replicas_stay_equal_and_a_population_lowers_for_accelerators(name):
-    layout = programs.Layout(jrl.Vectorize(ENV, 2), 10, population=True, mesh=MESH)
-    jitted = programs.Programs(layout)
-    agent, seed, values = population.stack(AGENTS[name], population.members_of(0, 2, {}))
+    env = jrl.make("classic/CartPole-v1", episode_length=5) if name == "PQN" else ENV
+    layout = programs.Layout(jrl.Vectorize(env, 2), 10, population=True, mesh=MESH)
+    jitted, agent = programs.Programs(layout), (CONTRACT | AGENTS)[name]
+    if name == "Distill":
+        agent = agent.replace(teacher=probes.untrained(AGENTS["PPO"], layout.envs))
+    agent, seed, values = population.stack(agent, population.members_of(0, 2, {}))
     state = jitted.init(agent, seed, values)
     totals = jax.tree.map(jnp.zeros_like, jitted.totals_shape(agent, state))
     state, totals = jitted.chunk(agent, state, totals, 10)

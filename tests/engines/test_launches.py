@@ -7,9 +7,10 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu import population, project
-from jaxrl_gpu.agents import PPO, SAC, Rollout
+from jaxrl_gpu.agents import PPO, PQN, SAC, Distill, FlashSAC, Rollout
 from jaxrl_gpu.engines import programs
 from jaxrl_gpu.replay import Replay
+from tests import probes
 from tests.engines import h100
 
 pytestmark = [h100.needs_plugin, pytest.mark.slow]
@@ -72,12 +73,21 @@ def test_an_update_takes_few_launches_and_never_waits(name, most, own, ant):
     "agent, env, sizes",
     [
         (PPO(gru_size=8, schedule="adaptive"), "classic/CartPole-v1", {"members": 3}),
-        (PPO(activation="elu"), "classic/Pendulum-v1", {"cards": 2}),
+        (
+            PPO(activation="elu", squash=True, state_dependent_std=True, value_clip=0.2),
+            "classic/Pendulum-v1",
+            {"cards": 2},
+        ),
         (SAC(hidden_sizes=(32,), actor_every=2, n_steps=3), "classic/Pendulum-v1", {"cards": 2}),
         (SAC(hidden_sizes=(32,), rollout_length=2), "classic/Pendulum-v1", {"members": 3}),
+        (FlashSAC(), "classic/Pendulum-v1", {}),
+        (PQN(), "classic/CartPole-v1", {}),
+        (Distill(), "classic/Pendulum-v1", {}),
     ],
 )
 def test_no_setting_brings_a_wait_back(agent, env, sizes):
+    if isinstance(agent, Distill):
+        agent = agent.replace(teacher=probes.untrained(PPO(), jrl.Vectorize(env, 1)))
     found = update(agent, env, 512, **sizes)
     assert (found.kernels, found.waits) == (agent.rollout_length, 0)
 

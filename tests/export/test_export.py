@@ -49,7 +49,11 @@ CASES = {
         DICT,
         BOX,
     ),
-    "recurrent": (PPO(gru_size=4, activation="silu", **SMALL), DICT, jrl.Box(-1, 2, (2, 2))),
+    "recurrent": (
+        PPO(gru_size=4, activation="silu", squash=True, state_dependent_std=True, **SMALL),
+        DICT,
+        jrl.Box(-1, 2, (2, 2)),
+    ),
     "own network": (PPO(encoder=Own(), activation="tanh", **SMALL), DICT, BOX),
     "own agent, tuple": (
         TD3(buffer_size=1, **SMALL),

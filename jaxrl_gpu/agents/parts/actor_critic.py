@@ -56,7 +56,7 @@ class ActorCritic(Agent[State, Memory]):
 
     def _head(
         self, own: nn.Module | None, sizes: tuple[int, ...], outputs: int, **options: Any
-    ) -> MLP:
+    ) -> nn.Module:
         """After a network of the user's `own`, only the output layer."""
         sizes, blocks = (sizes, self.residual_blocks) if own is None else ((), 0)
         return MLP(

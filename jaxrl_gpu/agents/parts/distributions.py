@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl_gpu.agents.parts.masks import rule_out, split_mask
@@ -34,12 +35,32 @@ class Gaussian(NamedTuple):
         return sum_last(self.log_std + 0.5 * math.log(2 * math.pi * math.e))
 
     def squashed_log_prob(self, sample: Array) -> Array:
-        """log p(tanh(u)) = log p(u) - Σ log(1 - tanh²u), from the sample u before tanh.
+        """log p(tanh(u)) = log p(u) - Σ log(1 - tanh²u), from the sample u before tanh."""
+        return self.log_prob(sample) - sum_last(_log_slope(sample))
 
-        log(1 - tanh²u) = 2·(log 2 - u - softplus(-2u)) stays finite where tanh rounds to ±1.
-        """
-        log_slope = 2 * (math.log(2) - sample - jax.nn.softplus(-2 * sample))
-        return self.log_prob(sample) - sum_last(log_slope)
+    def squashed_sample(self, key: Key) -> tuple[Array, Array]:
+        """tanh of a sample, and its log-probability."""
+        sample = self.sample(key)
+        return jnp.tanh(sample), self.squashed_log_prob(sample)
+
+
+class Squashed(Gaussian):
+    """The distribution of tanh(u). Its samples are the normal u, and its probabilities tanh(u)'s."""
+
+    def log_prob(self, sample: Any) -> Array:
+        return Gaussian(*self).squashed_log_prob(sample.reshape(self.mean.shape))
+
+    def entropy(self) -> Array:
+        """H(u) + E[log(1 - tanh²u)]. The mean is by Gauss-Hermite quadrature, so it needs no key."""
+        points, weights = np.polynomial.hermite_e.hermegauss(7)
+        pairs = zip(points.tolist(), (weights / weights.sum()).tolist(), strict=True)
+        terms = [weight * _log_slope(self.mean + z * jnp.exp(self.log_std)) for z, weight in pairs]
+        return super().entropy() + sum_last(sum(terms[1:], terms[0]))
+
+
+def _log_slope(u: Array) -> Array:
+    """log(1 - tanh²u), in a form that stays finite where tanh rounds to ±1."""
+    return 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
 
 
 class Categorical(NamedTuple):
@@ -103,7 +124,11 @@ def count_continuous(space: Space) -> int:
 
 
 def distribution_over(
-    space: Space, outputs: Array, log_std: Any, mask: Tree | None
+    space: Space,
+    outputs: Array,
+    log_std: Any,
+    mask: Tree | None,
+    gaussian: type[Gaussian] = Gaussian,
 ) -> Distribution:
     """From an actor's `[row, count_outputs]` outputs, and `count_continuous` log-deviations."""
     simple, structure = jax.tree.flatten(space.parts)
@@ -116,11 +141,18 @@ def distribution_over(
                 Categorical(rule_out(part, own.reshape(len(own), *part.shape, -1), own_mask))
             )
         else:
-            parts.append(Gaussian(own, log_std[:size]))
-            log_std = log_std[size:]
+            parts.append(gaussian(own, log_std[..., :size]))
+            log_std = log_std[..., size:]
     return parts[0] if isinstance(space, Box | Discrete) else Joint(parts, structure)
 
 
 def shaped(space: Space, sample: Action) -> Action:
     """A `Gaussian`'s samples are flat. This gives them the shapes of the space."""
     return jax.tree.map(lambda part, a: a.reshape(len(a), *part.shape), space.parts, sample)
+
+
+def squashed(space: Space, sample: Action) -> Action:
+    """With tanh applied to the continuous arrays."""
+    return jax.tree.map(
+        lambda part, a: jnp.tanh(a) if isinstance(part, Box) else a, space.parts, sample
+    )

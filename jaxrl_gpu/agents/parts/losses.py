@@ -21,3 +21,9 @@ def squared_error(prediction: Array, target: Array) -> Array:
     chex.assert_shape(prediction, (..., *target.shape))  # [row, 1] would broadcast to a square
     chex.assert_rank(target, 1)
     return (prediction - target) ** 2
+
+
+def clipped_error(prediction: Array, before: Array, target: Array, clip: float) -> Array:
+    """The larger squared error: of `prediction`, or of it held within `clip` of what it was `before`."""
+    held = jnp.clip(prediction, before - clip, before + clip)
+    return jnp.maximum(squared_error(prediction, target), squared_error(held, target))

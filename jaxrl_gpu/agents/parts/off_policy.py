@@ -20,13 +20,27 @@ from jaxrl_gpu.networks import Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.replay import Replay, Sample
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import Carry, Key, Metrics, Obs, Params, reduce_together, where, zeros_like
+from jaxrl_gpu.trees import (
+    Carry,
+    Key,
+    Metrics,
+    Obs,
+    Params,
+    T,
+    Tree,
+    reduce_together,
+    where,
+    zeros_like,
+)
 
 
 class OffPolicyState(NamedTuple):
     spec: Spec
     params: Params
-    """Of "actor", "critics" (two, along a first axis) and whatever else the actor's loss trains."""
+    """Of "actor", "critics" (two, along a first axis) and whatever else the actor's loss trains.
+
+    Entries named `*_statistics` follow no gradient. A loss sets one by returning it as a metric.
+    """
     opt_state: dict[str, optax.OptState]
     targets: Params
     """Slow copies of some of `params`."""
@@ -108,17 +122,24 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
     def q_values(self, state: OffPolicyState, obs: Obs, action: Array) -> Array:
         """`apply_critics` for the environment's own observations, and in its units of reward."""
         obs = state.normalizer.normalize(obs)
-        return self.apply_critics(state.params, obs, action) / self.reward_scale
+        return self.apply_critics(state.params, obs, action) / self._reward_factor(state)
 
     def act(
         self, state: OffPolicyState, key: Key, carry: Carry, obs: Obs, explore: bool
-    ) -> tuple[None, Array, None]:
+    ) -> tuple[Carry, Array, None]:
         obs = state.normalizer.normalize(obs)
-        action = self.action(state.params, state.spec, obs, key if explore else None)
         if explore:
+            carry, action = self._explore(state.params, state.spec, obs, key, carry)
             uniform = jax.random.uniform(key, action.shape, action.dtype, -1, 1)
             action = jnp.where(state.gradient_steps == 0, uniform, action)
-        return None, action.reshape(-1, *_box(state.spec).shape), None
+        else:
+            carry, action = None, self.action(state.params, state.spec, obs, None)
+        return carry, action.reshape(-1, *_box(state.spec).shape), None
+
+    def _explore(
+        self, params: Params, spec: Spec, obs: Obs, key: Key, carry: Carry
+    ) -> tuple[Carry, Array]:
+        return None, self.action(params, spec, obs, key)
 
     def learn(
         self, state: OffPolicyState, memory: Replay, key: Key, rollout: Rollout
@@ -178,14 +199,14 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         batch = batch._replace(
             obs=state.normalizer.normalize(batch.obs),
             next_obs=state.normalizer.normalize(batch.next_obs),
-            reward=self.reward_scale * batch.reward,
+            reward=self._reward_factor(state) * batch.reward,
         )
         state, metrics = self._descend(self.critic_loss, ["critics"], state, batch, critic_key)
         state = state if self.delays_targets else self._move_targets(state)
 
         def improve(before: Learned) -> Learned:
             state, _ = before
-            names = state.params.keys() - {"critics"}
+            names = _trained(state.params).keys() - {"critics"}
             state, more = self._descend(self.actor_loss, names, state, batch, actor_key)
             # The other steps count as 0, so this makes the mean over steps a mean over turns.
             more = {name: self.actor_every * value for name, value in more.items()}
@@ -193,7 +214,7 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
 
         _, unmeasured = jax.eval_shape(self.actor_loss, state.params, state, batch, actor_key)
         due = state.gradient_steps % self.actor_every == 0 if turn is None else turn
-        state, more = control.when(due, improve, (state, zeros_like(unmeasured)))
+        state, more = control.when(due, improve, (state, zeros_like(_trained(unmeasured))))
         return state._replace(gradient_steps=state.gradient_steps + 1), metrics | more
 
     def _descend(
@@ -203,11 +224,24 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         own = {name: state.params[name] for name in names}
         of_own = jax.grad(lambda own: loss(state.params | own, state, batch, key), has_aux=True)
         grads, metrics = of_own(own)
-        optimizer = self.optimizer(self.learning_rate)
-        params, opt_state = dict(state.params), dict(state.opt_state)
+        optimizer = self.optimizer(self._learning_rate(state))
+        statistics = {name: metrics.pop(name) for name in metrics.keys() - _trained(metrics).keys()}
+        params, opt_state = state.params | statistics, dict(state.opt_state)
         for name, grad in state.spec.mean(control.together(grads)).items():
-            params[name], opt_state[name] = descend(optimizer, grad, params[name], opt_state[name])
+            weights, opt_state[name] = descend(optimizer, grad, params[name], opt_state[name])
+            params[name] = self._constrained(name, weights)
         return state._replace(params=params, opt_state=opt_state), metrics
+
+    def _constrained(self, name: str, weights: Tree) -> Tree:
+        """An entry of `params`, brought back to where it must lie after a step."""
+        return weights
+
+    def _learning_rate(self, state: OffPolicyState) -> Array | float:
+        return self.learning_rate
+
+    def _reward_factor(self, state: OffPolicyState) -> Array | float:
+        """From the environment's rewards to the critics'."""
+        return self.reward_scale
 
     def _move_targets(self, state: OffPolicyState) -> OffPolicyState:
         learned = {name: state.params[name] for name in state.targets}
@@ -219,7 +253,10 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         return round(self.updates_per_step * self.rollout_length)
 
     def _actor(self, spec: Spec) -> Network:
-        return self.make_actor(spec, self.outputs_per_action * _box(spec).size)
+        return self.make_actor(spec, self.outputs_per_action * self._action_size(spec))
+
+    def _action_size(self, spec: Spec) -> int:
+        return _box(spec).size
 
     def init_params(self, key: Key, spec: Spec) -> Params:
         """The first weights. A subclass may add entries, which then learn from `actor_loss`."""
@@ -234,7 +271,7 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         state = OffPolicyState(
             spec=spec,
             params=params,
-            opt_state={name: optimizer.init(part) for name, part in params.items()},
+            opt_state={name: optimizer.init(part) for name, part in _trained(params).items()},
             targets={name: jax.tree.map(jnp.copy, params[name]) for name in self.with_targets},
             normalizer=self.make_normalizer(spec),
             gradient_steps=jnp.zeros((), jnp.uint32),
@@ -247,7 +284,8 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
 
     def transfer_actor(self, fresh: OffPolicyState, trained: OffPolicyState) -> OffPolicyState:
         normalizer = self.actor_statistics(fresh.spec, fresh.normalizer, trained.normalizer)
-        params = trained.params | {"critics": fresh.params["critics"]}
+        critics = {name: part for name, part in fresh.params.items() if name.startswith("critics")}
+        params = trained.params | critics
         targets = {name: jax.tree.map(jnp.copy, params[name]) for name in fresh.targets}
         return fresh._replace(params=params, targets=targets, normalizer=normalizer)
 
@@ -279,6 +317,10 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
             raise UsageError(
                 f"buffer_size ({self.buffer_size}) must be at least num_envs ({envs})."
             )
+
+
+def _trained(entries: dict[str, T]) -> dict[str, T]:
+    return {name: entry for name, entry in entries.items() if not name.endswith("_statistics")}
 
 
 def _box(spec: Spec) -> Box:

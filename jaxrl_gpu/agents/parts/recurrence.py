@@ -19,25 +19,30 @@ class Seen(NamedTuple):
     mask: Tree | None = None
 
 
+_UNUSED = cast(Array, None)
+
+
 class Batch(NamedTuple):
-    """Steps of a rollout, as an on-policy loss reads them.
+    """Steps of a rollout, as an on-policy loss reads them. What an agent does not use is None.
 
     Attributes:
         obs: Normalised.
         log_prob: Of the action, under the policy that took it.
         advantage: Standardised over the rollout.
         target: What the critic should say, in its own units.
+        value: What it said before this update, likewise.
         carry: What the networks read beside `obs`.
         mask: The observation's `action_mask`, as it was before normalising.
     """
 
     obs: Obs
     action: Action
-    log_prob: Array
-    advantage: Array
-    target: Array
     valid: Array
     done: Array
+    log_prob: Array = _UNUSED
+    advantage: Array = _UNUSED
+    target: Array = _UNUSED
+    value: Array = _UNUSED
     carry: Carry = None
     mask: Tree | None = None
 

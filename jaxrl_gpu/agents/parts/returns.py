@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple, Self, cast
 
 import chex
 import jax
@@ -10,6 +11,7 @@ from jax import Array
 
 from jaxrl_gpu.agents.base import Rollout
 from jaxrl_gpu.control import by_platform
+from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.replay import Sample
 from jaxrl_gpu.trees import T, merge_leading, take
 
@@ -20,6 +22,67 @@ def td_target(batch: Sample, next_value: Array) -> Array:
     """r + γ·V(next_obs)·(not terminated), with as many rewards and factors of γ as `batch` spans."""
     chex.assert_equal_shape([batch.reward, next_value])
     return batch.reward + batch.discount * next_value
+
+
+def projected(returns: Array, chances: Array, limit: float) -> Array:
+    """`[row, bin]` chances of `returns`, as those of as many even bins from -limit to limit.
+
+    Each is divided between its two nearest bins, which keeps the mean (Bellemare et al., 2017).
+    """
+    chex.assert_equal_shape([returns, chances])
+    rows, bins = chances.shape
+    place = (jnp.clip(returns / limit, -1, 1) + 1) * (bins - 1) / 2
+
+    def by_every_pair() -> Array:  # a GPU would add a scatter's terms in any order
+        shares = jnp.maximum(1 - abs(place[:, None] - jnp.arange(bins)[:, None]), 0)
+        return (shares * chances[:, None]).sum(-1)
+
+    def by_neighbours() -> Array:
+        row, below = jnp.arange(rows)[:, None], jnp.minimum(place.astype(jnp.int32), bins - 2)
+        upper = (place - below) * chances
+        return (
+            jnp.zeros_like(chances)
+            .at[row, below]
+            .add(chances - upper)
+            .at[row, below + 1]
+            .add(upper)
+        )
+
+    return by_platform(gpu=by_every_pair, other=by_neighbours)
+
+
+class ReturnScale(NamedTuple):
+    """How large discounted sums of rewards have been, over all steps so far."""
+
+    normalizer: Normalizer
+    largest: Array
+
+    @classmethod
+    def create(cls) -> Self:
+        zero = jnp.zeros((), jnp.float32)
+        return cls(Normalizer.create(zero), zero)
+
+    def update(
+        self, sums: Array, rollout: Rollout, gamma: float, axis_name: str | None
+    ) -> tuple[Self, Array]:
+        """With the rollout's steps. Each environment's running `sums` go in and come out."""
+
+        def add(sums: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+            reward, done, valid = row
+            sums = jnp.where(valid, gamma * sums + reward, 0)
+            return jnp.where(done, 0, sums), sums
+
+        rows = rollout.reward, rollout.terminated | rollout.truncated, rollout.valid
+        sums, seen = jax.lax.scan(add, sums, rows)
+        largest = jnp.maximum(self.largest, abs(seen).max())
+        largest = largest if axis_name is None else jax.lax.pmax(largest, axis_name)
+        normalizer = self.normalizer.update(seen, rollout.valid, axis_name)
+        return self._replace(normalizer=normalizer, largest=largest), sums
+
+    def unit(self, limit: float) -> Array:
+        """Their deviation, or more if the largest would then lie beyond `limit` units."""
+        deviation = jnp.sqrt(cast(Array, self.normalizer.variance) + 1e-8)
+        return jnp.maximum(deviation, self.largest / limit)
 
 
 def gae(

@@ -1,0 +1,59 @@
+"""Finds a student's teacher: in its run directory, in a policy, or in the student's own run."""
+
+import os
+
+import jax
+
+from jaxrl_gpu.agents import Agent, Distill, parts
+from jaxrl_gpu.agents.distill import Teacher
+from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.files import absolute
+from jaxrl_gpu.policy import Policy
+from jaxrl_gpu.storage import records, saved
+from jaxrl_gpu.storage.settings import Settings
+
+
+def with_teacher(agent: Agent, before: Settings | None) -> Agent:
+    """`agent`, whose teacher is a `Teacher` if it is a student.
+
+    Args:
+        before: The settings of the run whose checkpoint is about to be restored, if there is one.
+    """
+    if not isinstance(agent, Distill):
+        return agent
+    teacher = agent.teacher
+    if isinstance(teacher, Teacher) and teacher.state is None and before is None:
+        if teacher.source is None:
+            raise UsageError("The run has no checkpoint to hold its teacher. Pass that again.")
+        teacher = teacher.source
+    if isinstance(teacher, str | os.PathLike):
+        source = str(absolute(teacher))
+        recorded = before and before.config["agent"].get("teacher")
+        if recorded and recorded["source"] == source:  # which may be gone by now
+            return agent.replace(teacher=before.to_config(True, env=None).agent.teacher)  # type: ignore[union-attr]
+        return agent.replace(teacher=_recordable(_load(source), source))
+    if isinstance(teacher, Policy):
+        return agent.replace(teacher=_recordable(teacher, None))
+    return agent
+
+
+def _load(source: str) -> Policy:
+    try:
+        return saved.load_policy(source)
+    except records.Unavailable as error:
+        raise UsageError(
+            f"The teacher in {source} is built from code of its own. If you trust it, write "
+            "teacher=jaxrl_gpu.load_policy(DIR, trust=True) in your config."
+        ) from error
+    except UsageError as error:
+        raise UsageError(f"The teacher cannot be loaded. {error}") from error
+
+
+def _recordable(policy: Policy, source: str | None) -> Teacher:
+    """A teacher only acts, so it needs neither its optimiser nor a teacher of its own."""
+    agent, state = policy.agent, jax.device_get(policy.state)
+    if isinstance(agent, parts.ActorCritic) and hasattr(state, "opt_state"):
+        agent = agent.replace(optimizer=parts.adam)
+    if isinstance(agent, Distill):
+        agent, state = agent.replace(teacher=None), state._replace(teacher=None)
+    return Teacher(agent, policy.spec, source, state)
