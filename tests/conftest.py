@@ -19,18 +19,24 @@ if jax.__version_info__ < (0, 11):
 def pytest_configure(config):
     """Gives the whole run, its workers and subprocesses included, one empty cache.
 
-    The quick tests mostly wait for XLA, so they take less optimised code. The slow ones do not.
+    Tests mostly wait for XLA, so they take less optimised code. `as_users_compile` undoes that.
     """
     if not hasattr(config, "workerinput"):
         cache = os.environ["JAXRL_GPU_CACHE"] = tempfile.mkdtemp(prefix="jaxrl-gpu-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
-        if config.option.markexpr == "not slow":
+        if config.option.markexpr in ("not slow", "slow"):
             os.environ["XLA_FLAGS"] = f"{QUICK_TO_COMPILE} {os.environ.get('XLA_FLAGS', '')}"
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not devices_of("cuda"):
         pytest.skip("needs an NVIDIA card")
+
+
+@pytest.fixture
+def as_users_compile(monkeypatch):
+    """For the processes that a test starts."""
+    monkeypatch.setenv("XLA_FLAGS", os.environ.get("XLA_FLAGS", "").replace(QUICK_TO_COMPILE, ""))
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from tests.commands import ROOT, elsewhere, rows
 
 
 @pytest.mark.slow
-def test_the_ant_learns_to_run_and_scores_the_same_in_stock_brax(tmp_path):
+def test_the_ant_learns_to_run_and_scores_the_same_in_stock_brax(tmp_path, as_users_compile):
     status, out, err = elsewhere("--config", ROOT / "configs/ant_ppo.py", "--run-dir", tmp_path)
     assert (status, err) == (0, "")
     assert "fused kernel" in out
