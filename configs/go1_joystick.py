@@ -1,4 +1,4 @@
-"""Playground's Go1 learns to follow a joystick, with randomised physics."""
+"""Playground's Go1 learns to follow a joystick, with randomised physics, on a laptop."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -7,41 +7,40 @@ from jaxrl_gpu import Config
 from jaxrl_gpu.agents import PPO
 
 TASK = "playground/Go1JoystickFlatTerrain"
-SCALES = {  # Playground's own
-    "reward_config.scales.action_rate": -0.01,
-    "reward_config.scales.energy": -0.001,
-    "reward_config.scales.feet_clearance": -2.0,
-    "reward_config.scales.feet_height": -0.2,
-    "reward_config.scales.feet_slip": -0.1,
-    "reward_config.scales.pose": 0.5,
-    "reward_config.scales.stand_still": -1.0,
-    "reward_config.scales.torques": -0.0002,
+WEIGHTS = {  # while it learns to walk, and in the end
+    "reward_config.scales.tracking_lin_vel": (4.0, 1.1),
+    "reward_config.scales.tracking_ang_vel": (1.5, 0.55),
+    "reward_config.scales.lin_vel_z": (-4.0, -2.5),  # or some seeds bound, and do not trot
 }
 
 
-def raise_penalties(
+def walk_first(
     values: dict[str, Array], progress: Array, episodes: dict[str, Array]
 ) -> dict[str, Array]:
-    """At their full weight, these terms make standing still too good to leave. So walk first."""
-    share = jnp.interp(progress, jnp.array([0.2, 0.6]), jnp.array([0.15, 1.0]))
-    return {name: share * scale for name, scale in SCALES.items()}
+    """At Playground's weights, standing still is too good to leave. So at first, following pays more."""
+    ramp = jnp.array([0.06, 0.3])
+    return {name: jnp.interp(progress, ramp, jnp.array(ends)) for name, ends in WEIGHTS.items()}
 
 
 config = Config(
     env=TASK,
-    env_options={"randomize": True, "adjustable": tuple(SCALES)},
-    curriculum=raise_penalties,
+    env_options={"randomize": True, "adjustable": tuple(WEIGHTS)},
+    curriculum=walk_first,
     eval_env=TASK,
     agent=PPO(
         learning_rate=1e-3,
         hidden_sizes=(128, 128),
+        activation="elu",
+        critic_keys=("privileged_state",),  # which holds the actor's too
         gamma=0.97,
+        gae_lambda=0.9,
         num_epochs=3,
-        num_minibatches=16,
-        entropy_bonus=0.005,
+        entropy_bonus=0.008,
         initial_log_std=-0.9,
     ),
     num_envs=1024,
-    total_steps=30_000_000,
+    total_steps=28_000_000,
+    eval_every=7_000_000,
+    eval_episodes=256,
     stagger=True,
 )

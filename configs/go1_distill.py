@@ -1,0 +1,18 @@
+"""A Go1 with only its noisy sensors learns from the run of `go1_teacher`, which comes first."""
+
+from jaxrl_gpu import Config
+from jaxrl_gpu.agents import Distill
+
+TASK = "playground/Go1JoystickFlatTerrain"
+
+config = Config(
+    env=TASK,
+    env_options={"randomize": True},
+    eval_env=TASK,
+    agent=Distill(teacher="runs/go1_teacher", hidden_sizes=(128, 128), activation="elu"),
+    num_envs=512,
+    total_steps=4_000_000,
+    eval_every=2_000_000,
+    eval_episodes=256,
+    stagger=True,
+)

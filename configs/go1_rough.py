@@ -1,0 +1,7 @@
+"""Playground's Go1 learns to follow a joystick over rough ground, as `go1_joystick` does on flat."""
+
+from configs.go1_joystick import config as flat
+
+TASK = "playground/Go1JoystickRoughTerrain"
+
+config = flat.replace(env=TASK, eval_env=TASK)

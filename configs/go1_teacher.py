@@ -1,0 +1,7 @@
+"""`go1_joystick` for an actor that sees the privileged state. `go1_distill` learns from its run."""
+
+from configs.go1_joystick import config as blind
+
+config = blind.replace(
+    agent=blind.agent.replace(actor_keys=("privileged_state",)), run_dir="runs/go1_teacher"
+)
