@@ -1,0 +1,17 @@
+"""MinAtar's Breakout from pixels, with PQN."""
+
+from jaxrl_gpu import Config
+from jaxrl_gpu.agents import PQN
+
+config = Config(
+    env="gymnax/Breakout-MinAtar",
+    agent=PQN(
+        q_lambda=0.65,
+        reward_scale=1.0,
+        rollout_length=32,
+        num_minibatches=8,
+        normalize_obs=False,
+    ),
+    num_envs=128,
+    total_steps=5_000_000,
+)

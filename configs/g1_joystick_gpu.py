@@ -1,0 +1,10 @@
+"""`g1_joystick` with batches and networks large enough to fill a GPU. Not tuned on one."""
+
+from configs.g1_joystick import config as laptop
+
+config = laptop.replace(
+    agent=laptop.agent.replace(hidden_sizes=(512, 256, 128), learning_rate=3e-4),
+    num_envs=8192,
+    total_steps=200_000_000,
+    eval_every=None,
+)
