@@ -1,4 +1,4 @@
-"""What the bundled configs learn, from a cold start. Runs over two minutes get one seed."""
+"""What the bundled configs learn, from a cold start. Most runs over two minutes get one seed."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ TARGETS = {
     "breakout_minatar_ppo": (20, 300),
     "pup_ppo": (400, 300),
     "ant_sac": (4000, 600),
+    "go1_joystick": (28, 600),
+    "g1_joystick": (23.4, 3600),
 }
 """The last evaluation's return (for the rocket, its share of landings), and the seconds allowed."""
 
@@ -34,7 +36,7 @@ def main(*arguments: str) -> None:
     for name in [choose("config", name, TARGETS) for name in names] or TARGETS:
         with tempfile.TemporaryDirectory() as folder:
             done = [runs.train(folder, name, *flags)]
-            if done[0].seconds <= 120 or name == "ant_sac":
+            if done[0].seconds <= 120 or name in ("ant_sac", "go1_joystick"):
                 done += [runs.train(folder, name, "--seed", seed, *flags) for seed in (1, 2)]
         scores = [run.rows[-1].get("eval/metrics/landed", run.final_return) for run in done]
         steps, (target, seconds) = done[0].rows[-1]["step"], TARGETS[name]

@@ -18,6 +18,8 @@ SMALL = dict(hidden_sizes=(16,), num_minibatches=2, learning_rate=1e-2)
 SIZES = dict(num_envs=32, eval_every=0, report=False)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:There is no checkpoint")
 def test_a_students_run_is_whole_without_its_teachers(tmp_path):
     """The teacher's optimiser is one that no run could name."""
     teacher, env = tmp_path / "the teacher", "classic/CartPole-v1"

@@ -69,6 +69,7 @@ def test_noise_is_held_for_n_steps_with_a_chance_like_one_over_n_squared():
     np.testing.assert_allclose(shares, np.array([0, 36, 9, 4, 0]) / 49, atol=0.02)
 
 
+@pytest.mark.slow
 def test_the_critics_look_past_a_time_limit_and_the_weights_keep_their_norms():
     settings = dict(gamma=0.5, tau=0.1, warmup_steps=0, learning_rate=1e-2, initial_alpha=1e-6)
     agent = SMALL.replace(max_return=8.0, **settings)

@@ -56,6 +56,7 @@ def test_it_explores_among_the_allowed_actions_less_and_less(updates, epsilon):
     assert shares[2] == 0
 
 
+@pytest.mark.slow
 def test_a_gru_recalls_a_cue():
     agent = PQN(
         hidden_sizes=(16,), gru_size=8, num_minibatches=2, learning_rate=1e-2, reward_scale=1.0
