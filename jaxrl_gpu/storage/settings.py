@@ -15,7 +15,7 @@ import jax
 import jaxrl_gpu
 from jaxrl_gpu import population, project
 from jaxrl_gpu.agents import Agent, Spec
-from jaxrl_gpu.agents.distill import NoTeacher
+from jaxrl_gpu.agents.distill import NoTeacher, Teacher
 from jaxrl_gpu.agents.parts.masks import MaskMisfit
 from jaxrl_gpu.config import Config, checked
 from jaxrl_gpu.envs.adjustable import values_of
@@ -159,7 +159,8 @@ class Settings:
     def acting_agent(self, trust: bool) -> Agent:
         """The agent, for a policy. That needs neither a teacher nor a user's own optimiser."""
         agent = dict(self.config["agent"])
-        if "teacher_key" in agent:  # a `Distill`
+        teacher = agent.get("teacher")
+        if isinstance(teacher, dict) and BUILT_IN.get(teacher.get("$class", "")) is Teacher:
             agent["teacher"] = None
         if "critic_hidden_sizes" in agent:  # an `ActorCritic`, whose optimiser has a default
             try:
