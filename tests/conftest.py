@@ -36,7 +36,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def as_users_compile(monkeypatch):
     """For the processes that a test starts."""
-    monkeypatch.setenv("XLA_FLAGS", os.environ.get("XLA_FLAGS", "").replace(QUICK_TO_COMPILE, ""))
+    others = os.environ.get("XLA_FLAGS", "").replace(QUICK_TO_COMPILE, "")
+    monkeypatch.setenv("XLA_FLAGS", others.strip())  # XLA takes a blank for a file's name
 
 
 @pytest.fixture
