@@ -51,7 +51,7 @@ AGENTS = {
     "SAC": SAC(learning_rate=1e-2, initial_alpha=0.1, **OFF_POLICY),
     "TD3": TD3(learning_rate=3e-3, **OFF_POLICY),
     "FlashSAC": FlashSAC(
-        learning_rate=1e-2, target_entropy=-2.0, critic_hidden_sizes=None, **OFF_POLICY
+        learning_rate=3e-3, final_rate_fraction=0.0, critic_hidden_sizes=None, **OFF_POLICY
     ),
     "PQN": PQN(**ON_POLICY),
     "Distill": Distill(teacher=oracle_for(BOXES), **ON_POLICY),
