@@ -8,20 +8,18 @@ from jaxrl_gpu.agents import PPO
 
 TASK = "playground/G1JoystickFlatTerrain"
 WEIGHTS = {  # while it learns to walk, and in the end
-    "reward_config.scales.alive": (2.0, 1.0),
+    "reward_config.scales.alive": (1.0, 0.5),
     "reward_config.scales.tracking_lin_vel": (2.5, 1.25),
-    "reward_config.scales.tracking_ang_vel": (3.0, 1.0),
-    "reward_config.scales.feet_phase": (5.0, 1.0),
+    "reward_config.scales.feet_phase": (8.0, 1.5),
     "reward_config.scales.stand_still": (-0.1, -1.0),
     "reward_config.scales.contact_force": (-0.001, -0.01),
-    "reward_config.tracking_sigma": (0.6, 0.25),
 }
 
 
-def walk_first(
+def step_first(
     values: dict[str, Array], progress: Array, episodes: dict[str, Array]
 ) -> dict[str, Array]:
-    """At Playground's own weights, a beginner's steps cost so much that falling is a relief."""
+    """Unless lifting its feet in time pays far more than all else at first, it learns to shuffle."""
     ramp = jnp.array([0.2, 0.5])
     return {name: jnp.interp(progress, ramp, jnp.array(ends)) for name, ends in WEIGHTS.items()}
 
@@ -29,21 +27,21 @@ def walk_first(
 config = Config(
     env=TASK,
     env_options={"randomize": True, "adjustable": tuple(WEIGHTS)},
-    curriculum=walk_first,
+    curriculum=step_first,
     eval_env=TASK,
     agent=PPO(
-        learning_rate=5e-4,
+        learning_rate=4e-4,
         hidden_sizes=(256, 128),
         activation="elu",
         critic_keys=("privileged_state",),  # which holds the actor's too
         gamma=0.98,
         gae_lambda=0.9,
-        num_epochs=3,
+        num_epochs=4,
         entropy_bonus=0.0005,
-        initial_log_std=-1.2,
+        initial_log_std=-1.4,
     ),
     num_envs=1024,
     total_steps=36_000_000,
-    eval_every=18_000_000,
+    eval_every=12_000_000,
     stagger=True,
 )
