@@ -18,13 +18,19 @@ def walk_first(
     values: dict[str, Array], progress: Array, episodes: dict[str, Array]
 ) -> dict[str, Array]:
     """At Playground's weights, standing still is too good to leave. So at first, following pays more."""
-    ramp = jnp.array([0.06, 0.3])
+    ramp = jnp.array([0.04, 0.2])
     return {name: jnp.interp(progress, ramp, jnp.array(ends)) for name, ends in WEIGHTS.items()}
 
 
 config = Config(
     env=TASK,
-    env_options={"randomize": True, "adjustable": tuple(WEIGHTS)},
+    env_options={
+        "randomize": True,
+        "adjustable": tuple(WEIGHTS),
+        # How often it is told to go forward, sideways and round. Playground's odds, with few turns
+        # on the spot, leave some seeds unable to make one.
+        "command_config.b": [0.7, 0.3, 0.6],
+    },
     curriculum=walk_first,
     eval_env=TASK,
     agent=PPO(
@@ -39,8 +45,8 @@ config = Config(
         initial_log_std=-0.9,
     ),
     num_envs=1024,
-    total_steps=28_000_000,
-    eval_every=7_000_000,
+    total_steps=52_000_000,
+    eval_every=26_000_000,
     eval_episodes=256,
     stagger=True,
 )
