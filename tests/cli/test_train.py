@@ -156,7 +156,11 @@ def test_a_config_names_classes_of_its_project_and_the_run_resumes_from_anywhere
     (tmp_path / "project/envs/slow.py").write_text(
         "from jaxrl_gpu.envs.tasks.classic import Pendulum\nclass Slow(Pendulum): ..."
     )
+    (tmp_path / "project/configs/__init__.py").touch()
     (tmp_path / "project/configs/mine.py").write_text(
+        "from configs.base import config as base\nconfig = base.replace(seed=1)"
+    )
+    (tmp_path / "project/configs/base.py").write_text(
         "from envs.slow import Slow\nfrom jaxrl_gpu import Config\nfrom jaxrl_gpu.agents import PPO\n"
         "class Mine(PPO): ...\n"
         "config = Config(env=Slow(gravity=2.0), agent=Mine(hidden_sizes=[4]), num_envs=8, fuse=False)"

@@ -22,6 +22,7 @@ def test_every_kind_of_run_is_kept():
     assert kept >= {
         f"format-1/{name}" for name in "ppo sac td3 population recurrent codes bounds".split()
     }
+    assert kept >= {f"format-2/{name}" for name in "sac recurrent flash_sac pqn distill".split()}
     assert {name.partition("/")[0] for name in kept} == {
         f"format-{version}" for version in range(1, migrations.FORMAT + 1)
     }
