@@ -20,6 +20,7 @@ from jaxrl_gpu.spaces import Space
 
 SOURCES = {
     "classic": ("tasks.classic", None),
+    "mjx": ("tasks.mujoco_v5", None),
     "brax": ("adapters.brax", "brax"),
     "playground": ("adapters.playground", "mujoco_playground"),
     "gymnax": ("adapters.gymnax", "gymnax"),

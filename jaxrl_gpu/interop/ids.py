@@ -18,6 +18,6 @@ def _register(source: str) -> None:
         )
 
 
-for _source in ("classic", "brax", "playground", "gymnax"):
+for _source in ("classic", "mjx", "brax", "playground", "gymnax"):
     with contextlib.suppress(UsageError):  # its extra is not installed
         _register(_source)

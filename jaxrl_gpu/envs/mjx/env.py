@@ -228,10 +228,13 @@ class MjxEnv(Filmed, Env[_State]):
                     f"{type(self).__name__}.to_controls must give one number for each of the "
                     f"{model.nu} actuators, not the shape {controls.shape}."
                 )
-            return mjx.step(model, data.replace(ctrl=controls)), data.qvel
+            return self._integrate(model, data.replace(ctrl=controls)), data.qvel
 
         data, earlier_qvel = jax.lax.fori_loop(0, self.substeps, substep, (data, data.qvel))
         return derived.completed(model, data, earlier_qvel)
+
+    def _integrate(self, model: mjx.Model, data: mjx.Data) -> mjx.Data:
+        return mjx.step(model, data)
 
     @property
     def _keeps_info(self) -> bool:
