@@ -11,7 +11,7 @@ from PIL import Image
 
 import jaxrl_gpu as jrl
 from benchmarks.runs import ROOT
-from jaxrl_gpu.report.charts import Curve, chart
+from jaxrl_gpu.report.charts import Curve, svg
 from jaxrl_gpu.report.video import Film
 from jaxrl_gpu.storage import saved
 
@@ -21,10 +21,9 @@ def main(run_dir: str) -> None:
     Image.fromarray(frame).save(file := io.BytesIO(), "JPEG", quality=80)
     rows = [row for row in saved.locate(run_dir)[0].rows.read() if "eval/return" in row]
     x, y = np.array([(row["seconds"], row["eval/return"]) for row in rows]).T
-    figure = chart(
+    curve = svg(
         "Return", "seconds since the command started", [Curve("Return", 0, x, np.stack([y] * 3))]
     )
-    curve = figure[figure.index("<svg") : figure.index("</figure>")]
     (ROOT / "docs/ant.svg").write_text(
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 790 250" font-family="sans-serif" '
         'font-size="12"><rect width="790" height="250" fill="white"/><image width="333" height="250" '

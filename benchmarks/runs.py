@@ -13,6 +13,9 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxrl_gpu.storage.checkpoints import Checkpoints
+from jaxrl_gpu.storage.directory import RunDirectory
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -21,6 +24,9 @@ class Run(NamedTuple):
     rows: list[dict[str, Any]]
     seconds: float
     peak_gb: float
+    processor_seconds: float
+    earlier_seconds: float
+    """Those that it had taken when it was stopped."""
 
     @property
     def final_return(self) -> float:
@@ -43,11 +49,21 @@ def with_cache(folder: str | Path) -> dict[str, str]:
 
 
 def train(
-    folder: str | Path, config: str, *flags: object, cache: Path | None = None, root: Path = ROOT
+    folder: str | Path,
+    config: str,
+    *flags: object,
+    cache: Path | None = None,
+    root: Path = ROOT,
+    run_dir: Path | None = None,
 ) -> Run:
-    """Runs a config in a new directory under `folder`. Without a `cache`, the start is cold."""
-    run_dir = Path(tempfile.mkdtemp(dir=folder))
-    command = [sys.executable, "train.py", "--config", config, "--run-dir", run_dir, *flags]
+    """Runs a config in a new directory under `folder`, or goes on in `run_dir`.
+
+    Without a `cache`, the start is cold.
+    """
+    run_dir = run_dir or Path(tempfile.mkdtemp(dir=folder))
+    place = "--resume" if RunDirectory(run_dir).holds_run() else "--run-dir"
+    checkpoint = Checkpoints(run_dir).newest()
+    command = [sys.executable, "train.py", "--config", config, place, run_dir, *flags]
     environment = with_cache(cache or tempfile.mkdtemp(dir=folder))
     started = time.perf_counter()
     process = subprocess.Popen(
@@ -58,4 +74,5 @@ def train(
     if status:
         raise SystemExit(f"{config} failed.")
     rows = list(map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines()))
-    return Run(run_dir, rows, seconds, peak_gb(usage))
+    earlier = checkpoint.progress.seconds if checkpoint else 0
+    return Run(run_dir, rows, seconds, peak_gb(usage), usage.ru_utime + usage.ru_stime, earlier)

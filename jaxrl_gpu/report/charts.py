@@ -48,6 +48,10 @@ def ticks(low: float, high: float) -> np.ndarray:
 
 
 def chart(title: str, across: str, curves: Sequence[Curve]) -> str:
+    return f"<figure><figcaption>{escape(title)}</figcaption>{svg(title, across, curves)}</figure>"
+
+
+def svg(title: str, across: str, curves: Sequence[Curve]) -> str:
     end = max(curve.x.max() for curve in curves)
     xs = ticks(0, end)
     ys = ticks(min(curve.y.min() for curve in curves), max(curve.y.max() for curve in curves))
@@ -84,5 +88,4 @@ def chart(title: str, across: str, curves: Sequence[Curve]) -> str:
             f'<circle cx="{at_x(x[-1]):.1f}" cy="{at_y(line[-1]):.1f}" r="2.5" fill="{colour}"/></g>'
         )
     label = escape(f"{title} by {across}")
-    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
-    return f"<figure><figcaption>{escape(title)}</figcaption>{svg}</figure>"
+    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">{"".join(parts)}</svg>'

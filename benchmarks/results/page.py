@@ -1,0 +1,111 @@
+"""docs/results.md and its figures, from the records."""
+
+from __future__ import annotations
+
+from statistics import median
+
+import numpy as np
+
+from benchmarks.results import records
+from benchmarks.results.goals import GROUPS, Goal
+from benchmarks.runs import ROOT
+from jaxrl_gpu.files import write_whole
+from jaxrl_gpu.report.charts import COLOURS, Curve, number, svg
+
+DOCS = ROOT / "docs"
+_HEAD = """# Results
+
+`python -m benchmarks results` writes this page. It trains each config that has no record of its present
+settings, and can be stopped and continued. With configs' names after it, it trains only those.
+
+A return is the last evaluation's: the mean over deterministic episodes. A config may have been
+tuned on seeds 0 to 2, and on no other seed that is listed. A target holds for every seed, unless it
+says median. Minutes are the median of the whole command from a cold start. On one core they are its
+processor time.
+
+Our steps are cheap, and most configs take more of them than the published run did. The last column says
+so. In a figure, each line is a seed, and the dashed one is the published return.
+"""
+_NOTES = {
+    "Gymnasium's MuJoCo tasks": (
+        "They train in [our JAX copies](environments.md#gymnasiums-mujoco-tasks), and are evaluated "
+        "in Gymnasium itself. We found no published table for v5."
+    ),
+    "Robots": (
+        "Go1 and G1 train with randomised physics and a curriculum, and are evaluated on "
+        "Playground's stock task. [Robots](robots.md#how-well-they-walk) says how they walk."
+    ),
+    "Brax's tasks": "They differ from Gymnasium's tasks of the same names, and by back end.",
+    "Small tasks": "The rocket's figure is its share of landings.",
+}
+_TABLE = """| Config | Return by seed | Target | Steps | Minutes | Published |
+|---|---|---|--:|--:|---|"""
+
+
+def write() -> None:
+    parts, figures = [_HEAD], {}
+    for title, goals in GROUPS.items():
+        done = {name: kept for name in goals if (kept := list(records.read(name).values()))}
+        parts += [f"## {title}\n", *([f"{_NOTES[title]}\n"] if title in _NOTES else [])]
+        if done:
+            parts += [_TABLE, *(_row(name, goals[name], kept) for name, kept in done.items()), ""]
+            parts += [*(f"![{name}](results/{name}.svg)" for name in done), ""]
+        if missing := [f"`{name}`" for name in goals if name not in done]:
+            parts.append(f"No record: {', '.join(missing)}.\n")
+        figures |= {f"{name}.svg": _figure(name, goals[name], kept) for name, kept in done.items()}
+    (folder := DOCS / "results").mkdir(exist_ok=True)
+    for stale in (path for path in folder.glob("[!.]*.svg") if path.name not in figures):
+        stale.unlink()
+    for name, figure in figures.items():
+        write_whole(folder / name, figure)
+    write_whole(DOCS / "results.md", "\n".join(parts))
+
+
+def _row(name: str, goal: Goal, kept: list[records.Record]) -> str:
+    scores, steps = [record.score for record in kept], kept[0].steps[-1]
+    minutes = median(record.seconds for record in kept) / 60
+    met = goal.over_seeds(scores) >= goal.score and minutes <= (goal.minutes or minutes)
+    target = _score(goal.score) + " as the median" * (goal.over_seeds is median)
+    target += f" in {goal.minutes:g} min" if goal.minutes else ""
+    machines = "; ".join(dict.fromkeys(record.machine for record in kept))
+    seeds = ", ".join(str(record.seed) for record in kept)
+    cells = (
+        f"[`{name}`](../configs/{name}.py)",
+        f"{', '.join(map(_score, scores))} (seed{'s' * (len(kept) > 1)} {seeds})",
+        f"{target}: {'met' if met else '**missed**'}",
+        number(float(f"{steps:.2g}")),
+        f"{minutes:.1f} ({machines})",
+        _published(goal, steps),
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def _score(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _published(goal: Goal, steps: int) -> str:
+    if goal.published is None:
+        return ""
+    score, budget, source = goal.published
+    if budget is None:
+        return f"{_score(score)}: {source}. Its budget is unconfirmed."
+    more = f" We took {steps / budget:.2g} × as many." * (steps > 1.05 * budget)
+    return f"{_score(score)} at {number(budget)} steps: {source}.{more}"
+
+
+def _figure(name: str, goal: Goal, kept: list[records.Record]) -> str:
+    curves = [
+        Curve(f"Seed {record.seed}", k, np.array(record.steps), np.array([record.scores] * 3))
+        for k, record in enumerate(kept)
+    ]
+    if goal.published is not None:
+        ends, dashed_grey = np.array([0, kept[0].steps[-1]]), len(COLOURS) + 6
+        curves.append(Curve("Published", dashed_grey, ends, np.full((3, 2), goal.published.score)))
+    return (
+        '<svg xmlns="http://www.w3.org/2000/svg" width="330" viewBox="0 0 440 272" font-size="13" '
+        f'font-family="sans-serif"><rect width="440" height="272" fill="white"/><text x="56" y="18" '
+        f'font-weight="bold">{name}</text>'
+        + svg(name, "steps", curves).replace("<svg", '<svg y="22" width="440" height="250"', 1)
+        + "</svg>\n"
+    )
