@@ -6,9 +6,15 @@ from jaxrl_gpu.agents import PPO
 config = Config(
     env="playground/CartpoleSwingup",
     agent=PPO(
-        gamma=0.995, rollout_length=64, num_epochs=4, num_minibatches=16, initial_log_std=-0.3
+        gamma=0.99,
+        rollout_length=32,
+        num_epochs=4,
+        num_minibatches=16,
+        initial_log_std=0.0,
+        entropy_bonus=0.005,
     ),
+    action_repeat=4,
     num_envs=512,
-    total_steps=8_000_000,
+    total_steps=5_000_000,
     stagger=True,
 )

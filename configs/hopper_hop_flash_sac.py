@@ -5,8 +5,9 @@ from jaxrl_gpu.agents import FlashSAC
 
 config = Config(
     env="playground/HopperHop",
-    agent=FlashSAC(updates_per_step=2, n_steps=3),
+    action_repeat=2,
+    agent=FlashSAC(updates_per_step=4, n_steps=3, batch_size=128),
     num_envs=64,
-    total_steps=2_000_000,
+    total_steps=2_400_000,
     eval_episodes=32,
 )

@@ -1,0 +1,21 @@
+"""Playground's AcrobotSwingup, with PPO."""
+
+from jaxrl_gpu import Config
+from jaxrl_gpu.agents import PPO
+
+config = Config(
+    env="playground/AcrobotSwingup",
+    agent=PPO(
+        gamma=0.99,
+        rollout_length=32,
+        num_epochs=4,
+        num_minibatches=16,
+        initial_log_std=0.0,
+        entropy_bonus=0.005,
+        hidden_sizes=(128, 128),
+    ),
+    action_repeat=4,
+    num_envs=1024,
+    total_steps=12_000_000,
+    stagger=True,
+)
