@@ -87,13 +87,13 @@ def main(*names: str) -> None:
         starts, expected = theirs(name, 1000)
         found = ours(name, starts)
         gaps = differences(found.obs, expected.obs)
-        gaps = *np.percentile(gaps, [50, 99]), np.median(differences(found.reward, expected.reward))
+        reward_gap = np.median(differences(found.reward, expected.reward))
         started = time.perf_counter()
         (fused := timing.stepping(f"mjx/{name}", 256, 8))()
         seconds = time.perf_counter() - started
         rates = timing.rates({"ours": fused, "theirs": _in_gymnasium(name)}, 0.2)
         cells = (
-            *(f"{gap:.0e}" for gap in gaps),
+            *(f"{gap:.0e}" for gap in [*np.percentile(gaps, [50, 99]), reward_gap]),
             (found.terminated != expected.terminated).sum(),
             f"{statistics.median(rates['ours']):,.0f}",
             f"{timing.ratio(rates['ours'], rates['theirs']):.1f} ×",

@@ -1,17 +1,35 @@
-"""Playground's HumanoidWalk with FlashSAC, which trains on short episodes and is judged on whole ones."""
+"""Playground's HumanoidWalk with FlashSAC. In training a fall ends the episode, and in evaluation not."""
 
-from jaxrl_gpu import Config
+from typing import Any
+
+from jax import Array
+
+from jaxrl_gpu import Config, Outcome
 from jaxrl_gpu.agents import FlashSAC
+from jaxrl_gpu.envs.wrappers import Wrapper
 
 TASK = "playground/HumanoidWalk"
+HEAD_HEIGHT = 21  # its place in the observation
+
+
+class UntilItFalls(Wrapper):
+    """Or nearly all steps are spent on the ground, where there is no reward."""
+
+    def __init__(self) -> None:
+        super().__init__(TASK)
+
+    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Outcome]:
+        state, outcome = self.env.step(key, state, action)
+        fallen = outcome.obs[HEAD_HEIGHT] < 1.1
+        return state, outcome._replace(terminated=outcome.terminated | fallen)
+
 
 config = Config(
-    env=TASK,
-    episode_length=100,  # or nearly all steps are spent on the ground, where there is no reward
+    env=UntilItFalls,
     action_repeat=2,
     eval_env=TASK,
-    agent=FlashSAC(hidden_sizes=(64,), updates_per_step=2, n_steps=3, gamma=0.98),
+    agent=FlashSAC(hidden_sizes=(64,), updates_per_step=2, n_steps=3, gamma=0.97),
     num_envs=32,
-    total_steps=2_000_000,
-    eval_episodes=32,
+    total_steps=2_400_000,
+    eval_episodes=16,
 )

@@ -43,7 +43,8 @@ _TABLE = """| Config | Return by seed | Target | Steps | Minutes | Published |
 
 
 def write() -> None:
-    parts, figures = [_HEAD], {}
+    parts = [_HEAD]
+    figures: dict[str, str] = {}
     for title, goals in GROUPS.items():
         done = {name: kept for name in goals if (kept := list(records.read(name).values()))}
         parts += [f"## {title}\n", *([f"{_NOTES[title]}\n"] if title in _NOTES else [])]
