@@ -20,8 +20,8 @@ settings, and can be stopped and continued. With configs' names after it, it tra
 
 A return is the last evaluation's: the mean over deterministic episodes. A config may have been
 tuned on seeds 0 to 2, and on no other seed that is listed. A target holds for every seed, unless it
-says median. Minutes are the median of the whole command from a cold start. On one core they are its
-processor time.
+says median, and its minutes are for two cores. Ours are the median of the whole command from a cold start.
+On one core they are its processor time.
 
 Our steps are cheap, and most configs take more of them than the published run did. The last column says
 so. In a figure, each line is a seed, and the dashed one is the published return.
@@ -31,10 +31,7 @@ _NOTES = {
         "They train in [our JAX copies](environments.md#gymnasiums-mujoco-tasks), and are evaluated "
         "in Gymnasium itself. We found no published table for v5."
     ),
-    "Robots": (
-        "Go1 and G1 train with randomised physics and a curriculum, and are evaluated on "
-        "Playground's stock task. [Robots](robots.md#how-well-they-walk) says how they walk."
-    ),
+    "Robots": ("[Robots](robots.md#how-well-they-walk) has more runs, and says how they walk."),
     "Brax's tasks": "They differ from Gymnasium's tasks of the same names, and by back end.",
     "Small tasks": "The rocket's figure is its share of landings.",
 }
@@ -65,7 +62,8 @@ def write() -> None:
 def _row(name: str, goal: Goal, kept: list[records.Record]) -> str:
     scores, steps = [record.score for record in kept], kept[0].steps[-1]
     minutes = median(record.seconds for record in kept) / 60
-    met = goal.over_seeds(scores) >= goal.score and minutes <= (goal.minutes or minutes)
+    verdict = "met" if minutes <= (goal.minutes or minutes) else "met, but **slower**"
+    verdict = verdict if goal.over_seeds(scores) >= goal.score else "**missed**"
     target = _score(goal.score) + " as the median" * (goal.over_seeds is median)
     target += f" in {goal.minutes:g} min" if goal.minutes else ""
     machines = "; ".join(dict.fromkeys(record.machine for record in kept))
@@ -73,7 +71,7 @@ def _row(name: str, goal: Goal, kept: list[records.Record]) -> str:
     cells = (
         f"[`{name}`](../configs/{name}.py)",
         f"{', '.join(map(_score, scores))} (seed{'s' * (len(kept) > 1)} {seeds})",
-        f"{target}: {'met' if met else '**missed**'}",
+        f"{target}: {verdict}",
         number(float(f"{steps:.2g}")),
         f"{minutes:.1f} ({machines})",
         _published(goal, steps),
