@@ -1,4 +1,4 @@
-"""MinAtar's Breakout from pixels, with PQN."""
+"""MinAtar's Breakout from pixels, with PQN, for about as long as `breakout_minatar_ppo` takes."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import PQN
@@ -13,5 +13,5 @@ config = Config(
         normalize_obs=False,
     ),
     num_envs=128,
-    total_steps=5_000_000,
+    total_steps=7_500_000,
 )
