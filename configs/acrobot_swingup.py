@@ -1,21 +1,22 @@
-"""Playground's AcrobotSwingup, with PPO."""
+"""Playground's AcrobotSwingup, with SAC."""
 
 from jaxrl_gpu import Config
-from jaxrl_gpu.agents import PPO
+from jaxrl_gpu.agents import SAC
 
 config = Config(
     env="playground/AcrobotSwingup",
-    agent=PPO(
-        gamma=0.99,
-        rollout_length=32,
-        num_epochs=4,
-        num_minibatches=16,
-        initial_log_std=0.0,
-        entropy_bonus=0.005,
+    agent=SAC(
+        learning_rate=1e-3,
+        tau=0.02,
         hidden_sizes=(128, 128),
+        layer_norm=True,
+        updates_per_step=4,
+        actor_every=2,
+        initial_alpha=0.1,
+        gamma=0.98,
+        n_steps=3,
     ),
     action_repeat=4,
-    num_envs=1024,
-    total_steps=12_000_000,
-    stagger=True,
+    num_envs=128,
+    total_steps=3_000_000,
 )

@@ -13,9 +13,10 @@ config = Config(
         updates_per_step=4,
         actor_every=2,
         initial_alpha=0.1,
-        gamma=0.97,
+        gamma=0.95,
         n_steps=3,
     ),
+    action_repeat=2,
     num_envs=128,
-    total_steps=2_000_000,
+    total_steps=3_000_000,
 )

@@ -9,10 +9,12 @@ config = Config(
     env=TASK,
     env_options={"randomize": True},
     eval_env=TASK,
-    agent=Distill(teacher="runs/go1_teacher", hidden_sizes=(128, 128), activation="elu"),
+    agent=Distill(
+        teacher="runs/go1_teacher", hidden_sizes=(128, 128), activation="elu", gru_size=64
+    ),
     num_envs=512,
-    total_steps=4_000_000,
-    eval_every=2_000_000,
+    total_steps=8_000_000,
+    eval_every=4_000_000,
     eval_episodes=256,
     stagger=True,
 )
