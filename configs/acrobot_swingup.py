@@ -1,22 +1,25 @@
-"""Playground's AcrobotSwingup, with SAC."""
+"""Playground's AcrobotSwingup, with PPO."""
 
 from jaxrl_gpu import Config
-from jaxrl_gpu.agents import SAC
+from jaxrl_gpu.agents import PPO
 
 config = Config(
     env="playground/AcrobotSwingup",
-    agent=SAC(
+    agent=PPO(
         learning_rate=1e-3,
-        tau=0.02,
-        hidden_sizes=(128, 128),
-        layer_norm=True,
-        updates_per_step=4,
-        actor_every=2,
-        initial_alpha=0.1,
-        gamma=0.98,
-        n_steps=3,
+        gamma=0.99,
+        rollout_length=32,
+        num_epochs=3,
+        num_minibatches=32,
+        initial_log_std=0.0,
+        entropy_bonus=0.02,
+        gae_lambda=0.85,
+        hidden_sizes=(96, 96, 96),
+        squash=True,
+        state_dependent_std=True,
     ),
     action_repeat=4,
-    num_envs=128,
-    total_steps=3_000_000,
+    num_envs=1024,
+    total_steps=20_000_000,
+    stagger=True,
 )

@@ -6,15 +6,16 @@ from jaxrl_gpu.agents import PPO
 config = Config(
     env="playground/CartpoleSwingup",
     agent=PPO(
+        learning_rate=1e-3,
         gamma=0.99,
         rollout_length=32,
         num_epochs=4,
         num_minibatches=16,
         initial_log_std=0.0,
-        entropy_bonus=0.005,
+        entropy_bonus=0.05,  # or the deviation collapses while it balances, and the swing drifts
     ),
-    action_repeat=4,
+    action_repeat=4,  # so that it looks 4 s ahead, where balancing beats spinning
     num_envs=512,
-    total_steps=5_000_000,
+    total_steps=2_500_000,
     stagger=True,
 )

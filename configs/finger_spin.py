@@ -13,10 +13,9 @@ config = Config(
         updates_per_step=4,
         actor_every=2,
         initial_alpha=0.1,
-        gamma=0.95,
+        gamma=0.97,
         n_steps=3,
     ),
-    action_repeat=2,
     num_envs=128,
-    total_steps=3_000_000,
+    total_steps=5_000_000,
 )

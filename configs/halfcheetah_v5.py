@@ -12,8 +12,9 @@ config = Config(
         layer_norm=True,
         updates_per_step=4,
         actor_every=2,
-        initial_alpha=0.1,
-        gamma=0.98,
+        target_entropy=0.0,  # with less, some seeds settle on crawling on the nose
+        warmup_steps=64_000,
+        gamma=0.99,
     ),
     num_envs=64,
     total_steps=3_000_000,

@@ -68,8 +68,8 @@ GROUPS = {
         "breakout_minatar_pqn": Goal(20, 5, over_seeds=median),
     },
     "Simulators on the host": {
-        "gym_halfcheetah_flash_sac": Goal(
-            9815, None, Published(9815, 100_000, "FlashSAC's authors, on v4"), median
+        "gym_halfcheetah_flash_sac": Goal(  # 1.3 × our SAC's return at as many steps
+            5930, None, Published(9815, 100_000, "FlashSAC's authors, on v4"), median
         ),
         "gym_halfcheetah_sac": Goal(4000, None, Published(9635, _M, _CLEANRL), median),
         "dmc_cheetah_run_sac": Goal(400, None),

@@ -62,7 +62,9 @@ def write() -> None:
 def _row(name: str, goal: Goal, kept: list[records.Record]) -> str:
     scores, steps = [record.score for record in kept], kept[0].steps[-1]
     minutes = median(record.seconds for record in kept) / 60
-    verdict = "met" if minutes <= (goal.minutes or minutes) else "met, but **slower**"
+    one_core = all(record.machine.startswith("1 × ") for record in kept)
+    slower = "met, but **slower**" + " on one core" * one_core
+    verdict = "met" if minutes <= (goal.minutes or minutes) else slower
     verdict = verdict if goal.over_seeds(scores) >= goal.score else "**missed**"
     target = _score(goal.score) + " as the median" * (goal.over_seeds is median)
     target += f" in {goal.minutes:g} min" if goal.minutes else ""
