@@ -101,6 +101,11 @@ def test_a_step_in_a_kernel_is_gymnasiums(name):
     np.testing.assert_array_equal(found.terminated, expected.terminated)
 
 
+@pytest.mark.slow
+def test_the_largest_fits_in_a_kernel_together_with_its_reset():
+    assert jrl.Vectorize("mjx/HumanoidStandup-v5", 16).stepping.startswith("fused")
+
+
 @pytest.mark.parametrize(
     "options, message",
     [

@@ -25,6 +25,7 @@ from jaxrl_gpu.trees import Key, Obs
 Range = tuple[float, float]
 Terms = dict[str, Array]
 """The parts of a reward."""
+_STATE = "time", "qpos", "qvel", "act", "qacc_warmstart"
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -58,6 +59,14 @@ class Task(_Options, MjxEnv):
         with along_capsules():
             data = mjx.forward(self.model, drawn).replace(qpos=drawn.qpos)
         return {"data": data, "model": {}}, self.observe(data)
+
+    def before_step(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
+        """Drops the last step's results, or a reset would have to solve for contact forces too.
+
+        That second solver would make a humanoid too large for a kernel.
+        """
+        kept = {name: getattr(data, name) for name in _STATE}
+        return mjx.make_data(self.mj_model, impl="jax").replace(**kept)
 
     def _integrate(self, model: mjx.Model, data: mjx.Data) -> mjx.Data:
         step = runge_kutta.step if model.opt.integrator == mjx.IntegratorType.RK4 else mjx.step
