@@ -7,6 +7,7 @@ config = Config(
     env="mjx/Humanoid-v5",
     agent=SAC(
         learning_rate=1e-3,
+        final_rate_fraction=0.1,
         tau=0.02,
         hidden_sizes=(128, 128),
         layer_norm=True,
@@ -14,9 +15,12 @@ config = Config(
         actor_every=2,
         initial_alpha=0.1,
         n_steps=3,
+        buffer_size=700_000,
     ),
     num_envs=32,
-    total_steps=1_000_000,
+    total_steps=700_000,
     eval_env="gymnasium/Humanoid-v5",
     eval_episodes=16,
+    eval_every=140_000,
+    save_replay=False,  # it would be 2 GB in each checkpoint
 )

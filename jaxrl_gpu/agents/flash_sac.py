@@ -146,7 +146,7 @@ class FlashSAC(SAC):
         action = jnp.tanh(policy.mean + jnp.exp(policy.log_std) * held.noise)
         return held._replace(steps_left=held.steps_left - 1), action
 
-    # The scale of rewards, and of steps.
+    # The scale of rewards, and of weights.
 
     def learn(  # type: ignore[override]
         self, state: OffPolicyState, memory: FlashMemory, key: Key, rollout: Rollout
@@ -160,11 +160,6 @@ class FlashSAC(SAC):
     def _reward_factor(self, state: OffPolicyState) -> Array:
         scale = cast(ReturnScale, state.params["critics_return_statistics"])
         return self.reward_scale / scale.unit(self.max_return)
-
-    def _learning_rate(self, state: OffPolicyState) -> Array:
-        progress = state.gradient_steps / float(state.spec.num_updates * self._updates)
-        fallen = jnp.sin(jnp.minimum(progress, 1) * jnp.pi / 2) ** 2
-        return self.learning_rate * (1 - fallen * (1 - self.final_rate_fraction))
 
     def _constrained(self, name: str, weights: Any) -> Tree:
         if name not in ("actor", "critics"):
@@ -201,7 +196,6 @@ class FlashSAC(SAC):
         whole("num_bins", self.num_bins, 2, most=10_000)
         whole("longest_hold", self.longest_hold, most=10_000)
         within("max_return", self.max_return, 0, above=True)
-        within("final_rate_fraction", self.final_rate_fraction, 0, 1)
         if self.layer_norm:
             raise UsageError("FlashSAC's networks have their own norms. Leave layer_norm off.")
 

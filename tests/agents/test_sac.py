@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy import stats
 
@@ -150,3 +151,23 @@ def test_what_cannot_work_is_refused(agent, space, message):
 def test_a_buffer_larger_than_memory_is_refused():
     with pytest.raises(jrl.UsageError, match="replay buffer needs .* GB.*Lower buffer_size"):
         jrl.train(SAC(buffer_size=1e12), Steady(), num_envs=4)
+
+
+@pytest.mark.parametrize(
+    "fraction, steps", [(1.0, [1] * 6), (0.2, [1, 0.883, 0.6, 0.317, 0.2, 0.2])]
+)
+def test_the_rate_falls_along_a_cosine_and_then_stays(fraction, steps):
+    class Plain(SAC):
+        def optimizer(self, learning_rate):
+            return optax.sgd(learning_rate)
+
+        def actor_loss(self, params, state, batch, key):
+            return -params["log_alpha"].sum(), {}
+
+    agent = Plain(hidden_sizes=(), warmup_steps=0, learning_rate=0.01, final_rate_fraction=fraction)
+    envs = probes.batch(Steady(), 4)
+    state, found = jrl.init(agent, envs, jax.random.key(0), 4), []
+    update = jax.jit(lambda state: jrl.train_steps(agent, envs, state, 1)[0])
+    for _ in steps:
+        found.append((state := update(state)).agent.params["log_alpha"])
+    np.testing.assert_allclose(np.diff(found, prepend=0), 0.01 * np.array(steps), rtol=1e-3)

@@ -59,7 +59,9 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
     """
 
     learning_rate: float = 3e-4
-    """The optimiser's step size, for all weights."""
+    """The optimiser's first step size, for all weights."""
+    final_rate_fraction: float = 1.0
+    """The share of the learning rate that it falls to, along a cosine."""
     gamma: float = 0.99
     """The discount."""
     tau: float = 0.005
@@ -237,7 +239,11 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         return weights
 
     def _learning_rate(self, state: OffPolicyState) -> Array | float:
-        return self.learning_rate
+        if not isinstance(self.final_rate_fraction, Array) and self.final_rate_fraction == 1:
+            return self.learning_rate  # a plain number for `optimizer`, and no work on a GPU
+        progress = state.gradient_steps / float(state.spec.num_updates * self._updates)
+        fallen = jnp.sin(jnp.minimum(progress, 1) * jnp.pi / 2) ** 2
+        return self.learning_rate * (1 - fallen * (1 - self.final_rate_fraction))
 
     def _reward_factor(self, state: OffPolicyState) -> Array | float:
         """From the environment's rewards to the critics'."""
@@ -302,7 +308,7 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         for name in ("n_steps", "actor_every", "batch_size", "buffer_size"):
             whole(name, getattr(self, name))
         whole("warmup_steps", self.warmup_steps, 0)
-        for name in ("gamma", "tau"):
+        for name in ("gamma", "tau", "final_rate_fraction"):
             within(name, getattr(self, name), 0, 1)
         within("learning_rate", self.learning_rate, 0)
         within("reward_scale", self.reward_scale, 0, above=True)
