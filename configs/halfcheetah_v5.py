@@ -7,17 +7,19 @@ config = Config(
     env="mjx/HalfCheetah-v5",
     agent=SAC(
         learning_rate=1e-3,
+        final_rate_fraction=0.1,
         tau=0.02,
         hidden_sizes=(128, 128),
         layer_norm=True,
         updates_per_step=4,
         actor_every=2,
-        target_entropy=0.0,  # with less, some seeds settle on crawling on the nose
+        target_entropy=-0.5,  # with less, some seeds settle on crawling on the nose
         warmup_steps=64_000,
-        gamma=0.99,
+        gamma=0.98,
     ),
     num_envs=64,
-    total_steps=3_000_000,
+    total_steps=3_500_000,
     eval_env="gymnasium/HalfCheetah-v5",
     eval_episodes=16,
+    eval_every=500_000,
 )
