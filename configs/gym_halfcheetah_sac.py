@@ -5,8 +5,19 @@ from jaxrl_gpu.agents import SAC
 
 config = Config(
     env="gymnasium/HalfCheetah-v5",
-    agent=SAC(updates_per_step=4),
-    num_envs=4,
-    total_steps=1_000_000,
+    agent=SAC(
+        learning_rate=1e-3,
+        final_rate_fraction=0.1,
+        gamma=0.98,
+        tau=0.02,
+        hidden_sizes=(128, 128),
+        layer_norm=True,
+        updates_per_step=4,
+        actor_every=2,
+        target_entropy=-0.5,
+        warmup_steps=16_000,
+    ),
+    num_envs=16,
+    total_steps=400_000,
     eval_episodes=8,
 )
