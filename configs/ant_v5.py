@@ -7,17 +7,21 @@ config = Config(
     env="mjx/Ant-v5",
     agent=SAC(
         learning_rate=1e-3,
+        final_rate_fraction=0.1,
         tau=0.02,
         hidden_sizes=(128, 128),
         layer_norm=True,
         updates_per_step=4,
         actor_every=2,
         initial_alpha=0.1,
+        target_entropy=0.0,  # at the usual -1, it keeps a slower gait and falls often
         gamma=0.98,
         n_steps=2,
     ),
     num_envs=64,
-    total_steps=2_000_000,
+    total_steps=1_600_000,
     eval_env="gymnasium/Ant-v5",
     eval_episodes=16,
+    eval_every=320_000,
+    save_replay=False,  # it would be 1 GB in each checkpoint
 )
