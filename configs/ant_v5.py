@@ -1,7 +1,18 @@
 """Gymnasium's Ant-v5, trained in JAX with SAC and evaluated in Gymnasium itself."""
 
+import flax.linen as nn
+from jax import Array
+
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import SAC
+
+
+class WithoutContactForces(nn.Module):
+    """Keeps the 27 positions and velocities. With the 78 forces after them, it learns far less."""
+
+    def __call__(self, obs: Array) -> Array:
+        return obs[:, :27]
+
 
 config = Config(
     env="mjx/Ant-v5",
@@ -10,6 +21,7 @@ config = Config(
         final_rate_fraction=0.1,
         tau=0.02,
         hidden_sizes=(128, 128),
+        encoder=WithoutContactForces(),
         layer_norm=True,
         updates_per_step=4,
         actor_every=2,
@@ -19,9 +31,9 @@ config = Config(
         n_steps=2,
     ),
     num_envs=64,
-    total_steps=1_600_000,
+    total_steps=1_400_000,
     eval_env="gymnasium/Ant-v5",
     eval_episodes=16,
-    eval_every=320_000,
+    eval_every=280_000,
     save_replay=False,  # it would be 1 GB in each checkpoint
 )

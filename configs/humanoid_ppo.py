@@ -8,5 +8,5 @@ config = Config(
     env_options={"backend": "spring"},
     agent=PPO(learning_rate=1e-3, num_epochs=3),
     num_envs=1024,
-    total_steps=6_000_000,
+    total_steps=12_000_000,  # at half as many, slow seeds are still learning not to fall
 )
