@@ -26,14 +26,14 @@ config = Config(
         updates_per_step=4,
         actor_every=2,
         initial_alpha=0.1,
-        target_entropy=0.0,  # at the usual -1, it keeps a slower gait and falls often
+        target_entropy=0.15,  # at the usual -1, it keeps a slower gait and falls often
         gamma=0.98,
         n_steps=2,
     ),
     num_envs=64,
-    total_steps=1_400_000,
+    total_steps=2_400_000,
     eval_env="gymnasium/Ant-v5",
     eval_episodes=16,
-    eval_every=280_000,
+    eval_every=480_000,
     save_replay=False,  # it would be 1 GB in each checkpoint
 )
