@@ -1,14 +1,20 @@
 """PPO on EnvPool's Ant, which steps in its own threads on the host."""
 
+from configs.ant_v5 import WithoutContactForces
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import PPO
 
 config = Config(
     env="envpool/Ant-v5",
     agent=PPO(
-        learning_rate=5e-4, gamma=0.99, rollout_length=64, num_epochs=5, initial_log_std=-1.0
+        learning_rate=1e-3,
+        rollout_length=64,
+        num_epochs=8,
+        initial_log_std=-1.2,
+        encoder=WithoutContactForces(),
     ),
-    num_envs=64,
-    total_steps=5_000_000,
+    num_envs=32,
+    total_steps=1_500_000,
+    eval_every=300_000,
     eval_episodes=16,
 )
