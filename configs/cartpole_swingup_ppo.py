@@ -14,7 +14,7 @@ config = Config(
         initial_log_std=0.0,
         entropy_bonus=0.05,  # or the deviation collapses while it balances, and the swing drifts
     ),
-    action_repeat=4,  # so that it looks 4 s ahead, where balancing beats spinning
+    action_repeat=4,  # so that it looks 4 s ahead
     num_envs=512,
     total_steps=2_500_000,
     stagger=True,

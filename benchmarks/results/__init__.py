@@ -51,10 +51,11 @@ def _trial(name: str, seed: int, flags: list[str]) -> records.Record:
 
 def _kept(name: str, seed: int) -> records.Record:
     if (record := records.read(name).get(seed)) is None:
-        run_dir = runs.ROOT / f"runs/results/{name}-{records.digest(name)}-{seed}"
+        digest = records.digest(name)  # now, since the config may be edited while it trains
+        run_dir = runs.ROOT / f"runs/results/{name}-{digest}-{seed}"
         with tempfile.TemporaryDirectory() as folder:
             run = runs.train(folder, name, "--seed", seed, run_dir=run_dir)
-        records.add(name, record := records.of(name, seed, run))
+        records.add(name, record := records.of(name, seed, run)._replace(config=digest))
         page.write()
     return record
 

@@ -18,8 +18,8 @@ _HEAD = """# Results
 `python -m benchmarks results` writes this page. It trains each config that has no record of its present
 settings, and can be stopped and continued. With configs' names after it, it trains only those.
 
-A return is the last evaluation's: the mean over deterministic episodes. A config may have been
-tuned on seeds 0 to 2, and on no other seed that is listed. A target holds for every seed, unless it
+A return is the last evaluation's: the mean over deterministic episodes. No config was tuned on a
+seed that is listed: after a change, it gets new ones. A target holds for every seed, unless it
 says median, and its minutes are for two cores. Ours are the median of the whole command from a cold start.
 On one core they are its processor time.
 
@@ -30,6 +30,10 @@ _NOTES = {
     "Gymnasium's MuJoCo tasks": (
         "They train in [our JAX copies](environments.md#gymnasiums-mujoco-tasks), and are evaluated "
         "in Gymnasium itself. We found no published table for v5."
+    ),
+    "Playground's DM Control tasks": (
+        "All are evaluated on the stock task. In training, `finger_spin` has a smoother reward, and "
+        "`humanoid_walk_flash_sac` ends an episode at a fall."
     ),
     "Robots": ("[Robots](robots.md#how-well-they-walk) has more runs, and says how they walk."),
     "Brax's tasks": "They differ from Gymnasium's tasks of the same names, and by back end.",
