@@ -69,7 +69,11 @@ def train(
     process = subprocess.Popen(
         list(map(str, command)), cwd=root, env=environment, stdout=subprocess.DEVNULL
     )
-    _, status, usage = os.wait4(process.pid, 0)
+    try:
+        _, status, usage = os.wait4(process.pid, 0)
+    except KeyboardInterrupt:
+        process.wait()  # it has the signal too, and is saving a checkpoint
+        raise SystemExit(f"{config} was stopped.") from None
     seconds, process.returncode = time.perf_counter() - started, status
     if status:
         raise SystemExit(f"{config} failed.")

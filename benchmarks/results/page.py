@@ -29,7 +29,8 @@ so. In a figure, each line is a seed, and the dashed one is the published return
 _NOTES = {
     "Gymnasium's MuJoCo tasks": (
         "They train in [our JAX copies](environments.md#gymnasiums-mujoco-tasks), and are evaluated "
-        "in Gymnasium itself. We found no published table for v5."
+        "in Gymnasium itself. In training, `ant_v5` is also paid for its heading. We found no "
+        "published table for v5."
     ),
     "Playground's DM Control tasks": (
         "All are evaluated on the stock task. In training, `finger_spin` has a smoother reward, and "
