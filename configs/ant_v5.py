@@ -1,30 +1,10 @@
 """Gymnasium's Ant-v5, trained in JAX with SAC and evaluated in Gymnasium itself."""
 
-from typing import Any
-
 import flax.linen as nn
-import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_gpu import Config, Outcome
+from jaxrl_gpu import Config
 from jaxrl_gpu.agents import SAC
-from jaxrl_gpu.envs.wrappers import Wrapper
-
-
-class OneLegAhead(Wrapper):
-    """In training, pays for a turn of 45°, where it rows with two legs at 6 m/s.
-
-    Without that, two seeds in five settle on hopping on all four, at 4 m/s.
-    """
-
-    def __init__(self) -> None:
-        super().__init__("mjx/Ant-v5")
-
-    def step(self, key: Array, state: Any, action: Any) -> tuple[Any, Outcome]:
-        state, outcome = self.env.step(key, state, action)
-        w, x, y, z = outcome.obs[1:5]  # the torso's quaternion
-        yaw = jnp.arctan2(2 * (w * z + x * y), 1 - 2 * (y**2 + z**2))
-        return state, outcome._replace(reward=outcome.reward + 3 * jnp.cos(yaw - jnp.pi / 4))
 
 
 class WithoutContactForces(nn.Module):
@@ -35,7 +15,7 @@ class WithoutContactForces(nn.Module):
 
 
 config = Config(
-    env=OneLegAhead,
+    env="mjx/Ant-v5",
     agent=SAC(
         learning_rate=1e-3,
         final_rate_fraction=0.1,
@@ -51,9 +31,9 @@ config = Config(
         n_steps=2,
     ),
     num_envs=64,
-    total_steps=1_400_000,
+    total_steps=2_400_000,
     eval_env="gymnasium/Ant-v5",
     eval_episodes=16,
-    eval_every=280_000,
+    eval_every=480_000,
     save_replay=False,  # it would be 1 GB in each checkpoint
 )

@@ -5,15 +5,17 @@ from jaxrl_gpu.agents import SAC
 
 config = Config(
     env="mjx/Humanoid-v5",
+    env_options={"forward_reward_weight": 3.0},  # in training. At 1.25, most seeds only stand.
     agent=SAC(
         learning_rate=1e-3,
-        final_rate_fraction=0.1,
+        final_rate_fraction=0.2,
         tau=0.02,
         hidden_sizes=(128, 128),
         layer_norm=True,
         updates_per_step=4,
         actor_every=2,
         initial_alpha=0.1,
+        target_entropy=-0.5,
         n_steps=3,
         buffer_size=700_000,
     ),

@@ -29,8 +29,10 @@ so. In a figure, each line is a seed, and the dashed one is the published return
 _NOTES = {
     "Gymnasium's MuJoCo tasks": (
         "They train in [our JAX copies](environments.md#gymnasiums-mujoco-tasks), and are evaluated "
-        "in Gymnasium itself. In training, `ant_v5` is also paid for its heading. We found no "
-        "published table for v5."
+        "in Gymnasium itself. In training, `humanoid_v5` is paid more for speed. We found no "
+        "published table for v5.\n\n"
+        "`ant_v5` finds one of two gaits. Three seeds in five turn by 45° and row with two legs, for "
+        "about 6,300. The others hop on all four, for about 4,300. Paying for the turn does not help."
     ),
     "Playground's DM Control tasks": (
         "All are evaluated on the stock task. In training, `finger_spin` has a smoother reward, and "

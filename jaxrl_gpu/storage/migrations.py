@@ -41,6 +41,8 @@ def _settings_from_1(record: Record) -> Record:
         agent |= {"critic_hidden_sizes": None, "residual_blocks": 0}
     if agent["$class"] == "jaxrl_gpu.agents:PPO":
         agent |= {"value_clip": None, "state_dependent_std": False, "squash": False}
+    if agent["$class"] == "jaxrl_gpu.agents:SAC":
+        agent["final_rate_fraction"] = 1.0
     record["config"] |= {"curriculum": None, "eval_env": None, "eval_env_options": {}}
     record["config"]["init_actor_only"] = False
     record["spec"] |= {"one_hot": [], "period": None, "actuators": []}
