@@ -14,7 +14,7 @@ config = Config(
         encoder=WithoutContactForces(),
     ),
     num_envs=32,
-    total_steps=1_500_000,
-    eval_every=300_000,
+    total_steps=1_200_000,
+    eval_every=400_000,
     eval_episodes=16,
 )
