@@ -8,7 +8,7 @@ from jaxrl_gpu.agents import SAC
 
 
 class WithoutContactForces(nn.Module):
-    """Keeps the 27 positions and velocities. With the 78 forces after them, it learns far less."""
+    """Keeps the 27 positions and velocities, and drops the 78 forces after them."""
 
     def __call__(self, obs: Array) -> Array:
         return obs[:, :27]
@@ -26,7 +26,7 @@ config = Config(
         updates_per_step=4,
         actor_every=2,
         initial_alpha=0.1,
-        target_entropy=0.15,  # at the usual -1, it keeps a slower gait and falls often
+        target_entropy=0.15,  # at the usual -1, no run found the fast gait
         gamma=0.98,
         n_steps=2,
     ),

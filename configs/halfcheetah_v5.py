@@ -13,7 +13,7 @@ config = Config(
         layer_norm=True,
         updates_per_step=4,
         actor_every=2,
-        target_entropy=-0.5,  # with less, some seeds settle on crawling on the nose
+        target_entropy=-0.5,
         warmup_steps=64_000,
         gamma=0.98,
     ),

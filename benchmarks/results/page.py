@@ -19,7 +19,7 @@ _HEAD = """# Results
 settings, and can be stopped and continued. With configs' names after it, it trains only those.
 
 A return is the last evaluation's: the mean over deterministic episodes. No config was tuned on a
-seed that is listed: after a change, it gets new ones. A target holds for every seed, unless it
+seed that is listed. A target holds for every seed, unless it
 says median, and its minutes are for two cores. Ours are the median of the whole command from a cold start.
 On one core they are its processor time.
 
@@ -31,8 +31,8 @@ _NOTES = {
         "They train in [our JAX copies](environments.md#gymnasiums-mujoco-tasks), and are evaluated "
         "in Gymnasium itself. In training, `humanoid_v5` is paid more for speed. We found no "
         "published table for v5.\n\n"
-        "`ant_v5` finds one of two gaits. Three seeds in five turn by 45° and row with two legs, for "
-        "about 6,300. The others hop on all four, for about 4,300. Paying for the turn does not help."
+        "`ant_v5` finds one of two gaits. Some seeds turn by 45° and row with two legs, for "
+        "about 6,300. The others hop on all four, for 4,000 to 4,300."
     ),
     "Playground's DM Control tasks": (
         "All are evaluated on the stock task. In training, `finger_spin` has a smoother reward, and "
