@@ -57,7 +57,9 @@ def digest(name: str) -> str:
     module = ast.parse((ROOT / f"configs/{name}.py").read_bytes())
     parts = []
     for node in ast.walk(module):
-        if isinstance(node, ast.Module | ast.FunctionDef) and ast.get_docstring(node):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
             del node.body[0]
         if isinstance(node, ast.ImportFrom) and str(node.module).startswith("configs."):
             parts.append(digest(str(node.module).removeprefix("configs.")))
