@@ -15,11 +15,12 @@ config = Config(
         actor_every=2,
         target_entropy=-0.5,
         warmup_steps=64_000,
+        buffer_size=200_000,  # with a million, some seeds stay with a slow gait for too long
         gamma=0.98,
     ),
     num_envs=64,
-    total_steps=3_500_000,
+    total_steps=4_000_000,
     eval_env="gymnasium/HalfCheetah-v5",
     eval_episodes=16,
-    eval_every=500_000,
+    eval_every=1_000_000,
 )

@@ -10,7 +10,8 @@ from benchmarks.results import records
 from benchmarks.results.goals import GROUPS, Goal
 from benchmarks.runs import ROOT
 from jaxrl_gpu.files import write_whole
-from jaxrl_gpu.report.charts import COLOURS, Curve, number, svg
+from jaxrl_gpu.report.charts import COLOURS, number, svg
+from jaxrl_gpu.report.curves import Curve
 
 DOCS = ROOT / "docs"
 _HEAD = """# Results
