@@ -9,6 +9,8 @@ from .evaluation import evaluate as evaluate
 from .kernels import FuseWarning as FuseWarning, fuse as fuse
 from .loop import init as init, train_step as train_step, train_steps as train_steps
 from .policy import Policy as Policy
+from .project import load_config as load_config
+from .result import Result as Result, load_run as load_run
 from .spaces import (
     Box as Box,
     Dict as Dict,
@@ -18,5 +20,6 @@ from .spaces import (
     Tuple as Tuple,
 )
 from .storage.saved import load_policy as load_policy
+from .trajectories import rollout as rollout
 
 __version__: str

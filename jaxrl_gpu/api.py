@@ -8,11 +8,12 @@ from jaxrl_gpu import devices, report
 from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.report import notebook
+from jaxrl_gpu.result import Result, result_of
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.training import train as training
 from jaxrl_gpu.training.launch import Launch, launch
 from jaxrl_gpu.training.monitor import Monitor
-from jaxrl_gpu.training.result import Result
 from jaxrl_gpu.training.session import Callback
 
 
@@ -26,7 +27,10 @@ def train(
 ) -> Result:
     """Trains `agent` on `env`, or trains as a `Config` says.
 
+    In a notebook it shows its progress and a live curve, and an interrupt returns the result so far.
+
     Args:
+        agent: An agent such as `PPO()`, or a whole `Config`.
         env: Anything that `make` takes or returns.
         resume: True continues the run in `run_dir`, or starts it if there is none yet. A path
             continues the run there. What is not given again comes from the run's settings.
@@ -54,13 +58,23 @@ def train(
         config = Config(env=None).replace(**given)
     else:
         raise UsageError("train needs an environment, as in train(PPO(), 'brax/ant').")
-    return run(launch(config, bool(resume), Monitor(), None), started, Monitor(), callback)
+    if not notebook.is_open():
+        return run(launch(config, bool(resume), Monitor(), None), started, Monitor(), callback)
+    cell, how = notebook.Cell(), "Failed"
+    try:
+        result = run(launch(config, bool(resume), cell, None), started, cell, callback)
+        how = "Finished" if result.steps >= cell.total else "Stopped"
+    finally:
+        cell.end(how)
+    return result
 
 
 def run(
     launched: Launch, started: float, monitor: Monitor, callback: Callback | None = None
 ) -> Result:
-    result = training.train(launched, started, callback, monitor)
+    ending = training.train(launched, started, callback, monitor)
+    run_dir = launched.directory.path if launched.directory else None
+    result = result_of(ending, run_dir, launched.engine.eval_task)
     if result.run_dir and launched.engine.config.report and devices.is_leader():
         monitor.stage("Writing the report")
         report.write_final_report(result.run_dir, result.policy, launched.engine.eval_task)

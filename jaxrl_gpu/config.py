@@ -80,9 +80,17 @@ class Config:
     """End with report.html."""
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with other settings."""
         names = [field.name for field in dataclasses.fields(self)]
+        for name in changes.keys() & {*getattr(changes.get("agent", self.agent), "__dict__", ())}:
+            if name not in names:
+                raise UsageError(belongs_to_the_agent(name, changes.get("agent", self.agent)))
         changes = {choose("setting", name, names): value for name, value in changes.items()}
         return dataclasses.replace(self, **changes)
+
+
+def belongs_to_the_agent(name: str, agent: object) -> str:
+    return f"{name} is a setting of the agent. Write agent={type(agent).__name__}({name}=...)."
 
 
 _COUNTS = "total_steps num_envs num_seeds num_devices eval_episodes keep_checkpoints log_every"

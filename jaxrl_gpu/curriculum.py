@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from jaxrl_gpu import mistakes
 from jaxrl_gpu.envs.adjustable import Values, changed
-from jaxrl_gpu.envs.trace import untraceable
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.trees import Metrics
 
@@ -48,19 +48,23 @@ class Course(NamedTuple):
         return self._replace(episodes=means, count=older + ended)
 
     def following(self, curriculum: Curriculum, progress: jax.Array) -> Self:
-        try:
-            result = curriculum(dict(self.values), progress, dict(self.episodes))
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            raise untraceable("The curriculum", error) from error
-        except KeyError as error:
-            raise UsageError(
-                f"The curriculum reads {error}, which is not there. Its values are "
-                f"{', '.join(self.values)}, and its episodes have {', '.join(self.episodes)}."
-            ) from error
+        with mistakes.explained("The curriculum"):
+            try:
+                result = curriculum(dict(self.values), progress, dict(self.episodes))
+            except KeyError as error:
+                raise UsageError(
+                    f"The curriculum reads {error}, which is not there{mistakes.raised_at(error)}. Its "
+                    f"values are {', '.join(self.values)}, and its episodes have "
+                    f"{', '.join(self.episodes)}."
+                ) from error
         try:
             return self._replace(values=changed(self.values, result))
         except UsageError as error:
-            raise UsageError(f"The curriculum's result does not fit. {error}") from None
+            place, name = mistakes.returned_at(curriculum), next(iter(self.values))
+            raise UsageError(
+                f"The curriculum's result does not fit{place}. {error} Write for example "
+                f"return values | {{{name!r}: new}}."
+            ) from None
 
 
 def checked_course(curriculum: Curriculum, course: Course | None) -> Course:
@@ -68,8 +72,10 @@ def checked_course(curriculum: Curriculum, course: Course | None) -> Course:
     try:
         inspect.signature(curriculum).bind("values", "progress", "episodes")
     except TypeError:
+        given = mistakes.defined_at(curriculum) or f", not {curriculum!r}"
         raise UsageError(
-            f"curriculum must be a function of (values, progress, episodes), not {curriculum!r}."
+            f"curriculum must be a function of (values, progress, episodes){given}. Write it with "
+            "those three arguments, and pass it without calling it."
         ) from None
     if course is None:
         raise UsageError(

@@ -15,6 +15,10 @@ class TrainingError(RuntimeError):
     """A run that had started cannot go on. Its checkpoints are whole."""
 
 
+class NotFinite(TrainingError):
+    """The weights of every member are NaN or infinite."""
+
+
 def choose(kind: str, name: object, known: Iterable[str]) -> str:
     """The entry of `known` that `name` means, whatever its letter case, dashes or underscores."""
 

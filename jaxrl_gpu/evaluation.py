@@ -66,8 +66,8 @@ def check_playable(spec: Spec, task: Task | HostTask) -> None:
 
 def warn_of_cut(name: str, steps: int) -> None:
     warnings.warn(
-        f"Episodes of {name} had not ended after {steps:,} steps, so evaluation counts them as they "
-        "stand. Set a time limit with episode_length.",
+        f"Episodes of {name} had not ended after {steps:,} steps, so they count as they stand. "
+        "Set a time limit with episode_length.",
         stacklevel=2,
     )
 

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxrl_gpu.errors import UsageError
@@ -29,6 +29,16 @@ def why_unwritable(folder: Path) -> str | None:
     return None
 
 
+def output_file(name: str | os.PathLike[str], suffixes: Sequence[str]) -> Path:
+    """The path of a file that is about to be written. Writes nothing."""
+    path = absolute(name)
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise UsageError(f"The output must end in {' or '.join(suffixes)}, and be a file: {name}")
+    if cause := why_unwritable(path.parent):
+        raise UsageError(f"{path} cannot be written: {cause}.")
+    return path
+
+
 def explain(error: OSError) -> str:
     """The cause and the mend."""
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -50,6 +60,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """A name to write to, with the same suffix. It takes the place of `path` if all goes well."""
     partial = path.with_name(f".{path.stem}.partial-{os.getpid()}{path.suffix.lower()}")
     with accessing(path, "written"):
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
             with partial.open("rb") as file:

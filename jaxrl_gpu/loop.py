@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl_gpu import control
+from jaxrl_gpu import control, mistakes
 from jaxrl_gpu.agents.base import Agent, Rollout, Spec, field_types
 from jaxrl_gpu.curriculum import Course, Curriculum, checked_course
 from jaxrl_gpu.envs.adjustable import Values, changed
@@ -73,9 +73,16 @@ class Step(NamedTuple):
 def check_settings(agent: Agent) -> None:
     """The checks that need no environment."""
     if not isinstance(agent, Agent):
-        hint = f"Write {agent.__name__}()." if isinstance(agent, type) else "Use PPO(), for one."
+        hint = "Use PPO(), for one."
+        if isinstance(agent, type):
+            hint = mistakes.missing_methods(agent) or f"Write {agent.__name__}()."
         raise UsageError(f"The agent must be an instance of jaxrl_gpu.agents.Agent. {hint}")
-    whole("rollout_length", getattr(agent, "rollout_length", None))
+    if not hasattr(agent, "rollout_length"):
+        raise UsageError(
+            f"{type(agent).__name__} lacks rollout_length{mistakes.defined_at(type(agent))}, the steps "
+            "between two calls of learn. In the class, write for example rollout_length: int = 16."
+        )
+    whole("rollout_length", agent.rollout_length)
     for field, hint in field_types(type(agent)).items():
         value = getattr(agent, field)
         if typing.get_origin(hint) is typing.Literal and value not in typing.get_args(hint):
@@ -222,7 +229,7 @@ def _totals(spec: Spec, transition: Transition, metrics: Metrics) -> Totals:
         episodes=spec.sum(ended.sum(dtype=jnp.uint32)),
         episode=spec.sum(reduce_together(lambda a: jnp.where(ended, a, 0).sum(), values)),
         diverged=spec.sum(transition.diverged.sum(dtype=jnp.uint32)),
-        learner=spec.mean({name: jnp.asarray(v, jnp.float32) for name, v in metrics.items()}),
+        learner=spec.mean({k: jnp.asarray(v, jnp.float32).reshape(()) for k, v in metrics.items()}),
     )
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import os
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +36,7 @@ class Policy:
         return f"Policy({type(self.agent).__name__}, actions in {self.spec.action_space})"
 
     def __call__(self, obs: Obs) -> Any:
+        """The action for an observation. A recurrent policy needs `step`."""
         if self.agent.initial_carry(1) is not None:
             raise UsageError(
                 "This policy is recurrent. Use policy.step(carry, obs), from policy.initial_carry()."
@@ -56,6 +58,15 @@ class Policy:
                 f"The observation must be like {own_obs(self.spec)}: {error}"
             ) from error
         return _step(self, carry, obs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a folder that `load_policy`, `init_from` and the commands read as they do a run.
+
+        It replaces a policy that was saved there before, and never a run.
+        """
+        from jaxrl_gpu.storage.policies import save_policy
+
+        save_policy(self, path)
 
     def act(
         self, key: Key, carry: Carry, obs: Obs, explore: bool

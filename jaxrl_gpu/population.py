@@ -1,14 +1,15 @@
 """Several seeds and settings in one run: who the members are, and how they rank."""
 
-import functools
+import collections
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxrl_gpu import scores
 from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.agents.base import float_fields
 from jaxrl_gpu.envs.adjustable import Values, spelled
@@ -18,7 +19,7 @@ Row = dict[str, Any]
 """One member's metrics at one step."""
 
 _MOST_MEMBERS = 100_000
-_OF_ENV = "env."
+OF_ENV = "env."
 """Starts the name of a swept value that is the environment's, not the agent's."""
 FAILED = "diverged"
 """The entry that marks the rows of a member whose weights are no longer finite."""
@@ -32,20 +33,22 @@ class Member(NamedTuple):
 
     @property
     def agent_settings(self) -> dict[str, float]:
-        return {k: v for k, v in self.settings.items() if not k.startswith(_OF_ENV)}
+        return {k: v for k, v in self.settings.items() if not k.startswith(OF_ENV)}
 
     @property
     def env_values(self) -> dict[str, float]:
         own = self.agent_settings
-        return {k.removeprefix(_OF_ENV): v for k, v in self.settings.items() if k not in own}
+        return {k.removeprefix(OF_ENV): v for k, v in self.settings.items() if k not in own}
 
 
 class Rank(NamedTuple):
     """How one point of a sweep did, by its members' last evaluation returns.
 
     Attributes:
+        settings: Its swept values.
         iqm: Their interquartile mean, in which a member without a return counts as the run's worst.
         low: With `high`, the 95% bootstrap interval over the seeds.
+        high: See `low`.
         members: Their numbers.
         failed: Those whose weights are no longer finite.
     """
@@ -79,9 +82,9 @@ def checked_sweep(sweep: object, agent: Agent, adjustable: Values) -> dict[str, 
 
 
 def _swept(given: str, agent: Agent, adjustable: Values) -> str:
-    if given.lower().startswith(_OF_ENV):
-        return _OF_ENV + spelled(given[len(_OF_ENV) :], adjustable)
-    floats = [*float_fields(agent), *(_OF_ENV + name for name in adjustable)]
+    if given.lower().startswith(OF_ENV):
+        return OF_ENV + spelled(given[len(OF_ENV) :], adjustable)
+    floats = [*float_fields(agent), *(OF_ENV + name for name in adjustable)]
     sizes = "num_envs", "total_steps", "episode_length", "action_repeat", "eval_episodes"
     known = dict.fromkeys([*vars(agent), *floats, *sizes, "seed"])
     name = choose("setting to sweep", given.removeprefix("agent."), known)
@@ -95,12 +98,16 @@ def _swept(given: str, agent: Agent, adjustable: Values) -> str:
     return name
 
 
+def seeds_from(seed: int, count: int) -> list[int]:
+    return [(seed + k) % 2**32 for k in range(count)]
+
+
 def members_of(seed: int, num_seeds: int, sweep: Mapping[str, Sequence[float]]) -> list[Member]:
     """Every point of the grid gets the same seeds, which count up from `seed`."""
     size = num_seeds * math.prod(map(len, sweep.values()))
     whole("num_seeds × the points of the sweep", size, most=_MOST_MEMBERS)
-    points = [dict(zip(sweep, point, strict=True)) for point in itertools.product(*sweep.values())]
-    return [Member((seed + k) % 2**32, point) for point in points for k in range(num_seeds)]
+    grid = [dict(zip(sweep, point, strict=True)) for point in itertools.product(*sweep.values())]
+    return [Member(each, point) for point in grid for each in seeds_from(seed, num_seeds)]
 
 
 def stack(agent: Agent, members: Sequence[Member]) -> tuple[Agent, np.ndarray, Values]:
@@ -114,24 +121,31 @@ def stack(agent: Agent, members: Sequence[Member]) -> tuple[Agent, np.ndarray, V
     return jax.tree.map(lambda *leaves: np.stack(leaves) if len(leaves) > 1 else leaves[0], *each)
 
 
-def iqm(values: np.ndarray) -> float:
-    """The mean of the middle half."""
-    if len(values) == 1:  # which spares a single run the seconds that SciPy's import takes
-        return float(values[0])
-    from scipy import stats
-
-    return float(stats.trim_mean(values, 0.25))
+def points(members: Sequence[Member]) -> Iterator[tuple[dict[str, float], list[int]]]:
+    """Each point of the sweep, with the numbers of its members."""
+    for settings, numbers in itertools.groupby(range(len(members)), lambda k: members[k].settings):
+        yield settings, list(numbers)
 
 
-def interval(values: np.ndarray) -> tuple[float, float]:
-    """The 95% percentile bootstrap interval of `iqm`."""
-    if len(values) == 1:
-        return iqm(values), iqm(values)
-    from scipy import stats
+def checked_member(member: int, size: int, failed: Collection[int]) -> int:
+    """`member`, if it has a policy."""
+    if whole("member", member, 0) >= size:
+        raise UsageError(f"member is {member}, but the run's members are 0 to {size - 1}.")
+    if member in failed:
+        raise UsageError(f"The weights of member {member} became NaN or infinite. Choose another.")
+    return int(member)
 
-    statistic = functools.partial(stats.trim_mean, proportiontocut=0.25)
-    found = stats.bootstrap([values], statistic, vectorized=True, method="percentile", rng=0)
-    return float(found.confidence_interval.low), float(found.confidence_interval.high)
+
+def histories(rows: Sequence[Row], size: int) -> list[list[Row]]:
+    """Each member's rows."""
+    found = collections.defaultdict(list)
+    for row in rows:
+        found[row.get("member", 0)].append(row)
+    return [found[k] for k in range(size)]
+
+
+def metrics_in(rows: Iterable[Row]) -> list[str]:
+    return sorted({name for row in rows for name in row} - {"step", "seconds", "member", FAILED})
 
 
 def last_returns(rows: Sequence[Row]) -> dict[int, float]:
@@ -161,12 +175,12 @@ def ranking(members: Sequence[Member], rows: Sequence[Row]) -> list[Rank]:
     returns, all_failed = last_returns(rows), failed_members(rows)
     finite = [value for value in returns.values() if value > -math.inf]
     ranks = []
-    for settings, group in itertools.groupby(range(len(members)), lambda k: members[k].settings):
+    for settings, group in points(members):
         if finite and (numbers := [k for k in group if k in returns]):
             values = np.maximum([returns[k] for k in numbers], min(finite))
             failed = [k for k in numbers if k in all_failed]
-            low, high = interval(values)
-            ranks.append(Rank(settings, iqm(values), low, high, numbers, failed))
+            iqm, low, high = map(float, scores.estimate([values]))
+            ranks.append(Rank(settings, iqm, low, high, numbers, failed))
     return sorted(ranks, key=lambda rank: (-rank.iqm, len(rank.failed)))
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu import population
+from jaxrl_gpu import population, scores
 from jaxrl_gpu.agents import PPO, SAC
 from jaxrl_gpu.engines import programs
 from tests import probes
@@ -96,8 +96,8 @@ def test_a_populations_buffers_are_written_in_place():
 
 
 def test_the_interquartile_mean_and_its_interval():
-    assert population.iqm(np.array([100, 1, 2, 3, 4, -50, 0, 9.0])) == 2.5
-    low, high = population.interval(np.asarray(jax.random.normal(jax.random.key(0), (400,))))
+    assert scores.iqm(np.array([100, 1, 2, 3, 4, -50, 0, 9.0])) == 2.5
+    _, low, high = scores.estimate([jax.random.normal(jax.random.key(0), (400,))])
     assert high - low == pytest.approx(2 * 1.96 * 1.09 / 20, rel=0.2)
 
 

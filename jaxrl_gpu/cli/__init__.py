@@ -12,6 +12,7 @@ from jaxrl_gpu.files import explain
 
 COMMANDS = {
     "train": "Train from a config, or resume a run.",
+    "tune": "Search for an agent's settings, and write the best as a config.",
     "eval": "Measure the return of a run's policy.",
     "render": "Make a video of a run's policy.",
     "report": "Write a report on one run, or compare several.",
@@ -36,7 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         with process.as_command():
             name = choose("command", name, COMMANDS)
             command = importlib.import_module(f"{__name__}.{name}").main
-            if name == "train":  # its flags depend on the config that the first of them name
+            if name in (
+                "train",
+                "tune",
+            ):  # their flags depend on the config that the first of them name
                 command(args)
             else:
                 flags.call(command, args, name)

@@ -36,7 +36,7 @@ def main(
     import jax
     from scipy import stats
 
-    from jaxrl_gpu.engines import collector
+    from jaxrl_gpu.engines import stepwise
     from jaxrl_gpu.envs import Vectorize
     from jaxrl_gpu.envs.host.base import HostTask
     from jaxrl_gpu.evaluation import evaluate, note_cuts
@@ -47,8 +47,8 @@ def main(
     policy = saved.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
     task, key = saved.load_task(run_dir, trust, env, env_options), jax.random.key(seed)
     if isinstance(task, HostTask):
-        with contextlib.closing(collector.evaluation_envs(task, episodes)) as envs:
-            played = collector.play(policy, envs, key, episodes)
+        with contextlib.closing(stepwise.simulators(task, episodes)) as envs:
+            played = stepwise.evaluate(policy, envs, key, episodes)
     else:
         played = jax.device_get(evaluate(policy, Vectorize(task, episodes), key))
         note_cuts(played, task)

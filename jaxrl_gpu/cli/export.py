@@ -1,8 +1,7 @@
 """`jaxrl-gpu export`."""
 
-from jaxrl_gpu.cli.output import checked
 from jaxrl_gpu.errors import choose
-from jaxrl_gpu.files import accessing
+from jaxrl_gpu.files import output_file
 
 _SUFFIXES = {"onnx": (".onnx",), "torch": (".pt", ".pt2")}
 
@@ -34,9 +33,7 @@ def main(
     formats = [choose("format", format, _SUFFIXES)] if format else _SUFFIXES
     suffixes = [suffix for name in formats for suffix in _SUFFIXES[name]]
     policy = saved.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
-    path = checked(output or saved.locate(run_dir)[0].path / f"policy{suffixes[0]}", suffixes)
+    path = output_file(output or saved.locate(run_dir)[0].path / f"policy{suffixes[0]}", suffixes)
     write = export.to_onnx if path.suffix.lower() == ".onnx" else export.to_torch
-    with accessing(path, "written"):
-        path.parent.mkdir(parents=True, exist_ok=True)
     write(policy, path, one_hot=one_hot)
     print(f"Wrote {path}")

@@ -1,6 +1,7 @@
 """Command-line flags, through tyro."""
 
 import ast
+import contextlib
 import dataclasses
 import decimal
 import functools
@@ -8,6 +9,7 @@ import inspect
 import itertools
 import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
@@ -45,6 +47,13 @@ def literal(text: str) -> object:
         return text
 
 
+def value(text: str) -> object:
+    """A `literal`, or a `count` such as 4k."""
+    with contextlib.suppress(ValueError):
+        return count(text)
+    return literal(text)
+
+
 _REGISTRY = ConstructorRegistry()
 
 
@@ -74,9 +83,29 @@ def split(args: Sequence[str]) -> list[str]:
     return words
 
 
-def take(kind: type[T], args: Sequence[str]) -> tuple[T, list[str]]:
+def settings_in(args: Sequence[str]) -> set[str]:
+    """The names of those that the flags set."""
+    return {arg[2:].rpartition(".")[2].replace("-", "_") for arg in args if arg.startswith("--")}
+
+
+def without(args: Sequence[str], flag: str) -> list[str]:
+    """Less that flag and its value."""
+    return [arg for before, arg in itertools.pairwise(["", *args]) if flag not in (before, arg)]
+
+
+def names_of(kind: type) -> list[str]:
+    return ["--" + field.name.replace("_", "-") for field in dataclasses.fields(kind)]
+
+
+def show_help(kind: type, about: str, program: str) -> None:
+    """For a dataclass of flags. It exits."""
+    tyro.cli(kind, args=["--help"], prog=program, description=about, registry=_REGISTRY)
+
+
+def take(kind: type[T], args: Sequence[str], program: str | None = None) -> tuple[T, list[str]]:
     """A dataclass from the flags that it knows, and the other arguments."""
-    return tyro.cli(kind, args=args, return_unknown_args=True, add_help=False, prog=_program())
+    parse = functools.partial(tyro.cli, prog=program or _program(), registry=_REGISTRY)
+    return parse(kind, args=args, return_unknown_args=True, add_help=False)
 
 
 def take_options(args: list[str], prefix: str = "--env-options.") -> dict[str, object]:
@@ -92,13 +121,26 @@ def take_options(args: list[str], prefix: str = "--env-options.") -> dict[str, o
     return options
 
 
+def take_words(args: list[str], prefix: str) -> dict[str, list[str]]:
+    """Removes each flag that starts with `prefix` from `args`, and gives its words by the rest."""
+    found: dict[str, list[str]] = {}
+    while flag := next((arg for arg in args if arg.startswith(prefix)), None):
+        found.setdefault(flag.removeprefix(prefix), []).extend(_take_values(args, flag))
+    return found
+
+
+def _take_values(args: list[str], flag: str) -> list[str]:
+    at = args.index(flag)
+    words = list(itertools.takewhile(lambda arg: not arg.startswith("--"), args[at + 1 :]))
+    del args[at : at + 1 + len(words)]
+    return words
+
+
 def take_sweep(args: list[str]) -> dict[str, list[object]]:
     """Removes each `--sweep.NAME VALUE ...` and `--sweep NAME=VALUE,...` from `args`."""
     sweep: dict[str, list[object]] = {}
     while flag := next((a for a in args if a == "--sweep" or a.startswith("--sweep.")), None):
-        at, name = args.index(flag), flag[len("--sweep.") :]
-        words = list(itertools.takewhile(lambda arg: not arg.startswith("--"), args[at + 1 :]))
-        del args[at : at + 1 + len(words)]
+        name, words = flag[len("--sweep.") :], _take_values(args, flag)
         if not words or not (name or "=" in words[0]):
             raise UsageError("A sweep is written as in --sweep.learning-rate 1e-3 3e-3.")
         for word in words:
@@ -150,14 +192,22 @@ def for_flags(agent: T, hints: dict[str, object]) -> T:
     return type(type(agent).__name__, (type(agent),), body)(**values)
 
 
-def override(default: T, args: Sequence[str], about: str, **types: object) -> T:
-    """A dataclass with the fields that `args` set. `types` replace annotations; None hides a field."""
+def override(
+    default: T, args: Sequence[str], about: str, also: Sequence[str], **types: object
+) -> T:
+    """A dataclass with the fields that `args` set. `types` replace annotations; None hides a field.
+
+    `also` has the command's other flags, which an unknown one may be a slip for.
+    """
     values = {field.name: getattr(default, field.name) for field in dataclasses.fields(default)}  # type: ignore[arg-type]
     fields = [(name, _HIDDEN if hint is None else hint) for name, hint in types.items()]
     bases = (type(default),)
     flags = dataclasses.make_dataclass("Flags", fields, bases=bases, frozen=True, kw_only=True)
     parse = functools.partial(tyro.cli, prog=_program(), description=about, registry=_REGISTRY)
-    parsed = parse(flags, default=flags(**values), args=_forgiving(args, _flags(default)))
+    words = _forgiving(args, _flags(default) | dict.fromkeys(also, ""))
+    # It remarks on generic classes, and on values of the wrong type, which get messages of our own.
+    with warnings.catch_warnings(action="ignore"):
+        parsed = parse(flags, default=flags(**values), args=words)
     return type(default)(**{name: getattr(parsed, name) for name in values})
 
 

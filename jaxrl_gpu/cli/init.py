@@ -23,6 +23,5 @@ def main(directory: str, /) -> None:
             raise UsageError(f"{target / name} already exists. Choose an empty directory.")
     for name in files:
         with replacing(target / name) as partial:
-            partial.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, partial)
     print(f"Next: cd {shlex.quote(str(target))} && python train.py --config rocket_landing_ppo")

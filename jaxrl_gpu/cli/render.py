@@ -5,8 +5,8 @@ import re
 
 from jaxrl_gpu.cli import process
 from jaxrl_gpu.cli.flags import EnvOptions
-from jaxrl_gpu.cli.output import checked, writing
 from jaxrl_gpu.errors import UsageError, whole, within
+from jaxrl_gpu.files import output_file, replacing
 
 _MOST_PIXELS = 4096
 
@@ -31,7 +31,7 @@ def main(
 
     Args:
         run_dir: The run.
-        output: An .mp4 or .gif file. None: policy.mp4 in the run, or without the video extra a GIF.
+        output: An .mp4, .gif or .webp. None: policy.mp4 in the run, or without the video extra a GIF.
         seconds: How long to play. None: one episode.
         checkpoint: newest, best (by evaluation) or a step.
         member: Which of a population. None: the one with the best last evaluation.
@@ -41,25 +41,23 @@ def main(
         size: The width and height, as in 1280x720.
         env: Play in this environment instead.
     """
-    from jaxrl_gpu.report.video import Film
+    from jaxrl_gpu.report.video import MOST_SECONDS, SUFFIXES, Film
     from jaxrl_gpu.storage import saved
 
     process.cache_compilations()
     if seconds is not None:
-        within("seconds", seconds, 0, 3600, above=True)
+        within("seconds", seconds, 0, MOST_SECONDS, above=True)
     pixels = None if size is None else _pixels(size)
     policy = saved.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
     name = "policy.mp4" if importlib.util.find_spec("imageio_ffmpeg") else "policy.gif"
-    path = checked(output or saved.locate(run_dir)[0].path / name, (".mp4", ".gif"))
+    path = output_file(output or saved.locate(run_dir)[0].path / name, SUFFIXES)
     gif = path.suffix.lower() == ".gif"
     task = saved.load_task(run_dir, trust, env, env_options)
     film = Film(policy, task, seconds, fps=25 if gif else 34, seed=whole("seed", seed, 0))
     film.view(camera, pixels)
-    with writing(path) as partial:
-        if gif:
-            partial.write_bytes(film.animation("GIF"))
-        else:
-            film.write_mp4(partial)
+    with replacing(path) as partial:
+        film.write(partial)
+    print(f"Wrote {path}")
 
 
 def _pixels(size: str) -> tuple[int, int]:

@@ -1,14 +1,22 @@
 """`jaxrl-gpu report`."""
 
+import warnings
 from pathlib import Path
 
 from jaxrl_gpu.cli import process
-from jaxrl_gpu.cli.output import checked, writing
 from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.files import output_file, write_whole
 
 
 def main(
-    run_dirs: list[str], /, output: str | None = None, video: bool = True, trust: bool = False
+    run_dirs: list[str],
+    /,
+    output: str | None = None,
+    video: bool = True,
+    trust: bool = False,
+    paper: bool = True,
+    methods: tuple[str, ...] = (),
+    scale: tuple[str, ...] = (),
 ) -> None:
     """Write a report on one run, or compare several. They may still be going on.
 
@@ -17,18 +25,42 @@ def main(
         output: None: report.html in the run's directory, or for several in the current one.
         video: Show each run's newest policy in motion.
         trust: For the video, import the runs' own agents or environments, which runs their code.
+        paper: Also write figures (PDF, SVG) and tables (CSV, LaTeX), in report-paper/ beside it.
+        methods: A name for each run's method. Seeds of one name on one task are pooled. By default,
+            the agent and the settings that tell it from others.
+        scale: The returns that count as 0 and 1 across tasks: LOW:HIGH for all, or TASK=LOW:HIGH.
+            By default, the lowest and the highest that the task has in these runs.
     """
     from jaxrl_gpu import report
+    from jaxrl_gpu.report import comparison
     from jaxrl_gpu.storage import saved
+    from jaxrl_gpu.tuning.folder import FILE as STUDY_FILE
 
     if not run_dirs:
         raise UsageError("Name one or more run directories.")
-    directories = [saved.locate(name)[0] for name in run_dirs]
-    for directory in directories:
-        directory.read_settings()
-    folder = directories[0].path if len(directories) == 1 else Path.cwd()
-    path = checked(output or folder / "report.html", (".html", ".htm"))
-    process.cache_compilations()
-    runs = [report.read_run(d.path, video, trust) for d in directories]
-    with writing(path) as partial:
-        partial.write_text(report.page(runs), encoding="utf-8")
+    if methods and len(methods) != len(run_dirs):
+        raise UsageError(
+            f"--methods has {len(methods)} names for {len(run_dirs)} runs. Give one each."
+        )
+    paths = [saved.locate(name)[0].path for name in run_dirs]
+    names = methods or [""] * len(paths)
+    runs = []
+    for path, name in zip([*paths], names, strict=True):
+        if (path / STUDY_FILE).exists() and len(paths) > 1:
+            warnings.warn(f"{path} is a study, and is left out. Name the runs in it.", stacklevel=2)
+            paths.remove(path)
+        else:
+            runs.append(report.read_run(path)._replace(method=name))
+    folder = paths[0] if len(paths) == 1 else Path.cwd()
+    page = output_file(output or folder / "report.html", (".html", ".htm"))
+    compared = comparison.compare(runs, dict(map(comparison.parse_scale, scale)))
+    if video:
+        process.cache_compilations()
+        runs = [report.filmed(run, p, trust) for run, p in zip(runs, paths, strict=True)]
+    write_whole(page, report.page(runs, compared))
+    print(f"Wrote {page}")
+    if paper and compared.entries:
+        from jaxrl_gpu.report.paper import write
+
+        write(folder := page.with_name(f"{page.stem}-paper"), compared)
+        print(f"Wrote figures and tables in {folder}")

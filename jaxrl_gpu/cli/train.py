@@ -8,14 +8,15 @@ import secrets
 import shlex
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxrl_gpu.cli import flags, process
 from jaxrl_gpu.cli.cluster import Cluster, joined
-from jaxrl_gpu.cli.display import Display, ranking_lines, score
+from jaxrl_gpu.cli.display import Display, ranking_lines
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.monitor import Monitor, score
 
 if TYPE_CHECKING:
     from jaxrl_gpu.config import Config
@@ -46,9 +47,9 @@ class _Start:
 
 def main(args: list[str]) -> None:
     cluster, args = flags.take(Cluster, flags.split(args))
-    config, config_file, resume = _parse(args)
+    config, config_file, resume = parse(args)
 
-    from jaxrl_gpu import api, devices
+    from jaxrl_gpu import api, devices, project
     from jaxrl_gpu.training.launch import launch
 
     process.cache_compilations()
@@ -61,7 +62,8 @@ def main(args: list[str]) -> None:
         display = Display(process.STARTED)
         try:
             with display.showing():
-                launched = launch(config, resume, display, config_file)
+                with project.pointing_into(config_file, flags.settings_in(args)):
+                    launched = launch(config, resume, display, config_file)
                 result = api.run(launched, process.STARTED, display)
         except KeyboardInterrupt:
             _say_how_to_resume(display.run_dir or str(config.run_dir), cluster)
@@ -88,13 +90,19 @@ def _say_how_to_resume(run_dir: str, cluster: Cluster) -> None:
     print(f"Stopped. Continue{again} with: {shlex.join(command)}", flush=True)
 
 
-def _parse(args: list[str]) -> tuple[Config, Path | None, bool]:
-    """The run's config, the file that it came from, and whether to resume."""
+def parse(args: list[str], also: Sequence[str] = ()) -> tuple[Config, Path | None, bool]:
+    """The run's config, the file that it came from, and whether to resume.
+
+    `also` has the flags that another command has already taken from `args`.
+    """
+    from jaxrl_gpu import project
+
     start, args = flags.take(_Start, args)
     options, sweep = flags.take_options(args), flags.take_sweep(args)
     eval_options = flags.take_options(args, "--eval-env-options.")
     base, config_file = _base(start)
-    config = _overridden(base, args)
+    with project.pointing_into(config_file, flags.settings_in(args)):
+        config = _overridden(base, args, also)
     if config.env == "":
         raise UsageError("Say what to train: --config FILE, --env NAME or --resume DIR.")
     if _source(config.env) == _source(base.env):  # the options of another would mean nothing
@@ -104,7 +112,7 @@ def _parse(args: list[str]) -> tuple[Config, Path | None, bool]:
     if start.resume is not None and "--run-dir" in args:
         raise UsageError("--resume continues a run in place, so it takes no --run-dir.")
     label = config_file.stem if config_file else str(config.env).replace("/", "-")
-    run_dir = start.resume or config.run_dir or _new_run_dir(label)
+    run_dir = start.resume or config.run_dir or new_run_dir(label)
     config = config.replace(env_options=options, eval_env_options=eval_options)
     config = config.replace(sweep=sweep or config.sweep, run_dir=run_dir)
     return config, config_file, start.resume is not None
@@ -131,7 +139,7 @@ def _base(start: _Start) -> tuple[Config, Path | None]:
     return base, config_file
 
 
-def _overridden(base: Config, args: list[str]) -> Config:
+def _overridden(base: Config, args: list[str], also: Sequence[str]) -> Config:
     """tyro is shown only what a flag can spell: paths as text, and no objects."""
     from jaxrl_gpu.agents.base import field_types
     from jaxrl_gpu.loop import check_settings
@@ -149,10 +157,10 @@ def _overridden(base: Config, args: list[str]) -> Config:
         shown = shown.replace(eval_env=None)
     types["env"] = str if isinstance(shown.env, str) else None
     types["eval_env"] = str | None if isinstance(shown.eval_env, str | None) else None
-    config = flags.override(shown, args, _HELP, **types)
+    config = flags.override(shown, args, _HELP, also, **types)
     return config.replace(agent=base.agent.replace(**vars(config.agent)))
 
 
-def _new_run_dir(label: str) -> str:
+def new_run_dir(label: str) -> str:
     """The random ending keeps apart runs that a script starts in the same second."""
     return f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from jaxrl_gpu import devices, population
+from jaxrl_gpu import devices, mistakes, population
 from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.agents.checker import rehearse
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.engines.budget import Budget
 from jaxrl_gpu.envs.base import Task
@@ -21,6 +22,9 @@ from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.trees import T, take, unstack
 
 Advanced = tuple[LoopState, Totals, np.ndarray]
+
+_CHUNK_SECONDS = 0.5
+"""The host takes over this often, to show progress and to notice a signal."""
 
 
 class WrongKernel(Exception):
@@ -36,9 +40,10 @@ class Engine(abc.ABC):
         eval_task: What it evaluates on, which may be what it trains on.
         longest_chunk: The most updates that one `advance` may be asked for.
         restorable: Whether the episodes can go on from a checkpoint.
+        in_one_program: Whether the environments step inside the agent's program.
     """
 
-    longest_chunk, restorable = 2**30, True
+    longest_chunk, restorable, in_one_program = 2**30, True, True
     _totals: Totals
     _place: jax.sharding.Sharding | None = None
 
@@ -52,7 +57,8 @@ class Engine(abc.ABC):
         with _naming_spaces(config.agent, spec):
             for member in self.members[:: config.num_seeds]:
                 config.agent.replace(**member.agent_settings).check(spec)
-            self.budget = Budget(config.agent, spec, len(self.members), saves_replay)
+            with self._diagnosing(), mistakes.explained("The agent's network"):
+                self.budget = Budget(config.agent, spec, len(self.members), saves_replay)
         self.budget.check()
         self._agent, self._seed, self._values = population.stack(config.agent, self.members)
         self._options: dict[str, str | bool] = {}
@@ -67,9 +73,26 @@ class Engine(abc.ABC):
     def stepping(self) -> str:
         """How the environments step. Asking compiles their kernels."""
 
-    @abc.abstractmethod
     def start(self, step: int) -> LoopState:
         """Compiles, and returns a first state. `step` is where the run is about to go on from."""
+        with _naming_spaces(self.config.agent, self.spec), self._diagnosing():
+            return self._start(step)
+
+    @abc.abstractmethod
+    def _start(self, step: int) -> LoopState: ...
+
+    @contextlib.contextmanager
+    def _diagnosing(self) -> Iterator[None]:
+        """If tracing fails, a user's own agent is rehearsed for a plainer message.
+
+        Doing that first would trace every sound agent twice.
+        """
+        try:
+            yield
+        except Exception:
+            if mistakes.is_users(type(self.config.agent).__module__):
+                rehearse(self.config.agent, self.spec, self.in_one_program)
+            raise
 
     @abc.abstractmethod
     def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
@@ -87,6 +110,11 @@ class Engine(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Ends what runs beside the programs."""
+
+    def next_pace(self, pace: int, updates: int, seconds: float) -> int:
+        """How many updates the next chunk may have, after one of `updates` at that `pace`."""
+        fitting = int(updates * _CHUNK_SECONDS / seconds)
+        return max(1, min(8 * pace, fitting, self.longest_chunk))
 
     def no_totals(self) -> Totals:
         zeros = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._totals)
@@ -126,8 +154,9 @@ def _naming_spaces(agent: Agent, spec: Spec) -> Iterator[None]:
     """An agent that was written for one kind of space asks another for what that lacks."""
     try:
         yield
-    except AttributeError as error:
-        if error.obj is not spec.action_space:
+    except (AttributeError, UsageError) as raised:
+        error = raised.__cause__ if isinstance(raised, UsageError) else raised
+        if not isinstance(error, AttributeError) or error.obj is not spec.action_space:
             raise
         raise UsageError(
             f"{type(agent).__name__} cannot act in {error.obj}, which has no '{error.name}'. Use "

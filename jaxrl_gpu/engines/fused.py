@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_gpu import control, devices
+from jaxrl_gpu import control, devices, population
 from jaxrl_gpu.config import Config
-from jaxrl_gpu.engines import collector, programs
+from jaxrl_gpu.engines import programs, stepwise
 from jaxrl_gpu.engines.base import Advanced, Engine, WrongKernel
 from jaxrl_gpu.envs import Vectorize
 from jaxrl_gpu.envs.base import Task
@@ -18,7 +18,8 @@ from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.evaluation import Evaluation, note_cuts
 from jaxrl_gpu.loop import LoopState, Totals
-from jaxrl_gpu.trees import T, shapes_of
+from jaxrl_gpu.population import Member
+from jaxrl_gpu.trees import T, shapes_of, where
 
 
 class FusedEngine(Engine):
@@ -37,7 +38,7 @@ class FusedEngine(Engine):
         )
         self._simulators = None
         if isinstance(eval_task, HostTask):
-            self._simulators = collector.evaluation_envs(eval_task, config.eval_episodes)
+            self._simulators = stepwise.simulators(eval_task, config.eval_episodes)
         self._place = None if mesh is None else jax.NamedSharding(mesh, jax.P())
         self._programs: dict[str, Future[jax.stages.Compiled]] = {}
         self._device, self._choice = used[0], Episodes.of(task).choice
@@ -75,7 +76,7 @@ class FusedEngine(Engine):
             programs.programs_for.cache_clear()
             raise WrongKernel
 
-    def start(self, step: int) -> LoopState:
+    def _start(self, step: int) -> LoopState:
         """XLA compiles one program while the next is traced.
 
         It would be quicker without optimisation, but would then train half as fast.
@@ -91,6 +92,17 @@ class FusedEngine(Engine):
         self._programs["chunk"].result()
         self._warmed = False
         return self._programs["init"].result()(self._agent, self._seed, self._values)
+
+    def recast(self, members: list[Member]) -> LoopState:
+        """After `start`: as many other members take over the programs. Returns their first state."""
+        self.members = members
+        self._agent, self._seed, self._values = population.stack(self.config.agent, members)
+        self._placed_agent = jax.device_put(self._agent, self._place)
+        return self._programs["init"].result()(self._agent, self._seed, self._values)
+
+    def merge(self, renewed: np.ndarray, fresh: LoopState, state: LoopState) -> LoopState:
+        """`state`, in which the members that are `renewed` start again from `fresh`."""
+        return fresh if renewed.all() else _merged(renewed, fresh, state)
 
     def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
         if self._refused is not None and self._refused.done():
@@ -136,16 +148,20 @@ class FusedEngine(Engine):
 
     def _evaluate_on_host(self, state: LoopState) -> Evaluation:
         """One member after another."""
+        assert self._simulators is not None
         played, episodes = [], self.config.eval_episodes
         for k, updates in enumerate(self.split(state.updates)):
             key = programs.evaluation_key(np.uint32(self.members[k].seed), updates)
             policy = jax.device_put(jax.device_get(self.policy(state, k)))
-            played.append(collector.play(policy, self._simulators, key, episodes))
+            played.append(stepwise.evaluate(policy, self._simulators, key, episodes))
         return jax.tree.map(lambda *rows: np.stack(rows), *played) if played[1:] else played[0]
 
     def close(self) -> None:
         if self._simulators is not None:
             self._simulators.close()
+
+
+_merged = jax.jit(where, donate_argnums=2)
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:

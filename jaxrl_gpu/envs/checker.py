@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl_gpu.envs.adjustable import never_read
 from jaxrl_gpu.envs.base import Outcome, Task
 from jaxrl_gpu.envs.episodes import DIVERGED, Episodes
+from jaxrl_gpu.envs.purity import impurities
 from jaxrl_gpu.envs.registry import make_pure
 from jaxrl_gpu.envs.trace import State, Traced, key_shape
 from jaxrl_gpu.errors import UsageError, whole
@@ -24,6 +25,12 @@ from jaxrl_gpu.trees import Key, Obs, Tree, where
 
 def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 0) -> None:
     """Plays random actions, and says what would go wrong in training.
+
+    Args:
+        env: Anything that `make` takes or returns, written in JAX.
+        num_envs: How many copies play.
+        steps: For how long.
+        seed: Decides the starts and the actions.
 
     Raises:
         UsageError: `reset` and `step` disagree in structure, shape or dtype; Python branches on a
@@ -52,7 +59,9 @@ def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 
         warn(f"has no episode_length, and no episode ended in {steps} steps. Set one.")
     if traced.unread:
         warn(never_read(traced.unread))
-    if program.as_text() != _rollouts(task, Traced(task), shape).as_text():
+    for complaint in (impure := [*impurities(task.env)]):
+        warn(complaint)
+    if not impure and program.as_text() != _rollouts(task, Traced(task), shape).as_text():
         warn(
             "gives other results when it is traced again. Python runs only once, so draw random "
             "numbers from the key, and keep all that changes in the state."

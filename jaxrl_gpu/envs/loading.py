@@ -95,17 +95,15 @@ def traits_of(env: object) -> Options:
             value = (
                 getattr(env, name, own.get(f"_{name}")) if {name, f"_{name}"} & own.keys() else ...
             )
-            if all(
-                isinstance(a, numbers.Real | str) for a in jax.tree.leaves([value], _is_mapping)
-            ):
+            if all(isinstance(a, numbers.Real | str) for a in jax.tree.leaves([value], _is_opaque)):
                 traits.setdefault(name, value)
         inner = own.get("envs")
         env = inner[0] if isinstance(inner, list) and inner else own.get("env")
     return traits
 
 
-def _is_mapping(node: object) -> bool:
-    return isinstance(node, Mapping)
+def _is_opaque(node: object) -> bool:
+    return isinstance(node, Mapping | Iterator)
 
 
 def build(constructor: Callable[..., T], options: Options, label: str) -> T:

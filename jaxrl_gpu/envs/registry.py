@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from jaxrl_gpu import mistakes
 from jaxrl_gpu.envs import adjustable
 from jaxrl_gpu.envs.base import Env, Layer, Task
 from jaxrl_gpu.envs.host.base import HostTask
@@ -114,6 +115,8 @@ def _from_name(full: str, options: Options) -> Task | HostTask:
 
 def _from_function(function: Callable[..., object], options: Options) -> Task | HostTask:
     name = getattr(function, "__name__", type(function).__name__)
+    if isinstance(function, type) and (lack := mistakes.missing_methods(function)):
+        raise UsageError(lack)
     attributes = set(adjustable.declared(function))
     attributes -= set(inspect.signature(function).parameters) if attributes else set()
     values = {k: v for k, v in options.items() if k in attributes}
@@ -160,7 +163,12 @@ def _as_task(env: Any, name: str) -> Task | HostTask:
         raise UsageError(f"A {name} is not an environment. Pass a name or a jaxrl_gpu.Env.")
     if not isinstance(getattr(env, "action_space", None), Space):
         kinds = "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
-        raise UsageError(f"{name}.action_space must be a jaxrl_gpu.{kinds}.")
+        raise UsageError(
+            f"{name}.action_space must be a jaxrl_gpu.{kinds}{mistakes.defined_at(type(env))}. In the "
+            "class, write for example action_space = jaxrl_gpu.Box(-1.0, 1.0, (2,))."
+        )
+    mistakes.require_arguments(name, env.reset, ["key"])
+    mistakes.require_arguments(name, env.step, ["key", "state", "action"])
     limit = getattr(env, "episode_length", None)
     limit = None if limit is None else whole("episode_length", limit)
     repeat = whole("action_repeat", getattr(env, "action_repeat", 1))

@@ -5,10 +5,10 @@ and reads a few dozen. Only the leaves that a step or a picture reads are carrie
 that can differ between episodes or steps.
 """
 
+import contextlib
 import inspect
-import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,9 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxrl_gpu import mistakes
 from jaxrl_gpu.envs.adjustable import Values, adjusted, values_of
-from jaxrl_gpu.envs.base import Outcome, Task, defines
+from jaxrl_gpu.envs.base import Outcome, Task, defines, layers
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.digest import digest
 from jaxrl_gpu.kernels.jaxprs import equations
@@ -28,6 +29,8 @@ from jaxrl_gpu.trees import Action, Key, Obs, T, Tree, shapes_of
 
 PHYSICS_PRECISION = "highest"
 """Accelerators multiply float32 matrices at lower precision unless told otherwise."""
+
+_OUTCOME = "Outcome(obs, reward, terminated)"
 
 State = dict[str, jax.Array]
 _Pruned = tuple[Callable[..., list[jax.Array]], list[bool]]
@@ -57,10 +60,10 @@ class Traced:
         promoted: dict[int, DTypeLike] = {}
 
         def settled(start: tuple[Tree, Obs], method: str) -> tuple[Tree, Obs]:
-            state, obs = _pair(start, f"{task.name}.{method}", "(state, obs)")
+            state, obs = _pair(start, task, method, "obs")
             leaves, tree = jax.tree.flatten(state)
             arrays = [jnp.asarray(leaf, promoted.get(k)) for k, leaf in enumerate(leaves)]
-            return jax.tree.unflatten(tree, arrays), _as_arrays(obs)
+            return jax.tree.unflatten(tree, arrays), _observed(obs, task, method)
 
         def reset(key: Key, values: Values) -> tuple[Tree, Obs]:
             return settled(adjusted(task.env, values).reset(key), "reset")
@@ -73,8 +76,8 @@ class Traced:
             key: Key, leaves: list[jax.Array], action: Action, values: Values
         ) -> tuple[Tree, Outcome]:
             result = adjusted(task.env, values).step(key, jax.tree.unflatten(tree, leaves), action)
-            after, outcome = _pair(result, f"{task.name}.step", "(state, Outcome(...))")
-            return jax.tree.map(jnp.asarray, after), _tidy(task.name, outcome)
+            after, outcome = _pair(result, task, "step", _OUTCOME)
+            return jax.tree.map(jnp.asarray, after), _tidy(task, outcome)
 
         def pose(leaves: list[jax.Array]) -> Tree:
             return _as_arrays(task.pose(jax.tree.unflatten(tree, leaves)))
@@ -92,15 +95,15 @@ class Traced:
             if not wider or jax.tree.structure(after) != tree:  # type: ignore[operator]
                 break
             promoted |= wider
-        _agree(task.name, "state", state, after, "step")
-        _agree(task.name, "obs", self.obs, self.outcome.obs, "step")
+        _agree(task, "state", state, after, "step")
+        _agree(task, "obs", self.obs, self.outcome.obs, "step")
         self._names = [jax.tree_util.keystr(keys) for keys, _ in jax.tree.leaves_with_path(state)]
         self._jaxprs = [resetting, stepping]
         self.iterates = any(eqn.primitive.name == "while" for eqn in equations(stepping))
         if self.restarts:
             restarting, (again, obs) = _trace(task, restart, key, self._shapes, values)
-            _agree(task.name, "state", state, again, "restart")
-            _agree(task.name, "obs", self.obs, obs, "restart")
+            _agree(task, "state", state, again, "restart")
+            _agree(task, "obs", self.obs, obs, "restart")
             self._jaxprs.append(restarting)
         self._posing, self._pose_shape = _trace(task, pose, self._shapes)
 
@@ -170,19 +173,31 @@ class Traced:
 
 
 def _trace(task: Task, function: Callable[..., T], *args: object) -> tuple[core.ClosedJaxpr, T]:
+    named = isinstance(task.source, str)
+    blaming = (
+        _blaming_package(task) if named else mistakes.explained(f"{task.name}.{function.__name__}")
+    )
+    with blaming, jax.default_matmul_precision(PHYSICS_PRECISION), kernels_allowed(task.fuse):
+        # As a new function each time, or JAX would answer from its cache.
+        return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+
+
+@contextlib.contextmanager
+def _blaming_package(task: Task) -> Iterator[None]:
     try:
-        with jax.default_matmul_precision(PHYSICS_PRECISION), kernels_allowed(task.fuse):
-            # As a new function each time, or JAX would answer from its cache.
-            return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:  # all about tracers
-        raise untraceable(f"{task.name}.{function.__name__}", error) from error
-    except (TypeError, AttributeError, NotImplementedError) as error:
-        if not isinstance(task.source, str):  # the user's own code deserves its traceback
-            raise
+        yield
+    except (TypeError, AttributeError, NotImplementedError, jax.errors.JAXIndexError) as error:
         raise UsageError(
             f"{task.name} fails in its own package with JAX {jax.__version__}: {error}"
-            f"{_place(error)}. Try other options, or other versions of the two."
+            f"{mistakes.raised_at(error)}. Try other options, or other versions of the two."
         ) from error
+
+
+def _own(task: Task, method: str) -> Callable[..., object]:
+    """The user's version of a method, from under our wrappers, to point to in a message."""
+    versions = [getattr(layer, method) for layer in layers(task.env)]
+    users = (each for each in versions if mistakes.is_users(getattr(each, "__module__", None)))
+    return next(users, versions[0])
 
 
 def _restarts(task: Task) -> bool:
@@ -198,21 +213,8 @@ def _restarts(task: Task) -> bool:
     return True
 
 
-def untraceable(subject: str, error: BaseException) -> UsageError:
-    return UsageError(
-        f"{subject} uses a traced value in Python or NumPy{_place(error)}. Use jnp.where or "
-        "jax.lax.cond in place of if, and jax.numpy in place of numpy or math."
-    )
-
-
 def _widens(first: jax.ShapeDtypeStruct, later: jax.ShapeDtypeStruct) -> bool:
     return jnp.issubdtype(first.dtype, jnp.integer) and jnp.issubdtype(later.dtype, jnp.floating)
-
-
-def _place(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if "/jax/" not in frame.filename.replace("\\", "/")]
-    return f" ({own[-1].filename}, line {own[-1].lineno}: {own[-1].line})" if own else ""
 
 
 def _prune(closed: core.ClosedJaxpr, wanted: Sequence[bool]) -> _Pruned:
@@ -234,10 +236,21 @@ def _depends_on_input(closed: core.ClosedJaxpr) -> list[bool]:
     return [id(var) in varying for var in closed.jaxpr.outvars]
 
 
-def _pair(result: T, name: str, wanted: str) -> T:
+def _pair(result: T, task: Task, method: str, second: str) -> T:
     if not isinstance(result, tuple | list) or len(result) != 2:
-        raise UsageError(f"{name} must return {wanted}.")
+        raise _wrong(task, method, "must return two values", f"Write return state, {second}.")
+    mistakes.require_arrays(f"{task.name}.{method}'s state", result[0], _own(task, method))
     return result
+
+
+def _wrong(task: Task, method: str, fault: str, mend: str) -> UsageError:
+    place = mistakes.returned_at(_own(task, method))
+    return UsageError(f"{task.name}.{method} {fault}{place}. {mend}")
+
+
+def _observed(obs: Obs, task: Task, method: str) -> Obs:
+    mistakes.require_arrays(f"{task.name}.{method}'s obs", obs, _own(task, method))
+    return _as_arrays(obs)
 
 
 def _as_arrays(tree: T) -> T:
@@ -245,35 +258,39 @@ def _as_arrays(tree: T) -> T:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)
 
 
-def _tidy(name: str, outcome: Outcome) -> Outcome:
+def _tidy(task: Task, outcome: Outcome) -> Outcome:
     if not all(hasattr(outcome, field) for field in Outcome._fields):
-        raise UsageError(f"{name}.step must return (state, Outcome(...)).")
+        raise _wrong(task, "step", "must return an Outcome", f"Write return state, {_OUTCOME}.")
 
     def scalar(field: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
-        value = jnp.asarray(value)
-        if value.size != 1:
-            raise UsageError(f"{name}.step's {field} must be one number, not {value.shape}.")
-        return value.reshape(()).astype(dtype)
+        if value is None or isinstance(value, str | Mapping):
+            raise _wrong(task, "step", f"gives {value!r} as {field}", "Write one number.")
+        if (array := jnp.asarray(value)).size != 1:
+            mend = (
+                f"It must be one number: write {'.any()' if dtype is bool else '.sum()'} after it."
+            )
+            raise _wrong(task, "step", f"gives {field} the shape {array.shape}", mend)
+        return array.reshape(()).astype(dtype)
 
+    metrics = {} if outcome.metrics is None else outcome.metrics
+    if not hasattr(metrics, "items"):
+        raise _wrong(
+            task, "step", "gives metrics that are no dict", "Write metrics={'name': value}."
+        )
     return Outcome(
-        _as_arrays(outcome.obs),
+        _observed(outcome.obs, task, "step"),
         scalar("reward", outcome.reward, jnp.float32),
         scalar("terminated", outcome.terminated, bool),
         scalar("truncated", outcome.truncated, bool),
-        {k: scalar(f"metric '{k}'", v, jnp.float32) for k, v in (outcome.metrics or {}).items()},
+        {k: scalar(f"metric '{k}'", v, jnp.float32) for k, v in metrics.items()},
     )
 
 
-def _agree(name: str, what: str, from_reset: object, later: object, method: str) -> None:
-    def describe(tree: object) -> dict[str, str]:
-        leaves = jax.tree.leaves_with_path(tree)
-        return {jax.tree_util.keystr(p): f"{leaf.dtype}{list(leaf.shape)}" for p, leaf in leaves}
-
-    first, second = describe(from_reset), describe(later)
-    for entry in first | second:
-        if first.get(entry) != second.get(entry):
-            raise UsageError(
-                f"{name}: {what}{entry} is {first.get(entry, 'missing')} after reset but "
-                f"{second.get(entry, 'missing')} after {method}. Give both the same structure, "
-                "shapes and dtypes."
-            )
+def _agree(task: Task, what: str, from_reset: object, later: object, method: str) -> None:
+    if found := mistakes.difference(from_reset, later):
+        entry, first, second = found
+        here, there = (mistakes.returned_at(_own(task, name)) for name in ("reset", method))
+        raise UsageError(
+            f"{task.name}: {what}{entry} is {first} after reset but {second} after {method}{there}. "
+            f"Give it the same structure, shapes and dtypes as reset does{here}."
+        )

@@ -3,30 +3,27 @@
 import math
 from collections.abc import Sequence
 from html import escape
-from typing import NamedTuple
 
 import numpy as np
+
+from jaxrl_gpu.report.curves import ACROSS, RETURNS, Curve, Line, curves_of, middle_half
 
 COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #7f7f7f #8c6d31".split()
 """Mostly Okabe and Ito's, which colour-blind readers can tell apart."""
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT, _BOTTOM = 440, 250, 56, 10, 18, 38
-_MOST_POINTS = 400
-
-
-class Curve(NamedTuple):
-    """`y` is `[3, x]`: the band's lower edge, the line, and the upper edge."""
-
-    label: str
-    index: int  # type: ignore[assignment]
-    x: np.ndarray
-    y: np.ndarray
 
 
 def style(index: int) -> str:
     """Past the last colour, lines are dashed."""
     turn, colour = divmod(index, len(COLOURS))
     return f'stroke="{COLOURS[colour]}" stroke-dasharray="{f"{8 / turn:g} 3" if turn else "none"}"'
+
+
+def key(index: int) -> str:
+    """A short line of that style, for a legend."""
+    line = f'<path d="M0,5H20" stroke-width="3" {style(index)}/>'
+    return f'<svg width="26" height="10">{line}</svg>'
 
 
 def number(value: float) -> str:
@@ -47,8 +44,13 @@ def ticks(low: float, high: float) -> np.ndarray:
     return step * np.arange(math.floor(low / step), math.ceil(high / step - 1e-9) + 1)
 
 
-def chart(title: str, across: str, curves: Sequence[Curve]) -> str:
-    return f"<figure><figcaption>{escape(title)}</figcaption>{svg(title, across, curves)}</figure>"
+def chart(lines: Sequence[Line], metric: str, across: str = "step") -> str:
+    """Empty if no line has the metric."""
+    if not (curves := curves_of(lines, metric, across, middle_half)):
+        return ""
+    title = RETURNS.get(metric, metric)
+    picture = svg(title, ACROSS[across], curves)
+    return f'<figure style="margin:0"><figcaption>{escape(title)}</figcaption>{picture}</figure>'
 
 
 def svg(title: str, across: str, curves: Sequence[Curve]) -> str:
@@ -75,8 +77,7 @@ def svg(title: str, across: str, curves: Sequence[Curve]) -> str:
         parts.append(text(_LEFT - 6, at + 4, number(y), "end"))
     parts += [text(float(at_x(x)), floor + 16, number(x)) for x in xs[(xs >= 0) & (xs <= end)]]
     for curve in curves:
-        shown = np.unique(np.linspace(0, len(curve.x) - 1, _MOST_POINTS).round().astype(int))
-        x, (low, line, high) = curve.x[shown], curve.y[:, shown]
+        x, (low, line, high) = curve.x, curve.y
         colour = COLOURS[curve.index % len(COLOURS)]
         tip = escape(f"{curve.label}: {number(line[-1])}")
         if (low != high).any():

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl_gpu import population
-from jaxrl_gpu.population import FAILED, Row
-from jaxrl_gpu.report.charts import Curve, chart, number, style
+from jaxrl_gpu.report.charts import chart, key, number
+from jaxrl_gpu.report.comparison import Comparison, Run
+from jaxrl_gpu.report.curves import ACROSS, RETURNS, Line, lines_of
+from jaxrl_gpu.report.tables import rounded
+from jaxrl_gpu.scores import Estimate
 from jaxrl_gpu.storage.records import short_name
-from jaxrl_gpu.storage.settings import Settings
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -32,48 +34,39 @@ td, th { padding: .25em 1.2em .25em 0; min-width: 5em; text-align: left; border-
 .differs { background: #e69f0030 }
 </style>"""
 _BANDS = "<p>A line is the interquartile mean over seeds, and its band the middle half of them.</p>"
-_RETURNS = {"eval/return": "Evaluation return", "train/return": "Training return"}
-
-
-class Run(NamedTuple):
-    name: str
-    settings: Settings
-    rows: list[Row]
-    video: bytes | None = None
-    note: str = ""
 
 
 class _Group(NamedTuple):
     """The seeds of one point of one run's sweep: one line in every chart."""
 
-    label: str
+    line: Line
     run: Run
-    rows: list[Row]
     rank: population.Rank | None
 
 
-def page(runs: Sequence[Run]) -> str:
+def page(runs: Sequence[Run], compared: Comparison | None = None) -> str:
     names = collections.Counter(run.name for run in runs)
     apart = [r._replace(name=f"{r.name} ({k})") for k, r in enumerate(runs, 1)]
     runs = [own if names[r.name] > 1 else r for r, own in zip(runs, apart, strict=True)]
     groups = [group for run in runs for group in _groups(run, named=len(runs) > 1)]
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
-    metrics = {name for run in runs for row in run.rows for name in row}
-    metrics -= {"step", "seconds", "member", FAILED, *_RETURNS}
+    lines = [group.line for group in groups]
+    metrics = {*population.metrics_in(row for run in runs for row in run.rows)} - {*RETURNS}
     learner = sorted(name for name in metrics if not name.startswith(("train/", "eval/", "env/")))
     adjusted = sorted(name for name in metrics if name.startswith("env/"))
     episodes = sorted(metrics - {*learner, *adjusted})
-    returns = [_chart(groups, name, x) for name in _RETURNS for x in ("step", "seconds")]
+    returns = [chart(lines, name, across) for name in RETURNS for across in ACROSS]
     banded = any(run.settings.config["num_seeds"] > 1 for run in runs)
     parts = [
         f"{_HEAD}<title>{title}</title><h1>{title}</h1>",
         _summary(groups),
+        _pooled(compared) if compared and len(runs) > 1 else "",
         _BANDS * banded,
         _section("Learning", returns, "wide") or "<p>No episode has ended yet.</p>",
         _section("The policy in motion", map(_video, runs)),
-        _section("Losses and speed", (_chart(groups, name) for name in learner)),
-        _section("Adjustable values", (_chart(groups, name) for name in adjusted)),
-        _section("Episodes", (_chart(groups, name) for name in episodes)),
+        _section("Losses and speed", (chart(lines, name) for name in learner)),
+        _section("Adjustable values", (chart(lines, name) for name in adjusted)),
+        _section("Episodes", (chart(lines, name) for name in episodes)),
         "<h2>Settings</h2>",
         _settings(runs),
     ]
@@ -82,40 +75,17 @@ def page(runs: Sequence[Run]) -> str:
 
 
 def _groups(run: Run, named: bool) -> Iterator[_Group]:
-    members, seeds = run.settings.members, run.settings.config["num_seeds"]
-    ranks = population.ranking(members, run.rows)
-    for point, member in enumerate(members[::seeds]):
-        label = population.label(member.settings)
-        label = f"{run.name}: {label}" if named and label else label or run.name
-        rows = [row for row in run.rows if row.get("member", 0) // seeds == point]
-        rank = next((rank for rank in ranks if rank.settings == member.settings), None)
-        yield _Group(label, run, rows, rank)
+    members = run.settings.members
+    ranks, points = population.ranking(members, run.rows), population.points(members)
+    for line, (settings, _) in zip(lines_of(members, run.rows), points, strict=True):
+        rank = next((rank for rank in ranks if rank.settings == settings), None)
+        label = f"{run.name}: {line.label}" if named and line.label else line.label or run.name
+        yield _Group(line._replace(label=label), run, rank)
 
 
 def _section(title: str, figures: Iterable[str], kind: str = "") -> str:
     body = "\n".join(filter(None, figures))
     return body and f'<h2>{title}</h2><div class="grid {kind}">{body}</div>'
-
-
-def _chart(groups: Sequence[_Group], name: str, across: str = "step") -> str:
-    curves = []
-    for index, group in enumerate(groups):
-        values = collections.defaultdict(list)
-        for row in filter(lambda row: name in row, group.rows):
-            values[row[across]].append(row[name])
-        if values:
-            y = [_spread(np.array(each, float)) for each in values.values()]
-            curves.append(Curve(group.label, index, np.array(list(values), float), np.array(y).T))
-    if not curves:
-        return ""
-    return chart(_RETURNS.get(name, name), "steps" if across == "step" else across, curves)
-
-
-def _spread(values: np.ndarray) -> Sequence[float]:
-    if len(values) == 1:
-        return [values[0]] * 3
-    low, high = np.percentile(values, [25, 75])
-    return low, population.iqm(values), high
 
 
 def _video(run: Run) -> str:
@@ -138,7 +108,7 @@ def _cells(texts: Iterable[str]) -> str:
 def _summary(groups: Sequence[_Group]) -> str:
     rows = []
     for index in np.argsort([-g.rank.iqm if g.rank else np.inf for g in groups], kind="stable"):
-        label, run, own, rank = groups[index]
+        (label, (own, *_)), run, rank = groups[index]
         config, last = run.settings.config, own[-1] if own else {"step": 0, "seconds": 0}
         steps, seeds, result = number(last["step"]), str(config["num_seeds"]), "–"
         if last["step"] < config["total_steps"]:
@@ -147,14 +117,29 @@ def _summary(groups: Sequence[_Group]) -> str:
             spread = f" ({number(rank.low)} to {number(rank.high)})" * (len(rank.members) > 1)
             result = number(rank.iqm) + spread
             seeds += f", {len(rank.failed)} failed" if rank.failed else ""
-        line = f'<path d="M0,5H20" stroke-width="3" {style(index)}/>'
-        key = f'<svg width="26" height="10">{line}</svg>'
         agent, env = short_name(config["agent"]), short_name(config["env"])
         facts = agent, env, seeds, steps, f"{last['seconds']:,.0f} s", result
-        rows.append(f"<tr><td>{key}{escape(label)}</td>{_cells(facts)}</tr>")
+        rows.append(f"<tr><td>{key(int(index))}{escape(label)}</td>{_cells(facts)}</tr>")
     several = any(group.rank and len(group.rank.members) > 1 for group in groups)
     head = "Run", "Agent", "Environment", "Seeds", "Steps", "Time"
     return _table([*head, "Last return" + ": IQM (95% interval)" * several], rows)
+
+
+def _pooled(compared: Comparison) -> str:
+    def in_words(estimate: Estimate) -> str:
+        iqm, low, high = rounded(estimate)
+        return iqm if estimate.low == estimate.high else f"{iqm} ({low} to {high})"
+
+    rows = []
+    for entry, metric, step, returns, _, estimate in compared.scores:
+        failed = sum(seed.failed for seed in entry.seeds)
+        seeds = str(len(returns)) + f", {failed} failed" * bool(failed)
+        facts = seeds, number(step), RETURNS[metric], in_words(estimate)
+        rows.append([entry.task, entry.method, *facts])
+    for method, estimate in compared.across_tasks.items():
+        rows.append(["All tasks", method, "", "", "Normalised return", in_words(estimate)])
+    head = "Task", "Method", "Seeds", "Steps", "Measure", "IQM (95% interval)"
+    return "<h2>By method</h2>" + _table(head, (f"<tr>{_cells(row)}</tr>" for row in rows))
 
 
 def _settings(runs: Sequence[Run]) -> str:

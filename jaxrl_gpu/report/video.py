@@ -22,6 +22,9 @@ from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.policy import Playing, Policy, play_step, start_playing
 from jaxrl_gpu.trees import Key, Tree, unstack
 
+SUFFIXES = ".mp4", ".gif", ".webp"
+MOST_SECONDS = 3600
+
 _STEPS_WITHOUT_LIMIT = 1000
 _MOST_STEPS, _MOST_FRAMES = 1_000_000, 10_000
 """All poses are held in RAM, and but for an MP4, all frames."""
@@ -69,7 +72,7 @@ class Film:
     def _limit(count: int, unit: str, most: int) -> None:
         if count > most:
             raise UsageError(
-                f"The video would take {count:,} {unit}, and can take {most:,}. Give fewer --seconds."
+                f"The video would take {count:,} {unit}, and can take {most:,}. Give fewer seconds."
             )
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -89,7 +92,14 @@ class Film:
         shown = jax.tree.map(lambda a: a[: end : self._stride, 0], poses)
         yield from map(self._draw, unstack(shown, -(-end // self._stride)))
 
-    def animation(self, kind: str, **options: int) -> bytes:
+    def write(self, path: Path) -> None:
+        """In the format that its suffix names."""
+        if path.suffix == ".mp4":
+            self._write_mp4(path)
+        else:
+            path.write_bytes(self.animation(path.suffix[1:].upper()))
+
+    def animation(self, kind: str) -> bytes:
         """As a GIF or WEBP that loops."""
         from PIL import Image
 
@@ -97,10 +107,13 @@ class Film:
         self._limit(self._steps // self._stride, f"frames as a {kind}", int(_MOST_FRAMES / larger))
         (first, *rest), file = map(Image.fromarray, self), io.BytesIO()
         timing = {"duration": round(1000 / self.fps), "loop": 0}
+        options = (
+            {"quality": 60, "method": 0} if kind == "WEBP" else {}
+        )  # small, and quick to write
         first.save(file, kind, save_all=True, append_images=rest, **timing, **options)
         return file.getvalue()
 
-    def write_mp4(self, path: Path) -> None:
+    def _write_mp4(self, path: Path) -> None:
         """ffmpeg is run from here, since imageio's writer does not say when it fails."""
         with needs("video"):
             from imageio_ffmpeg import get_ffmpeg_exe

@@ -5,7 +5,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -15,13 +15,20 @@ from jaxrl_gpu.agents.parts import ActorCritic
 from jaxrl_gpu.config import Config, evaluates_apart, make_evaluation_task, make_task
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
-from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.evaluation import check_playable
 from jaxrl_gpu.files import absolute
 from jaxrl_gpu.policy import Policy
+from jaxrl_gpu.population import checked_member
 from jaxrl_gpu.spaces import shapes_in, without_huge_bounds
 from jaxrl_gpu.storage import records, snapshot
-from jaxrl_gpu.storage.checkpoints import ONLY_FOR_RESUMING, Checkpoint, Checkpoints, Pruned
+from jaxrl_gpu.storage.checkpoints import (
+    ONLY_FOR_RESUMING,
+    Checkpoint,
+    Checkpoints,
+    Progress,
+    Pruned,
+)
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.storage.names import BUILT_IN
 from jaxrl_gpu.storage.settings import Settings, blamed
@@ -59,24 +66,20 @@ def _shapes(agent: Agent, spec: Spec) -> object:
     return jax.eval_shape(lambda: agent.init(jax.random.key(0), spec)[0])
 
 
-def _read_member(
-    run_dir: Path, which: Which, like: Any, size: int, member: int | None
-) -> tuple[int, object]:
-    """The number and the state of one of `size` members. A live run may prune as this reads."""
+def _read_weights(run_dir: Path, which: Which, like: Any, size: int) -> tuple[Progress, object]:
+    """The state of `size` members. A live run may prune as this reads."""
     if size > 1:
         like = jax.tree.map(lambda a: jax.ShapeDtypeStruct((size, *a.shape), a.dtype), like)
 
-    def attempt() -> tuple[int, object]:
+    def attempt() -> tuple[Progress, object]:
         checkpoint = _open(run_dir, which)
         try:
-            state = snapshot.read_agent(checkpoint, like, weights_only=True)
+            return checkpoint.progress, snapshot.read_agent(checkpoint, like, weights_only=True)
         except snapshot.Misfit as error:
             raise UsageError(
                 f"The weights in {checkpoint.path} do not fit: {error}. The agent, its networks, "
                 "the shapes of observations and actions, and config.json must be those of that run."
             ) from None
-        chosen = _choose_member(checkpoint, size, member)
-        return chosen, take(state, chosen) if size > 1 else state
 
     for _ in range(_RETRIES):
         with contextlib.suppress(Pruned):
@@ -84,14 +87,32 @@ def _read_member(
     return attempt()
 
 
-def _choose_member(checkpoint: Checkpoint, size: int, member: int | None) -> int:
-    if member is None:
-        return checkpoint.progress.best_member
-    if whole("member", member, 0) >= size:
-        raise UsageError(f"member is {member}, but the run's members are 0 to {size - 1}.")
-    if member in checkpoint.progress.failed:
-        raise UsageError(f"The weights of member {member} became NaN or infinite. Choose another.")
-    return int(member)
+class Members(NamedTuple):
+    """All of a run's members at one checkpoint."""
+
+    settings: Settings
+    progress: Progress
+    agent: Agent
+    weights: object
+
+    def policy(self, member: int) -> Policy:
+        members = self.settings.members
+        state = take(self.weights, member) if len(members) > 1 else self.weights
+        agent = self.agent.replace(**members[member].agent_settings)
+        return Policy(agent, state, self.settings.spec)
+
+
+def load_members(
+    run_dir: str | os.PathLike[str], which: Which, trust: bool, agent: Agent | None
+) -> Members:
+    devices.start()
+    directory, which = locate(run_dir, which)
+    settings = directory.read_settings()
+    agent = agent or settings.acting_agent(trust)
+    with blamed(settings.path) if type(agent) in BUILT_IN.values() else contextlib.nullcontext():
+        like = _shapes(agent, settings.spec)
+    progress, weights = _read_weights(directory.path, which, like, len(settings.members))
+    return Members(settings, progress, agent, weights)
 
 
 def load_policy(
@@ -102,23 +123,20 @@ def load_policy(
     trust: bool = False,
     agent: Agent | None = None,
 ) -> Policy:
-    """The policy of a run. It builds no environment.
+    """The policy of a run, or one that `Policy.save` wrote. It builds no environment.
 
     Args:
+        run_dir: Its folder.
         checkpoint: "newest", "best" by evaluation, or a step.
         member: Which of a population. By default, the one with the best last evaluation.
         trust: Import the agent's class if it is not a built-in one, which runs its code.
         agent: The run's agent, in place of the recorded one. For a class that cannot be imported.
     """
-    devices.start()
-    directory, checkpoint = locate(run_dir, checkpoint)
-    settings = directory.read_settings()
-    agent = agent or settings.acting_agent(trust)
-    spec, members = settings.spec, settings.members
-    with blamed(settings.path) if type(agent) in BUILT_IN.values() else contextlib.nullcontext():
-        like = _shapes(agent, spec)
-    member, state = _read_member(directory.path, checkpoint, like, len(members), member)
-    return Policy(agent.replace(**members[member].agent_settings), state, spec)
+    loaded = load_members(run_dir, checkpoint, trust, agent)
+    if member is None:
+        return loaded.policy(loaded.progress.best_member)
+    size = len(loaded.settings.members)
+    return loaded.policy(checked_member(member, size, loaded.progress.failed))
 
 
 def load_task(
@@ -150,7 +168,18 @@ def task_again(
         task = make(config)
     except UsageError as error:
         raise UsageError(f"The environment of {before.path} cannot be built. {error}") from error
-    trained = before.spec.action_space
+    return _with_bounds_of(before.spec, task)
+
+
+def playable(spec: Spec, task: Task | HostTask) -> Task | HostTask:
+    """`task`, for a policy that was trained for `spec`. Refuses one that does not fit."""
+    task = _with_bounds_of(spec, task)
+    check_playable(spec, task)
+    return task
+
+
+def _with_bounds_of(spec: Spec, task: Task | HostTask) -> Task | HostTask:
+    trained = spec.action_space
     if trained != task.action_space and without_huge_bounds(trained) == task.action_space.parts:
         return dataclasses.replace(task, action_space=trained)  # format 1 took them at their word
     return task
@@ -171,7 +200,8 @@ def weights_for(config: Config, spec: Spec) -> object:
             )
     if swept := [name for name in config.sweep if name.startswith("initial_")]:
         raise UsageError(f"init_from brings its own {swept[0]}, so that cannot be swept.")
-    return _read_member(directory.path, which, _shapes(agent, spec), size, None)[1]
+    progress, weights = _read_weights(directory.path, which, _shapes(agent, spec), size)
+    return take(weights, progress.best_member) if size > 1 else weights
 
 
 def _with_its_own_critic(agent: Agent, spec: Spec, settings: Settings) -> Agent:

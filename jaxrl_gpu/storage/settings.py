@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import os
 import platform
@@ -26,7 +27,8 @@ from jaxrl_gpu.envs.loading import traits_of
 from jaxrl_gpu.envs.trace import PHYSICS_PRECISION
 from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.loop import check_settings
-from jaxrl_gpu.storage import records
+from jaxrl_gpu.policy import Policy
+from jaxrl_gpu.storage import git, records
 from jaxrl_gpu.storage.names import BUILT_IN
 from jaxrl_gpu.storage.records import Json, Record
 
@@ -80,20 +82,41 @@ class Settings:
 
     @classmethod
     def of(
-        cls, config: Config, spec: Spec, task: Task | HostTask, config_file: Path | None
+        cls, config: Config, spec: Spec, task: Task | HostTask | None, config_file: Path | None
     ) -> Self:
         folder = project.project_of(config_file) if config_file else Path(sys.path[0]).absolute()
         record = {
             "config": {k: records.encode(v) for k, v in vars(config).items() if k != "run_dir"},
             "config_file": records.encode(config_file),
             "project": str(folder),
+            "git": git.versions_of(folder),
             "spec": records.encode_spec(spec),
-            "environment": {} if isinstance(task.source, str) else _described(task),
+            "environment": {} if task is None or isinstance(task.source, str) else _described(task),
             "device": jax.local_devices()[0].device_kind,
             "physics_precision": PHYSICS_PRECISION,
             "versions": versions(),
         }
         return cls(record)
+
+    @classmethod
+    def of_policy(cls, policy: Policy) -> Self:
+        """With no environment. Its networks may be classes of the config file that was run last."""
+        spec, agent = policy.spec, policy.agent
+        config = Config(env=None, agent=agent, num_envs=spec.num_envs, fuse=spec.fuse)
+        needed = f"{project.CONFIG_MODULE}:" in str(records.encode(agent))
+        source = getattr(sys.modules.get(project.CONFIG_MODULE), "__file__", None)
+        return cls.of(config, spec, None, Path(source) if needed and source else None)
+
+    @property
+    def is_policy_alone(self) -> bool:
+        return self.config["env"] is None
+
+    def require_run(self) -> None:
+        if self.is_policy_alone and self.path is not None:
+            raise UsageError(
+                f"{self.path} names no environment, so its folder holds a policy alone. Read it with "
+                "load_policy, play it with --env, or start a new run from it with init_from."
+            )
 
     def validate(self) -> None:
         """Uses every part that needs no import, so that damage shows here and not midway."""
@@ -129,27 +152,50 @@ class Settings:
         """For a run that is resumed without its config file, which its classes may still need."""
         self.record |= {name: earlier.record[name] for name in ("config_file", "project")}
 
+    def keep_commits(self, earlier: Self) -> None:
+        """A resumed run lists each version of the project that has trained it."""
+        before = earlier.record.get("git", [])
+        self.record["git"] = before + [v for v in self.record["git"] if [v] != before[-1:]]
+
+    @property
+    def commits(self) -> str:
+        return git.in_words(self.record.get("git", []))
+
+    @property
+    def stepping(self) -> str:
+        return str(self.record.get("path", ""))
+
+    @property
+    def failed(self) -> bool:
+        """Whether the run ended because the weights of all its members became NaN or infinite."""
+        return "failed_after" in self.record
+
+    def note_failure(self, step: int) -> None:
+        self.record["failed_after"] = step
+
     def note_stepping(self, stepping: str) -> None:
         self.record["path"] = stepping
 
-    @property
+    @functools.cached_property
     def spec(self) -> Spec:
         spec = records.decode_spec(self._spec, self.config["num_envs"])
         return dataclasses.replace(spec, fuse=bool(self.config["fuse"]))
 
-    @property
+    @functools.cached_property
     def members(self) -> list[population.Member]:
         return population.members_of(*(self.config[k] for k in ("seed", "num_seeds", "sweep")))
 
     def as_text(self) -> dict[str, str]:
         """All that a reader may want to compare between runs."""
         facts = {k: self.record.get(k, {}) for k in ("device", "physics_precision", "versions")}
-        stepping = {"stepping": self.record.get("path", {})}
-        return dict(records.as_text(self.config | stepping | facts))
+        noted: Record = {"stepping": self.stepping or {}, "git commit": self.commits or {}}
+        return dict(records.as_text(self.config | noted | facts))
 
     def to_config(self, trust: bool, **given: Any) -> Config:
         """The recorded settings, but for those `given`."""
-        if "env" in given:
+        if "env" not in given:
+            self.require_run()
+        else:
             given = {"env_options": {}, "episode_length": None, "action_repeat": None} | given
         if "eval_env" in given:
             given = {"eval_env_options": {}} | given

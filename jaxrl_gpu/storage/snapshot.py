@@ -44,7 +44,12 @@ def items(state: LoopState, totals: Totals, replay: bool, episodes: bool) -> dic
     """With or without the `replay` buffer and the running `episodes`."""
     wanted = {"memory": replay, "episodes": episodes, "course": state.course is not None}
     parts = {item: part for item, part in _parts(state, totals).items() if wanted.get(item, True)}
-    return {item: jax.tree.map(as_words, _filled(part)) for item, part in parts.items()}
+    return {item: stored(part) for item, part in parts.items()}
+
+
+def stored(part: object) -> Arrays:
+    """One item."""
+    return jax.tree.map(as_words, _filled(part))
 
 
 def read_agent(checkpoint: Checkpoint, like: T, weights_only: bool = False) -> T:

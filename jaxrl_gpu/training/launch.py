@@ -16,6 +16,7 @@ from jaxrl_gpu.envs.adjustable import never_read, values_of
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.purity import impurities
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.storage import resuming, saved
 from jaxrl_gpu.storage.checkpoints import Checkpoints
@@ -49,6 +50,8 @@ def launch(config: Config, resume: bool, monitor: Monitor, config_file: Path | N
 def _prepare(config: Config, resume: bool, monitor: Monitor, config_file: Path | None) -> Launch:
     directory = None if config.run_dir is None else RunDirectory(config.run_dir)
     before = directory.read_settings() if directory and resume else None
+    if before:
+        before.require_run()
     if directory and devices.is_leader():
         directory.check_writable(fresh=not resume)
 
@@ -58,6 +61,7 @@ def _prepare(config: Config, resume: bool, monitor: Monitor, config_file: Path |
     settings = Settings.of(engine.config, engine.spec, task, config_file)
     if before:
         resuming.check_resumable(before, settings, config.agent)
+        settings.keep_commits(before)
         if changed := "; ".join(resuming.changed_environment(before, settings)):
             warnings.warn(f"The run goes on in a changed environment: {changed}.", stacklevel=2)
         if config_file is None:
@@ -79,6 +83,8 @@ def build(
     config, eval_task = _with_evaluation(config, task)
     monitor.stage("Tracing the environment")
     _check_adjustments(config, task)
+    for complaint in impurities(task.env) if isinstance(task, Task) else ():
+        warnings.warn(f"{task.name} {complaint}", stacklevel=2)
     if isinstance(task, HostTask) or config.env_device is not None:
         return task, Collector(config, task, eval_task, num_updates)
     return task, FusedEngine(config, task, eval_task, num_updates)

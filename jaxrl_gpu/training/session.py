@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from jaxrl_gpu import devices, population
 from jaxrl_gpu.engines.base import Engine, WrongKernel
 from jaxrl_gpu.envs.host.base import SimulatorError
-from jaxrl_gpu.errors import TrainingError
+from jaxrl_gpu.errors import NotFinite, TrainingError
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.population import FAILED, Row
@@ -27,8 +27,6 @@ from jaxrl_gpu.training.loggers import Log
 
 Callback = Callable[[Row, Policy], bool | None]
 
-_CHUNK_SECONDS = 0.5
-"""The host takes over this often, to show progress and to notice a signal."""
 _PATIENCE = 100
 """A run stops once every environment has diverged in this many steps in a row."""
 SAVE_SECONDS, SAVE_SHARE = 60.0, 0.02
@@ -69,7 +67,9 @@ class Session:
 
     def run(self) -> None:
         try:
-            with _deferred_signals(self.checkpoints is not None) as signals:
+            absorbed = (signal.SIGINT,) if self.log.monitor.keeps_result else ()
+            held = (signal.SIGINT, signal.SIGTERM) if self.checkpoints is not None else absorbed
+            with _deferred_signals(held, absorbed) as signals:
                 while self.step < self.total and not self._chunk(signals):
                     pass
                 self.engine.confirm()
@@ -86,8 +86,9 @@ class Session:
             if self.checkpoints is not None:
                 self.checkpoints.wait()
 
-    def best_member(self) -> int:
-        return population.best_member(self.standing(), len(self.engine.members))
+    def policies(self) -> list[Policy | None]:
+        members = range(len(self.engine.members))
+        return [None if k in self.failed else self.engine.policy(self.state, k) for k in members]
 
     def standing(self) -> list[Row]:
         """The history, and then rows that judge a population by the weights that it has now."""
@@ -157,8 +158,7 @@ class Session:
         self.step, self._score = self.step + steps, None
         self._timed_steps += steps * len(finite)
         self._timed_seconds += seconds
-        fitting = int(updates * _CHUNK_SECONDS / seconds)
-        self._pace = max(1, min(8 * self._pace, fitting, self.engine.longest_chunk))
+        self._pace = self.engine.next_pace(self._pace, updates, seconds)
         self.log.monitor.advance(self.step)
 
     def _mark(self, failed: set[int], until: int) -> None:
@@ -166,7 +166,7 @@ class Session:
         if len(failed) == len(self.engine.members):
             saved = self.checkpoints and self._saved_step
             kept = " The last good checkpoint is kept." if saved else ""
-            raise TrainingError(
+            raise NotFinite(
                 f"The weights {cause}{kept} Try a lower learning rate or a smaller reward scale."
             )
         for member in sorted(failed - self.failed) if devices.is_leader() else ():
@@ -233,7 +233,7 @@ class Session:
                 step=self.step,
                 seconds=self._saved_at - self.origin,
                 score=self._score,
-                best_member=self.best_member(),
+                best_member=population.best_member(self.standing(), len(self.engine.members)),
                 failed=sorted(self.failed),
             )
             kept = self.config.save_replay, self.engine.restorable
@@ -244,8 +244,11 @@ class Session:
 
 
 @contextlib.contextmanager
-def _deferred_signals(wanted: bool) -> Iterator[list[int]]:
-    """Holds back the first Ctrl-C or SIGTERM until the block ends. A second one acts at once."""
+def _deferred_signals(held: Collection[int], absorbed: Collection[int]) -> Iterator[list[int]]:
+    """Holds back the first of those signals until the block ends. A second one acts at once.
+
+    One that is `absorbed` has done its work by then, and goes no further.
+    """
     received: list[int] = []
     before: dict[int, Any] = {}
 
@@ -257,8 +260,8 @@ def _deferred_signals(wanted: bool) -> Iterator[list[int]]:
         received.append(number)
         release()
 
-    if wanted and threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
+    if threading.current_thread() is threading.main_thread():
+        for number in held:
             if signal.getsignal(number) not in (None, signal.SIG_IGN):
                 before[number] = signal.signal(number, hold)
     try:
@@ -266,7 +269,8 @@ def _deferred_signals(wanted: bool) -> Iterator[list[int]]:
     except WrongKernel:
         if not received:  # or the run would start again
             raise
+        absorbed = ()  # there is no result to keep
     finally:
         release()
-    if received:
+    if received and received[0] not in absorbed:
         signal.raise_signal(received[0])

@@ -1,23 +1,41 @@
-"""A run from its launch to its result: it takes the directory, compiles, restores and trains."""
+"""A run from its launch to its end: it takes the directory, compiles, restores and trains."""
 
 import contextlib
+from typing import NamedTuple
 
 import jax
 
 from jaxrl_gpu import devices
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.engines.base import WrongKernel
-from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.errors import NotFinite, UsageError
+from jaxrl_gpu.policy import Policy
+from jaxrl_gpu.population import Member, Row
 from jaxrl_gpu.storage import saved, snapshot
 from jaxrl_gpu.storage.checkpoints import Checkpoint, Checkpoints
 from jaxrl_gpu.training.launch import Launch
 from jaxrl_gpu.training.loggers import Log
 from jaxrl_gpu.training.monitor import Monitor
-from jaxrl_gpu.training.result import Result, result_of
 from jaxrl_gpu.training.session import Callback, Session
 
 
-def train(run: Launch, started: float, callback: Callback | None, monitor: Monitor) -> Result:
+class Ending(NamedTuple):
+    """Where a run finished or was stopped.
+
+    Attributes:
+        policies: None for a member that failed.
+        standing: The rows to rank the members by.
+    """
+
+    members: list[Member]
+    policies: list[Policy | None]
+    history: list[Row]
+    standing: list[Row]
+    step: int
+    stepping: str
+
+
+def train(run: Launch, started: float, callback: Callback | None, monitor: Monitor) -> Ending:
     """`started` is the reading of `time.monotonic` from which seconds count."""
     engine, config, directory = run.engine, run.engine.config, run.directory
     own = directory if devices.is_leader() else None
@@ -39,7 +57,7 @@ def train(run: Launch, started: float, callback: Callback | None, monitor: Monit
                 own.check_fresh()
                 own.write_settings(run.settings)
 
-        def attempt(log: Log) -> Result:
+        def attempt(log: Log) -> Ending:
             stepping = engine.stepping
             monitor.stage("Compiling the training step")
             state, totals, origin = engine.start(step), engine.no_totals(), started
@@ -60,8 +78,15 @@ def train(run: Launch, started: float, callback: Callback | None, monitor: Monit
             session = Session(engine, state, totals, step, checkpoints, origin, log, callback)
             del state  # the session owns it now
             monitor.begin(config, stepping, session.step, session.total)
-            session.run()
-            return result_of(session, stepping, directory.path if directory else None)
+            try:
+                session.run()
+            except NotFinite:  # a report must not take the run for one that is merely behind
+                if own:
+                    run.settings.note_failure(session.step)
+                    own.write_settings(run.settings)
+                raise
+            rows = log.history, session.standing()
+            return Ending(engine.members, session.policies(), *rows, session.step, stepping)
 
         monitor.stage("Compiling the environment's kernel")
         with contextlib.suppress(WrongKernel), engine.trusting(), Log(monitor) as log:

@@ -7,8 +7,7 @@ import sys
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu.cli import flags
-from jaxrl_gpu.cli.train import _parse
+from jaxrl_gpu.cli import flags, train
 from jaxrl_gpu.project import bundled_configs
 from tests.commands import ROOT, TINY, elsewhere, here, rows, spawn
 
@@ -28,7 +27,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def parse(text):
-    return _parse(flags.split(text.split() if isinstance(text, str) else text))[0]
+    return train.parse(flags.split(text.split() if isinstance(text, str) else text))[0]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def ant():
 @pytest.mark.parametrize("own", [True, False], ids=["ant", "robot"])
 @pytest.mark.parametrize("name, most", [("ant_ppo_gpu", 1300), ("ant_sac_gpu", 400)])
 def test_an_update_takes_few_launches_and_never_waits(name, most, own, ant):
-    config = project.load_config(project.find_config(name))
+    config = project.load_config(name)
     assert (config.env, config.env_options) == (ant.source, ant.options)
     found = update(config.agent, ant if own else Robot, config.num_envs)
     assert (found.kernels, found.waits) == (config.agent.rollout_length, 0)

@@ -1,10 +1,9 @@
 """`make`, and what it and `Vectorize` say about mistakes."""
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_gpu import Box, Discrete, Outcome, UsageError, Vectorize, make
+from jaxrl_gpu import Box, Discrete, UsageError, make
 from jaxrl_gpu.envs.loading import needs
 from tests.probes import Counter
 
@@ -89,27 +88,6 @@ def altered(**members):
 def test_bad_settings_are_refused(env, settings, message):
     with pytest.raises(UsageError, match=message):
         make(env, **settings)
-
-
-@pytest.mark.parametrize(
-    "step, message",
-    [
-        (lambda s: (s, s, 1.0, False, {}), r"must return \(state, Outcome"),
-        (lambda s: (s, (s, 1.0)), r"must return \(state, Outcome"),
-        (lambda s: (s, Outcome(s, jnp.ones(2))), "reward must be one number"),
-        (lambda s: (s, Outcome(s, 1, metrics={"xy": jnp.ones(2)})), "'xy' must be one number"),
-        (
-            lambda s: (s, Outcome(jnp.ones(2), 1)),
-            r"obs is float32\[1\] after reset but float32\[2\]",
-        ),
-        (lambda s: (s.astype(int), Outcome(s, 1)), r"state is float32\[1\] after reset but int32"),
-        (lambda s: (s, Outcome(s, 1 if s[0] > 0 else 0)), r"test_make.py, line \d+.*jnp.where"),
-        (lambda s: (s, Outcome(np.sin(s), 1)), "jax.numpy in place of numpy"),
-    ],
-)
-def test_a_mistake_in_a_step_is_named(step, message):
-    with pytest.raises(UsageError, match=message):
-        Vectorize(altered(step=lambda self, key, state, action: step(state)), 2)
 
 
 def test_a_missing_extra_is_named():

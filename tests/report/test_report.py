@@ -40,7 +40,9 @@ def unfinished(run, tmp_path):
 
 
 def test_a_report_opens_in_a_browser_and_shows_names_as_text(run, unfinished):
-    status, _, err = here("report", run.run_dir, unfinished, "--output", unfinished / "both.html")
+    status, _, err = here(
+        "report", run.run_dir, unfinished, "--no-paper", "--output", unfinished / "both.html"
+    )
     assert status == 0 and "no video" in err and "no checkpoint yet" in err
     assert "<script" not in (unfinished / "both.html").read_text()
     playwright = pytest.importorskip("playwright.sync_api")

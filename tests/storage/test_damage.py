@@ -88,7 +88,7 @@ def test_a_flipped_format_in_an_old_manifest_and_unreadable_rows_block_nothing(r
     edit(run / "checkpoints/16/manifest.json", b'"format": 2', b'"format": 3')
     edit(run / "metrics.jsonl", b'"step": 32,', b'"step": 32;')
     broken = (run / "metrics.jsonl").read_bytes().splitlines(keepends=True)[1]
-    assert "Line 2 of" in here("report", run, "--no-video")[2]
+    assert "Line 2 of" in here("report", run, "--no-video", "--no-paper")[2]
     with pytest.warns(UserWarning, match="Line 2 of .*metrics.jsonl.*now in"):
         jrl.train(env=ENV, resume=run, total_steps=64)
     assert [row["step"] for row in rows(run)] == [16, 48, 64]
@@ -122,7 +122,7 @@ def test_damaged_settings_give_one_message_that_names_the_file(run, share):
     damaged = list(mutations(json.loads((run / "config.json").read_text())))
     for record in random.Random(0).sample(damaged, int(share * len(damaged))):
         (run / "config.json").write_text(json.dumps(record))
-        status, _, err = here("report", run, "--no-video")
+        status, _, err = here("report", run, "--no-video", "--no-paper")
         if status == 0:
             try:
                 jrl.load_policy(run)
@@ -175,7 +175,7 @@ def test_a_start_that_fails_leaves_the_directory_free_but_a_strangers_file_stays
             return rollout.rewrd
 
     for resume in (False, True):
-        with pytest.raises(AttributeError):
+        with pytest.raises(jrl.UsageError, match="rewrd"):
             jrl.train(Typo(), ENV, run_dir=tmp_path, resume=resume, **SIZES)
     assert jrl.train(AGENT, ENV, run_dir=tmp_path, resume=True, **SIZES).steps == 48
     (other := tmp_path / "other").mkdir()

@@ -22,7 +22,9 @@ def test_every_kind_of_run_is_kept():
     assert kept >= {
         f"format-1/{name}" for name in "ppo sac td3 population recurrent codes bounds".split()
     }
-    assert kept >= {f"format-2/{name}" for name in "sac recurrent flash_sac pqn distill".split()}
+    assert kept >= {
+        f"format-2/{name}" for name in "sac recurrent flash_sac pqn distill population".split()
+    }
     assert {name.partition("/")[0] for name in kept} == {
         f"format-{version}" for version in range(1, migrations.FORMAT + 1)
     }
@@ -38,6 +40,12 @@ def test_it_loads_and_resumes(run_dir, tmp_path):
         found = policy.step(policy.initial_carry(), expected["obs"])[1]
         np.testing.assert_allclose(jax.device_get(found), actions, rtol=1e-4, atol=1e-5)
 
+    loaded = jrl.load_run(run_dir, trust=run_dir.name == "td3")
+    assert loaded.history == rows(run_dir) and len(loaded.table()) == len(loaded.history)
+    loaded.members[-1].policy.save(tmp_path / "policy")
+    policy = jrl.load_policy(tmp_path / "policy", trust=run_dir.name == "td3")
+    np.testing.assert_array_equal(policy.step(policy.initial_carry(), expected["obs"])[1], found)
+
     copy, last = shutil.copytree(run_dir, tmp_path / "run"), expected["next_row"]
     history = jrl.train(resume=copy, total_steps=last["step"]).history
     assert history[: len(rows(run_dir))] == rows(run_dir)
@@ -45,7 +53,14 @@ def test_it_loads_and_resumes(run_dir, tmp_path):
     if run_dir.name in ("td3", "codes"):
         last = {name: last[name] for name in ("step", "train/episodes", "train/length")}
     assert {name: history[-1][name] for name in last} == pytest.approx(last, rel=0.01, abs=1e-3)
-    assert here("report", copy, "--no-video")[0] == 0
+    assert here("report", copy, "--no-video", "--no-paper")[0] == 0
+
+
+def test_a_policy_that_was_saved_alone_loads():
+    run_dir = ROOT / "tests/fixtures/format-2/population"
+    expected = json.loads((run_dir / "expected.json").read_text())
+    found = jrl.load_policy(run_dir / "policy")(expected["obs"])
+    np.testing.assert_allclose(found, expected["actions"][-1], rtol=1e-4, atol=1e-5)
 
 
 def test_stored_names_do_not_follow_the_names_in_the_code(monkeypatch):

@@ -42,11 +42,14 @@ def test_the_budget_is_rounded_up_once(run):
 
 def test_steps_are_exact_past_32_bits():
     class Engine:
-        spec, longest_chunk = jrl.agents.Spec(None, None, 2**20, 1000), 1
+        spec = jrl.agents.Spec(None, None, 2**20, 1000)
         config = jrl.Config(env=None, num_envs=2**20 + 1, log_every=0)
 
         def advance(self, state, totals, updates):
             return state, totals, np.array([True])
+
+        def next_pace(self, pace, updates, seconds):
+            return 1
 
     session = Session(Engine(), None, None, 300 * 16 * (2**20 + 1), None, 0, Log(Monitor()), None)
     session._advance(1)

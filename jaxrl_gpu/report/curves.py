@@ -1,0 +1,98 @@
+"""From rows of metrics to curves: a line through the seeds' interquartile means, and a band."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrl_gpu import population, scores
+from jaxrl_gpu.population import FAILED, Member, Row
+
+RETURNS = {"eval/return": "Evaluation return", "train/return": "Training return"}
+ACROSS = {"step": "steps", "seconds": "seconds"}
+
+_MOST_POINTS = 200
+_RESAMPLES = 1000
+
+
+class Line(NamedTuple):
+    """The seeds that were trained with the same settings, each as its rows."""
+
+    label: str
+    seeds: list[list[Row]]
+
+
+class Curve(NamedTuple):
+    """`y` is `[3, x]`: the band's lower edge, the line, and the upper edge. `index` picks a colour."""
+
+    label: str
+    index: int  # type: ignore[assignment]
+    x: np.ndarray
+    y: np.ndarray
+
+
+Band = Callable[[np.ndarray], Sequence[np.ndarray]]
+"""From values `[x, seed]` to a curve's `y`."""
+
+
+def middle_half(values: np.ndarray) -> Sequence[np.ndarray]:
+    """How much seeds differ. It is quick enough for every metric of a run that is going on."""
+    low, high = np.percentile(values, [25, 75], axis=-1)
+    return low, scores.iqm(values), high
+
+
+def interval(values: np.ndarray) -> Sequence[np.ndarray]:
+    """How sure the line is."""
+    found = scores.estimate([values], _RESAMPLES)
+    return found.low, found.iqm, found.high
+
+
+def lines_of(members: Sequence[Member], rows: Sequence[Row]) -> list[Line]:
+    """One for each point of a run's sweep."""
+    histories = population.histories(rows, len(members))
+    return [
+        Line(population.label(settings), [histories[k] for k in numbers])
+        for settings, numbers in population.points(members)
+    ]
+
+
+def curves_of(lines: Sequence[Line], metric: str, across: str, band: Band) -> list[Curve]:
+    """Of those lines that have the metric."""
+    found = []
+    for index, line in enumerate(lines):
+        x, values = _aligned(line.seeds, metric, across)
+        if len(x):
+            found.append(Curve(line.label, index, x, _banded(values, band)))
+    return found
+
+
+def _aligned(seeds: list[list[Row]], metric: str, across: str) -> tuple[np.ndarray, np.ndarray]:
+    """`x`, and values `[x, seed]`. Between a seed's rows they are interpolated, and outside NaN.
+
+    Once a seed has failed, its return counts as the worst, or its failure would lift the line.
+    """
+    known = [[(row[across], row[metric]) for row in rows if metric in row] for rows in seeds]
+    x = np.unique([at for points in known for at, _ in points]).astype(float)
+    if len(x) > _MOST_POINTS:
+        x = x[np.linspace(0, len(x) - 1, _MOST_POINTS).round().astype(int)]
+    values = np.full((len(x), len(seeds)), np.nan)
+    for k, points in enumerate(known):
+        if points:
+            own_x, own_y = np.transpose(points)
+            values[:, k] = np.interp(x, own_x, own_y, left=np.nan, right=np.nan)
+    if metric in RETURNS and len(x):
+        failed_at = [next((r[across] for r in rows if r.get(FAILED)), np.inf) for rows in seeds]
+        values = np.where(x[:, None] >= failed_at, np.nanmin(values, 1, keepdims=True), values)
+    return x, values
+
+
+def _banded(values: np.ndarray, band: Band) -> np.ndarray:
+    """The points at which the same seeds have values are worked out together."""
+    alike = collections.defaultdict(list)
+    for k, present in enumerate(~np.isnan(values)):
+        alike[tuple(present)].append(k)
+    y = np.empty((3, len(values)))
+    for present, places in alike.items():
+        y[:, places] = band(values[places][:, list(present)])
+    return y

@@ -1,0 +1,126 @@
+"""`rollout`: whole episodes of a policy, as NumPy arrays."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl_gpu.engines import stepwise
+from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.registry import make
+from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.policy import Policy
+from jaxrl_gpu.storage import saved
+from jaxrl_gpu.trees import Action, Obs
+
+_MOST_ENVS = 256
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Trajectories(Mapping[str, Any]):
+    """One row for each step, episode after episode, with no padding. It is also a mapping by name.
+
+    Attributes:
+        obs: What the policy saw. An array, or a nest of them.
+        action: What it did, in the environment's own units.
+        reward: What that earned.
+        next_obs: What it led to, also where the episode ended.
+        terminated: The task ended in this step.
+        truncated: The episode ended for another reason.
+        episode: Which episode the row belongs to, from 0.
+        step: Its place in that episode, from 0.
+        metrics: The environment's own, as the differences of their float32 sums over the episode.
+    """
+
+    obs: Obs
+    action: Action
+    reward: np.ndarray
+    next_obs: Obs
+    terminated: np.ndarray
+    truncated: np.ndarray
+    episode: np.ndarray
+    step: np.ndarray
+    metrics: dict[str, np.ndarray]
+
+    @property
+    def returns(self) -> np.ndarray:
+        """One for each episode."""
+        return np.bincount(self.episode, self.reward)
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+    def __repr__(self) -> str:
+        size = f"{len(self.returns):,} episodes, {len(self.step):,} steps"
+        return f"Trajectories({size}: {', '.join(self)})"
+
+
+class _Steps(NamedTuple):
+    """`[time, env, ...]`. `round` is how many episodes the environment had finished before."""
+
+    obs: Obs
+    action: Action
+    transition: Any
+    round: np.ndarray
+
+
+def rollout(policy: Policy, env: object, *, episodes: int = 1, seed: int = 0) -> Trajectories:
+    """Plays whole episodes with a deterministic policy, and returns every step.
+
+    If the physics diverges, that step is left out and its episode ends there, with a warning.
+
+    Args:
+        policy: From `train` or `load_policy`.
+        env: Anything that `make` takes or returns, on the host too.
+        episodes: How many to play.
+        seed: Decides their starts.
+    """
+    if not isinstance(policy, Policy):
+        raise UsageError(f"rollout takes a policy, such as result.policy, not {policy!r}.")
+    episodes, key = whole("episodes", episodes), jax.random.key(whole("seed", seed, 0))
+    task = saved.playable(policy.spec, make(env))
+    envs: stepwise.Envs
+    if isinstance(task, HostTask):
+        envs = stepwise.simulators(task, episodes)
+    else:
+        envs = stepwise.Elsewhere(task, min(episodes, _MOST_ENVS), jax.local_devices()[0])
+    with contextlib.closing(envs):
+        rows = [
+            jax.tree.map(np.array, _Steps(now.obs, now.action, now.transition, now.played))
+            for now in stepwise.steps(policy, envs, key, episodes)
+        ]
+    return _by_episode(jax.tree.map(lambda *each: np.stack(each), *rows), episodes)
+
+
+def _by_episode(steps: _Steps, episodes: int) -> Trajectories:
+    """Episodes are numbered by round and environment, so that short ones get no more say."""
+    num_envs = steps.round.shape[1]
+    numbers = steps.round * num_envs + np.arange(num_envs)
+    wanted = numbers < episodes
+    if lost := (steps.transition.diverged & wanted).sum():
+        warnings.warn(f"The physics diverged in {lost} episodes, which end early.", stacklevel=3)
+    times, envs = np.nonzero(steps.transition.valid & wanted)
+    order = np.argsort(numbers[times, envs], kind="stable")
+    places = times[order], envs[order]
+    obs, action, transition, _ = jax.tree.map(lambda a: a[places], steps)
+
+    _, starts, episode = np.unique(numbers[places], return_index=True, return_inverse=True)
+    step = np.arange(len(episode)) - starts[episode]
+    is_last = np.roll(step == 0, -1)
+    metrics = {
+        name: np.where(step == 0, sums, np.diff(sums, prepend=sums[:1]))
+        for name, sums in transition.episode.metrics.items()
+    }
+    outcome = transition.reward, transition.next_obs, transition.terminated
+    truncated = is_last & ~transition.terminated
+    return Trajectories(obs, action, *outcome, truncated, episode, step, metrics)

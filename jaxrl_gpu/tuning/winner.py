@@ -1,0 +1,128 @@
+"""A study's end: its winner on fresh seeds, and as a config file."""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+
+from jaxrl_gpu import population, project, scores
+from jaxrl_gpu.config import Config
+from jaxrl_gpu.errors import NotFinite
+from jaxrl_gpu.files import absolute
+from jaxrl_gpu.storage.directory import RunDirectory
+from jaxrl_gpu.training import train as training
+from jaxrl_gpu.training.launch import launch
+from jaxrl_gpu.training.monitor import Monitor, score
+
+
+def returns_on_seeds(
+    config: Config, config_file: Path | None, folder: Path, as_population: bool, started: float
+) -> list[float]:
+    """Each seed's last evaluation return, or -∞, from ordinary runs that continue if they are there."""
+    runs = [config.replace(run_dir=folder)]
+    if not as_population:
+        seeds = population.seeds_from(config.seed, config.num_seeds)
+        runs = [config.replace(seed=s, num_seeds=1, run_dir=f"{folder}-seed-{s}") for s in seeds]
+    found = []
+    for run in runs:
+        run = run.replace(eval_every=run.eval_every or None)
+        resume = RunDirectory(str(run.run_dir)).holds_run()
+        launched = launch(run, resume, Monitor(), config_file)
+        try:
+            returns = population.last_returns(
+                training.train(launched, started, None, Monitor()).standing
+            )
+        except NotFinite:
+            returns = {}
+        found += [returns.get(k, -math.inf) for k in range(run.num_seeds)]
+    return found
+
+
+def verdict(tuned: list[float], untuned: list[float]) -> str:
+    """Both returns in words. A seed that failed has none, and counts against its config."""
+
+    def judged(returns: list[float]) -> tuple[scores.Estimate | None, str]:
+        if not (finite := [value for value in returns if value > -math.inf]):
+            return None, "failed on every one"
+        found = scores.estimate([finite])
+        iqm, low, high = (score(float(value)) for value in found)
+        spread = f" ({low} to {high})" * (len(finite) > 1)
+        if failed := len(returns) - len(finite):
+            return None, f"failed on {failed}, and has {iqm}{spread} on the others"
+        return found, f"has a return of {iqm}{spread}"
+
+    (ours, our_words), (theirs, their_words) = judged(tuned), judged(untuned)
+    judgement = ""
+    if ours is not None and theirs is not None and len(tuned) > 1:
+        better = "winner" if ours.iqm > theirs.iqm else "untuned config"
+        are_apart = ours.low > theirs.high or ours.high < theirs.low
+        judgement = f" The {better} is better." if are_apart else " That shows no difference."
+    return (
+        f"On {len(tuned)} fresh seeds, the winner {our_words}, and the untuned config {their_words}.\n"
+        f"These are interquartile means with 95% intervals.{judgement}"
+    )
+
+
+def source(config: Config, base_file: Path | None, path: Path, about: str) -> str:
+    """A file at `path` that defines `config`, as changes to the file that it came from."""
+    lines, base = [f'"""{about}"""', ""], Config(env=None)
+    if base_file is None:
+        lines += ["import jaxrl_gpu as jrl", "", "base = jrl.Config(env=None)"]
+    elif base_file in project.bundled_configs().values() and base_file.parent != absolute(
+        "configs"
+    ):
+        lines += ["import jaxrl_gpu as jrl", "", f"base = jrl.load_config({base_file.stem!r})"]
+    else:
+        relative = os.path.relpath(base_file, path.parent)
+        lines += ["from pathlib import Path", "", "import jaxrl_gpu as jrl", ""]
+        lines.append(f"base = jrl.load_config(Path(__file__).parent / {relative!r})")
+    if base_file is not None:
+        base = project.load_config(base_file)
+
+    kind = type(config.agent)
+    if kind.__name__ == type(base.agent).__name__:
+        call, before = "base.agent.replace", base.agent
+    else:  # only a built-in one can be chosen by a flag
+        lines.insert(
+            lines.index("import jaxrl_gpu as jrl") + 1,
+            f"from jaxrl_gpu.agents import {kind.__name__}",
+        )
+        call, before = kind.__name__, kind()
+    lines += [f"agent = {call}(", *_changes(before, config.agent), ")"]
+    lines += ["config = base.replace(", "    agent=agent,", *_changes(base, config), ")"]
+    return "\n".join(lines) + "\n"
+
+
+def _changes(before: object, after: object) -> list[str]:
+    """Only plain data can have changed, since only that can be typed as a flag or searched."""
+    lines = []
+    for field in dataclasses.fields(after):  # type: ignore[arg-type]
+        now = _literal(getattr(after, field.name))
+        if isinstance(getattr(after, field.name), dict):  # whose other entries may be objects
+            then, entries = getattr(before, field.name), getattr(after, field.name)
+            plain = {k: v for k, v in entries.items() if _literal(v) is not None}
+            if len(plain) < len(entries):
+                new = {k: v for k, v in plain.items() if _literal(v) != _literal(then.get(k))}
+                now = f"base.{field.name} | {_literal(new)}" if new else None
+        if now is not None and now != _literal(getattr(before, field.name)):
+            lines.append(f"    {field.name}={now},")
+    return lines
+
+
+def _literal(value: object) -> str | None:
+    """Python's own spelling, or None for what is no plain data."""
+    if isinstance(value, os.PathLike | np.generic):
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if value is None or isinstance(value, bool | int | float | str):
+        return repr(value)
+    if isinstance(value, dict):
+        entries = [(_literal(k), _literal(v)) for k, v in value.items()]
+        plain = all(k and v for k, v in entries)
+        return "{" + ", ".join(f"{k}: {v}" for k, v in entries) + "}" if plain else None
+    if isinstance(value, tuple | list) and all(items := [_literal(item) for item in value]):
+        return "(" + ", ".join(map(str, items)) + "," * (len(items) == 1) + ")"
+    return None

@@ -1,0 +1,228 @@
+"""`jaxrl-gpu tune`, with an agent whose return is a known function of its settings."""
+
+import csv
+import math
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import jaxrl_gpu as jrl
+from jaxrl_gpu.agents import PPO
+from jaxrl_gpu.engines.fused import FusedEngine
+from jaxrl_gpu.tuning import bench, winner
+from tests.commands import here, wait_for
+
+pytest.importorskip("optuna")
+
+CONFIG = """\
+import jax.numpy as jnp
+from jaxrl_gpu import Box, Config, Env, Outcome, UsageError
+from jaxrl_gpu.agents import Agent
+
+class Paying(Env):
+    action_space, episode_length = Box(-1.0, 1.0, (1,)), 1
+    bonus, adjustable = 0.0, ("bonus",)
+
+    def reset(self, key):
+        return None, jnp.zeros(1)
+
+    def step(self, key, state, action):
+        return None, Outcome(jnp.zeros(1), action[0] + self.bonus)
+
+class Climber(Agent):
+    '''Its 8 updates take its action to 0.1 * size - (rate - 0.7)², in equal parts.'''
+
+    rollout_length: int = 2
+    rate: float = 0.0
+    size: int = 1
+
+    def check(self, spec):
+        if self.size == 3 or self.rate < 0:
+            raise UsageError("size must not be 3, nor rate negative.")
+
+    def init(self, key, spec):
+        return jnp.zeros(()), None
+
+    def act(self, state, key, carry, obs, explore):
+        return carry, obs + state, None
+
+    def learn(self, state, memory, key, rollout):
+        gain = (0.1 * self.size - (self.rate - 0.7) ** 2) / 8
+        return state + jnp.where(self.rate > 1, jnp.nan, gain), None, {}
+
+config = Config(env=Paying, agent=Climber(), num_envs=2, total_steps=32, eval_episodes=2, fuse=False)
+"""
+RATE = "--search.rate", "0:1"
+STUCK_IN_THE_FIFTH_LEG = """
+import itertools, pathlib, sys, time
+from jaxrl_gpu import cli
+from jaxrl_gpu.tuning import bench
+
+def leg(*args, original=bench._leg, count=itertools.count()):
+    if next(count) == 4:
+        pathlib.Path("stuck").touch()
+        time.sleep(999)
+    return original(*args)
+
+bench._leg = leg
+cli.main(sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (tmp_path / "climb.py").write_text(CONFIG)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    return tmp_path
+
+
+def tune(*args):
+    return here("tune", "--config", "climb.py", "--study-dir", "my study?", "--seeds", 2, *args)
+
+
+def trials(project):
+    with (project / "my study?/trials.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def assert_each_scored_as_it_would_alone(rows):
+    for row in rows:
+        final = 0.1 * int(row.get("size", 1)) - (float(row["rate"]) - 0.7) ** 2
+        for percent in (25, 50, 75, 100):
+            if found := row[f"return at {percent}%"]:
+                assert float(found) == pytest.approx(final * percent / 100, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_study_compiles_once_stops_bad_trials_and_writes_its_winner(project, monkeypatch):
+    starts, start = [], FusedEngine.start
+    monkeypatch.setattr(
+        FusedEngine, "start", lambda *a: starts.append(len(a[0].members)) or start(*a)
+    )
+    status, out, err = tune(
+        "--search.Rate", "0:1.2", "--trials", 20, "--confirm-seeds", 3, "--seed", 4
+    )
+    assert (status, err) == (0, "") and starts == [8, 3, 3]
+    assert_each_scored_as_it_would_alone(rows := trials(project))
+    assert len(rows) == 20 and sum(row["state"] == "stopped" for row in rows) >= 5
+    assert all((row["state"] == "failed") == (float(row["rate"]) > 1) for row in rows)
+
+    best = min(rows, key=lambda row: abs(float(row["rate"]) - 0.7))
+    tuned = jrl.load_config(project / "my study?/best.py")
+    assert (tuned.agent.rate, tuned.seed, tuned.num_seeds) == (float(best["rate"]), 4, 1)
+    assert "untuned config has a return of -0.39 " in out and "The winner is better." in out
+    confirmed = jrl.load_run(project / f"my study?/trial-{best['trial']}", trust=True)
+    assert [member.seed for member in confirmed.members] == [6, 7, 8]
+
+    (project / "my study?/best.py").write_text("# mine")
+    assert here("tune", "--resume", "my study?")[0] == 0
+    assert [path.read_text() for path in project.glob("*/best_*.py")] == ["# mine"]
+    assert "already holds a study" in tune(*RATE)[2]
+    assert "only --trials" in here("tune", "--resume", "my study?", "--seeds", 3)[2]
+    (project / "climb.py").write_text(CONFIG.replace("total_steps=32", "total_steps=64"))
+    assert "total_steps was 32 and is now 64" in here("tune", "--resume", "my study?")[2]
+
+
+def test_a_config_that_fails_gets_no_return():
+    said = winner.verdict([1.0, 2.0], [-math.inf] * 2)
+    assert "untuned config failed on every one" in said and "no difference" not in said
+
+
+@pytest.mark.slow
+def test_sizes_are_searched_too_and_one_that_does_not_fit_fails_alone(project):
+    search = "--search.size", "1,2", 3, "--search.env.bonus", "0:9", *RATE
+    status, _, err = tune(
+        *search, "--trials", 16, "--together", 2, "--confirm-seeds", 0, "--no-prune"
+    )
+    assert (status, err) == (0, "")
+    assert_each_scored_as_it_would_alone(rows := trials(project))  # evaluation has no bonus
+    assert {row["size"]: row["state"] for row in rows} == {
+        "1": "finished",
+        "2": "finished",
+        "3": "failed",
+    }
+    assert set(jrl.load_config("my study?/best.py").sweep) == {"env.bonus"}
+
+
+@pytest.mark.slow
+def test_a_study_that_is_killed_continues_with_the_trials_that_it_had_begun(project):
+    import optuna
+
+    def kept():
+        shutil.copy(project / "my study?/study.db", project / "copy.db")
+        return optuna.load_study(study_name="tune", storage="sqlite:///copy.db").trials
+
+    flags = "--config climb.py --search.rate 0:1 --trials 20 --confirm-seeds 0 --study-dir".split()
+    process = subprocess.Popen(
+        [sys.executable, "-c", STUCK_IN_THE_FIFTH_LEG, "tune", *flags, "my study?"]
+    )
+    try:
+        wait_for((project / "stuck").exists, process)
+        assert "in use" in here("tune", "--resume", "my study?")[2]
+    finally:
+        process.kill(), process.wait()
+    before, begun = trials(project), {t.params["rate"] for t in kept() if t.state.name == "RUNNING"}
+    assert before and len(begun) == 4
+
+    assert here("tune", "--resume", "my study?", "--trials", 22)[::2] == (0, "")
+    assert_each_scored_as_it_would_alone(rows := trials(project))
+    rates = {float(row["rate"]) for row in rows}
+    assert len(rows) == len(rates) == 22 and begun <= rates and all(row in rows for row in before)
+
+
+@pytest.mark.slow
+def test_ppo_in_a_seat_that_was_taken_learns_as_it_does_in_a_run_of_its_own():
+    agent, env = PPO(hidden_sizes=(8,), num_minibatches=2), jrl.make("classic/Pendulum-v1")
+    config = jrl.Config(
+        env=env, agent=agent, num_envs=8, total_steps=1024, num_seeds=2, eval_episodes=4
+    )
+    seats = bench.Population(config, {"learning_rate": 0.1}, seats=2)
+    seats.seat({0: {"learning_rate": 0.1}, 1: {"learning_rate": 0.01}})
+    seats.run_leg()
+    seats.seat({0: {"learning_rate": 0.003}})
+    legs = [seats.run_leg() for _ in range(4)]
+    alone = jrl.train(config, sweep={"learning_rate": [0.003, 0.01]}).ranking
+    expected = {rank.settings["learning_rate"]: rank.iqm for rank in alone}
+    assert {0.003: legs[3][0], 0.01: legs[2][1]} == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_simulator_on_the_host_is_tuned_one_seed_after_another(project):
+    pytest.importorskip("gymnasium")
+    flags = (
+        "--env gymnasium/CartPole-v1 --agent PQN --num-envs 4 --total-steps 500 --eval-episodes 2 "
+        "--agent.hidden-sizes 8 --agent.num-minibatches 2 --search.gamma 0.9:0.99 --trials 2 "
+        "--seeds 2 --confirm-seeds 2 --study-dir study --output configs/tuned.py"
+    )
+    assert here("tune", *flags.split())[::2] == (0, "")
+    tuned = jrl.load_config("tuned")
+    assert (tuned.env, type(tuned.agent).__name__) == ("gymnasium/CartPole-v1", "PQN")
+    assert tuned.agent.hidden_sizes == (8,) and 0.9 < tuned.agent.gamma < 0.99
+    assert jrl.load_run("study/untuned-seed-3").members[0].seed == 3
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ((), "Say what to search"),
+        (("--search.rat", "0:1"), "Did you mean 'rate'"),
+        (("--search.rate", "1:0"), "must rise"),
+        (("--search.rate", "0:1:log"), "start above 0"),
+        (("--search.rate", "0:high"), "is no range"),
+        (("--search.rate", "0.5"), "nothing to search"),
+        (("--search.rate", "-1:1"), "nor rate negative"),
+        (("--search.size", "1:2.5"), "whole number"),
+        (("--search.num-envs", "0", "4"), "num_envs must be a positive"),
+        (("--search.env.bonsu", "0:1"), "Did you mean 'bonus'"),
+        ((*RATE, "--trails", 3), "Did you mean '--trials'"),
+        ((*RATE, "--trials", 0), "trials must be a positive"),
+        ((*RATE, "--sweep.rate", 1), "takes the place of a sweep"),
+        ((*RATE, "--output", "climb.py"), "already exists"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(project, args, message):
+    status, _, err = tune(*args)
+    assert status == 2 and message in err and not (project / "my study?").exists()
