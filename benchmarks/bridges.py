@@ -49,7 +49,7 @@ def _brax_looped(backend: str) -> timing.Work:
 def _hand_overs() -> None:
     import torch
 
-    from jaxrl_gpu.dlpack import to_jax
+    from jaxrl_gpu.envs.host.tensors import share
 
     print("| Size | To torch, µs | through NumPy | To JAX, µs | through NumPy |")
     for size in (2**10, 2**15, 2**20, 2**26):
@@ -58,7 +58,7 @@ def _hand_overs() -> None:
         ways = (
             lambda a=array: torch.from_dlpack(a),
             lambda a=array, t=tensor: torch.from_numpy(np.array(a)).to(t.device),
-            lambda t=tensor: to_jax(t).block_until_ready(),
+            lambda t=tensor: share(t).block_until_ready(),
             lambda t=tensor: jax.device_put(t.cpu().numpy().copy()).block_until_ready(),
         )
         found = timing.rates(

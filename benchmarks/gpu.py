@@ -61,7 +61,7 @@ def _ant(backend: str = "spring", fuse: bool = True) -> Any:
 
 
 def _config(name: str) -> jrl.Config:
-    config = project.load_config(project.find_config(name))
+    config = project.load_config(name)
     if not _rehearsing():
         return config
     smaller = {"batch_size": 64, "buffer_size": 10**4, "warmup_steps": 64} if "sac" in name else {}
@@ -155,13 +155,13 @@ def dlpack() -> None:
     """Torch's loop over our environments, whose tensors should never leave the device."""
     import torch
 
-    from jaxrl_gpu.dlpack import to_jax
+    from jaxrl_gpu.envs.host.tensors import share
     from jaxrl_gpu.interop import TorchVectorEnv
 
     ant, size = _ant(), 16 if _rehearsing() else 8192
     envs = TorchVectorEnv(ant, size)
     obs = envs.reset(seed=0)[0]
-    shared = to_jax(obs).unsafe_buffer_pointer() == obs.data_ptr()
+    shared = share(obs).unsafe_buffer_pointer() == obs.data_ptr()
     _record("DLPack", device=str(obs.device), shares_memory=shared)
     queue = bridges.looped(envs, functools.partial(torch.as_tensor, device=envs.device))
 

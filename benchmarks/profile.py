@@ -41,7 +41,7 @@ def _start_up() -> None:
 
 def main() -> None:
     _start_up()
-    config = project.load_config(project.find_config("ant_ppo"))
+    config = project.load_config("ant_ppo")
     agent: Any = config.agent
     task, size, key = jrl.make(config.env, **config.env_options), config.num_envs, jax.random.key(0)
     envs, steps = jrl.Vectorize(task, size), config.num_envs * agent.rollout_length
