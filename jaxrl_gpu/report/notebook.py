@@ -1,6 +1,5 @@
 """What a run shows in a notebook: its progress, a live curve, and a video that plays in place."""
 
-import base64
 import os
 import sys
 import time
@@ -11,6 +10,7 @@ from jaxrl_gpu.config import Config
 from jaxrl_gpu.files import output_file, replacing
 from jaxrl_gpu.population import Row
 from jaxrl_gpu.report import charts, curves
+from jaxrl_gpu.report.page import moving_picture
 from jaxrl_gpu.report.video import SUFFIXES, Film
 from jaxrl_gpu.training.monitor import Tracker
 
@@ -90,8 +90,7 @@ class Video:
             self._film.write(partial)
 
     def _repr_html_(self) -> str:
-        data = base64.b64encode(self._film.animation("WEBP")).decode()
-        return f'<img alt="The policy in motion" src="data:image/webp;base64,{data}">'
+        return moving_picture(self._film.animation("WEBP"))
 
     def __repr__(self) -> str:
         return "Video(it plays in a notebook; elsewhere, call save)"

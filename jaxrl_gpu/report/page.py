@@ -88,11 +88,14 @@ def _section(title: str, figures: Iterable[str], kind: str = "") -> str:
     return body and f'<h2>{title}</h2><div class="grid {kind}">{body}</div>'
 
 
+def moving_picture(webp: bytes) -> str:
+    data = base64.b64encode(webp).decode()
+    return f'<img alt="The policy in motion" src="data:image/webp;base64,{data}">'
+
+
 def _video(run: Run) -> str:
-    content = run.note and f"<p>{escape(run.note)}</p>"
-    if run.video is not None:
-        data = base64.b64encode(run.video).decode()
-        content = f'<img alt="The policy in motion" src="data:image/webp;base64,{data}">'
+    note = run.note and f"<p>{escape(run.note)}</p>"
+    content = note if run.video is None else moving_picture(run.video)
     return content and f"<figure><figcaption>{escape(run.name)}</figcaption>{content}</figure>"
 
 
