@@ -37,8 +37,8 @@ _HEAD = """# Every environment
 
 `python -m benchmarks environments` writes this page, and with parts of names after it, only their
 rows. Each ran on two cores, and names its CPU and its JAX, which for gymnax must be
-below 0.12. Speeds and times differ by up to three times between these CPUs. A row marked † is of
-commit `b48e1c6`; [performance](performance.md#beside-an-earlier-commit) compares today's speeds with it.
+below 0.12. Speeds and times differ by up to three times between these CPUs. XLA is slower on MJX's
+physics in JAX 0.10.2 than in 0.12, so those rows are measured with the newer one.
 
 Each row is 1,024 environments in a compiled loop, with observation, reward and resets, from the
 state that 30 random actions led to. The ratio is to the same loop with `fuse=False`, as the median
