@@ -58,7 +58,10 @@ AGENTS = {
 }
 
 
-@pytest.fixture(params=AGENTS)
+SLOW = {"FlashSAC": pytest.mark.slow, "TD3": pytest.mark.slow}
+
+
+@pytest.fixture(params=[pytest.param(name, marks=SLOW.get(name, ())) for name in AGENTS])
 def agent(request):
     return AGENTS[request.param]
 
