@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -76,3 +77,8 @@ def within(name: str, value: Any, low: float, high: float = math.inf, above: boo
 def divides(name: str, value: int, other: str, size: int) -> None:
     if size % value:
         raise UsageError(f"{name} ({value}) must divide {other} ({size}). Change one of them.")
+
+
+def items_in(text: str) -> list[str]:
+    """Of a list as users type it: 64,64 or (64, 64)."""
+    return re.findall(r"[^\s,()\[\]]+", text)

@@ -118,12 +118,13 @@ def pointing_into(path: Path | None, overridden: Collection[str]) -> Iterator[No
 
 
 def _explain(error: Exception, path: Path) -> str:
-    if isinstance(error, UnicodeDecodeError) and not mistakes.raised_at(error):
+    raised_at = mistakes.raised_at(error)
+    if isinstance(error, UnicodeDecodeError) and not raised_at:
         return f": {error}. Save it as UTF-8."
     lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
     place = f" at line {_line_of(error, path, lines[-1] or 0)}" if lines else ""
     kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
-    inner = "" if str(path) in mistakes.raised_at(error) else mistakes.raised_at(error)
+    inner = "" if str(path) in raised_at else raised_at
     return f"{place}: {kind}{error}{inner}{_mend(str(error))}"
 
 
@@ -143,9 +144,8 @@ def _mend(complaint: str) -> str:
     # A config that was run before may have left classes of the same names.
     by_name = {cls.__name__: cls for cls in classes}
     by_name |= {k: v for k, v in vars(sys.modules[CONFIG_MODULE]).items() if isinstance(v, type)}
-    if (found := re.match(r"Can't instantiate abstract class (\w+)", complaint)) and found[
-        1
-    ] in by_name:
+    found = re.match(r"Can't instantiate abstract class (\w+)", complaint)
+    if found and found[1] in by_name:
         return f". {mistakes.missing_methods(by_name[found[1]])}"
     found = re.match(r"(\w+)\.__init__\(\) (takes 1 positional|got an unexp.*?'(\w+)')", complaint)
     if not found or not dataclasses.is_dataclass(cls := by_name.get(found[1], object)):

@@ -37,10 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with process.as_command():
             name = choose("command", name, COMMANDS)
             command = importlib.import_module(f"{__name__}.{name}").main
-            if name in (
-                "train",
-                "tune",
-            ):  # their flags depend on the config that the first of them name
+            # The flags of these two depend on the config that the first flags name.
+            if name in ("train", "tune"):
                 command(args)
             else:
                 flags.call(command, args, name)

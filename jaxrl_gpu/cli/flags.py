@@ -16,7 +16,7 @@ from typing import Annotated, Any, TypeVar
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from jaxrl_gpu.errors import UsageError, choose
+from jaxrl_gpu.errors import UsageError, choose, items_in
 
 T = TypeVar("T")
 EnvOptions = Annotated[dict[str, object] | None, tyro.conf.Suppress]
@@ -146,13 +146,8 @@ def take_sweep(args: list[str]) -> dict[str, list[object]]:
         for word in words:
             if "=" in word:
                 name, _, word = word.partition("=")
-            sweep.setdefault(name, []).extend(map(literal, _items(word)))
+            sweep.setdefault(name, []).extend(map(literal, items_in(word)))
     return sweep
-
-
-def _items(text: str) -> list[str]:
-    """Of 64,64 or (64, 64)."""
-    return re.findall(r"[^\s,()\[\]]+", text)
 
 
 def call(function: Callable[..., T], args: Sequence[str], command: str) -> T:
@@ -247,7 +242,7 @@ def _forgiving(args: Sequence[str], known: dict[str, str]) -> list[str]:
         elif flag in switches and words[-1] == flag and literal(arg) in (True, False):
             words[-1] = flag if literal(arg) else _negated(flag)
         elif "tuple" in known.get(flag, "") and arg != "none":
-            words += _items(arg)
+            words += items_in(arg)
         else:
             words.append("None" if arg == "none" else arg)
     return words

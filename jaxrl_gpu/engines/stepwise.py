@@ -133,12 +133,8 @@ def steps(policy: Policy, envs: Envs, key: jax.Array, episodes: int) -> Iterator
             yield Played(obs, acted.sent, transition, played, ended=playing)
             return
         yield Played(obs, acted.sent, transition, played, ended)
-        carry, obs, done, played = (
-            acted.carry,
-            transition.obs,
-            np.asarray(transition.done),
-            played + ended,
-        )
+        carry, obs, done = acted.carry, transition.obs, np.asarray(transition.done)
+        played = played + ended  # a new array, since the caller may keep the last
 
 
 def evaluate(policy: Policy, envs: Envs, key: jax.Array, episodes: int) -> Evaluation:

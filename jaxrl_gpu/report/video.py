@@ -107,9 +107,8 @@ class Film:
         self._limit(self._steps // self._stride, f"frames as a {kind}", int(_MOST_FRAMES / larger))
         (first, *rest), file = map(Image.fromarray, self), io.BytesIO()
         timing = {"duration": round(1000 / self.fps), "loop": 0}
-        options = (
-            {"quality": 60, "method": 0} if kind == "WEBP" else {}
-        )  # small, and quick to write
+        small_and_quick = {"quality": 60, "method": 0}
+        options = small_and_quick if kind == "WEBP" else {}
         first.save(file, kind, save_all=True, append_images=rest, **timing, **options)
         return file.getvalue()
 

@@ -139,10 +139,8 @@ def _leg(engine: Engine, state: LoopState) -> tuple[LoopState, list[float]]:
         while left:  # in chunks, between which Ctrl-C is heard
             updates, started = min(left, pace), time.perf_counter()
             state, totals, finite = engine.advance(state, totals, updates)
-            left, pace = (
-                left - updates,
-                engine.next_pace(pace, updates, time.perf_counter() - started),
-            )
+            left -= updates
+            pace = engine.next_pace(pace, updates, time.perf_counter() - started)
         rows = map(metrics.evaluation_row, engine.split(engine.evaluate(state)))
     returns = [row.get("eval/return", -math.inf) for row in rows]
     return state, np.where(finite, returns, -math.inf).tolist()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxrl_gpu.agents.base import field_types, float_fields
 from jaxrl_gpu.config import Config
-from jaxrl_gpu.errors import UsageError, choose
+from jaxrl_gpu.errors import UsageError, choose, items_in
 from jaxrl_gpu.population import OF_ENV
 
 Settings = dict[str, object]
@@ -93,7 +93,7 @@ def _dimension(
 
 
 def _as_tuple(word: str, read: Callable[[str], object]) -> object:
-    items = tuple(map(read, re.findall(r"[^\s,()\[\]]+", word)))
+    items = tuple(map(read, items_in(word)))
     return None if items == (None,) else items
 
 
