@@ -20,7 +20,6 @@ class TD3(parts.OffPolicy):
     """The most that this noise adds."""
     learning_rate: float = 1e-3
     actor_every: int = 2
-    warmup_steps: int = 1_000
     normalize_obs: bool = False
 
     with_targets = ("actor", "critics")
@@ -56,7 +55,3 @@ class TD3(parts.OffPolicy):
         first_q, _ = self.apply_critics(params, batch.obs, action)
         mean = state.spec.masked_mean(batch.valid)
         return -mean(first_q), {}
-
-    def seen_by_actor(self, spec: Spec) -> tuple[str, ...] | None:
-        """Unless `actor_keys` says otherwise, the whole observation, privileged entries too."""
-        return self.actor_keys

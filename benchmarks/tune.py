@@ -7,6 +7,7 @@ was stopped. Every contender is a process with empty caches, timed from its star
 from __future__ import annotations
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -20,7 +21,7 @@ import jaxrl_gpu as jrl
 from benchmarks import timing
 from jaxrl_gpu.cli import process
 from jaxrl_gpu.population import Row
-from jaxrl_gpu.tuning.bench import LEGS, in_whole_legs
+from jaxrl_gpu.tuning.batch import LEGS
 
 _CONFIG, _TRIALS, _SEEDS = "cartpole_ppo", 32, 3
 _SEARCH = "--search.learning-rate 1e-4:1e-2:log --search.gamma 0.9:0.999 --search.gae-lambda 0.8:1"
@@ -56,9 +57,10 @@ def main(*flags: str) -> None:
 def one_by_one(kind: str, file: str) -> None:
     process.cache_compilations()
     trials = json.loads(Path(file).read_text())
-    config = in_whole_legs(jrl.load_config(_CONFIG))
-    leg = config.total_steps // LEGS
-    config = config.replace(num_seeds=_SEEDS, eval_every=leg, log_every=leg)
+    config = jrl.load_config(_CONFIG)
+    per_update = config.num_envs * config.agent.rollout_length
+    leg = math.ceil(config.total_steps / LEGS / per_update) * per_update
+    config = config.replace(total_steps=LEGS * leg, num_seeds=_SEEDS, eval_every=leg, log_every=leg)
     if kind == "shared":
         config = config.replace(env=jrl.make(config.env))
 

@@ -13,7 +13,7 @@ def harder(
 ) -> dict[str, Array]:
     """Faster while it keeps up, and stronger shoves as the run goes on."""
     keeps_up = episodes["reward/speed"] > 0.7 * 500
-    top_speed = jnp.minimum(values["top_speed"] + 0.01 * keeps_up, 1.0)
+    top_speed = jnp.minimum(values["top_speed"] + 3e-4 * episodes["count"] * keeps_up, 1.0)
     return {"top_speed": top_speed, "push": 0.5 * progress}
 
 

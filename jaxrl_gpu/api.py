@@ -14,6 +14,7 @@ from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.training import train as training
 from jaxrl_gpu.training.launch import Launch, launch
 from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.request import Overrides, Request, Resume
 from jaxrl_gpu.training.session import Callback
 
 
@@ -23,6 +24,7 @@ def train(
     *,
     resume: bool | str | os.PathLike[str] = False,
     callback: Callback | None = None,
+    trust: bool = False,
     **settings: object,
 ) -> Result:
     """Trains `agent` on `env`, or trains as a `Config` says.
@@ -36,37 +38,46 @@ def train(
             continues the run there. What is not given again comes from the run's settings.
         callback: Called as `callback(row, policy)` with each row of metrics. If it returns True,
             the run saves and stops.
+        trust: Lets a run that you did not start here import code from outside your project.
         **settings: Any field of `Config`, such as `total_steps`, `num_envs`, `seed` and `run_dir`.
     """
     started = time.monotonic()
-    given: dict[str, Any] = {}
-    if agent is not None:
-        given |= vars(agent) if isinstance(agent, Config) else {"agent": agent}
-    if env is not None:
-        given["env"] = env
-    given |= settings
-    if resume and resume is not True:
-        given["run_dir"] = resume
-    elif resume and given.get("run_dir") is None:
-        raise UsageError("resume=True needs the run_dir to continue.")
-    elif resume:
-        resume = RunDirectory(given["run_dir"]).holds_run()
-
-    if resume:
-        config = RunDirectory(given["run_dir"]).read_settings().to_config(trust=True, **given)
-    elif "env" in given:
-        config = Config(env=None).replace(**given)
-    else:
-        raise UsageError("train needs an environment, as in train(PPO(), 'brax/ant').")
+    request = _request(agent, env, resume, trust, settings)
     if not notebook.is_open():
-        return run(launch(config, bool(resume), Monitor(), None), started, Monitor(), callback)
+        return run(launch(request, Monitor()), started, Monitor(), callback)
     cell, how = notebook.Cell(), "Failed"
     try:
-        result = run(launch(config, bool(resume), cell, None), started, cell, callback)
+        result = run(launch(request, cell), started, cell, callback)
         how = "Finished" if result.steps >= cell.total else "Stopped"
     finally:
         cell.end(how)
     return result
+
+
+def _request(
+    agent: Agent | Config | None, env: object, resume: Any, trust: bool, settings: dict[str, Any]
+) -> Request:
+    """The agent and the environment count as a config, and the other arguments as flags."""
+    said: dict[str, Any] = {}
+    if agent is not None:
+        said |= vars(agent) if isinstance(agent, Config) else {"agent": agent}
+    if env is not None and isinstance(agent, Config):
+        settings = {"env": env} | settings
+    elif env is not None:
+        said["env"] = env
+    run_dir: Any = (
+        settings.get("run_dir", said.get("run_dir")) if resume in (True, False, None) else resume
+    )
+    if resume is True and run_dir is None:
+        raise UsageError("resume=True needs the run_dir to continue.")
+    if resume and (resume is not True or RunDirectory(run_dir).holds_run()):
+        resumed = Resume(run_dir, said, trust)
+        config = resumed.config(**settings | {"run_dir": run_dir})
+        return Request(config, resume=True, overrides=resumed.overrides(config))
+    if "env" not in said:
+        raise UsageError("train needs an environment, as in train(PPO(), 'brax/ant').")
+    config = (base := Config(**said)).replace(**settings)
+    return Request(config, overrides=Overrides.between(vars(base), config))
 
 
 def run(

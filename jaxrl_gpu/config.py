@@ -29,8 +29,11 @@ class Config:
     """How many of those steps each action is held for. None: 1."""
     curriculum: Curriculum | None = None
     """From (values, progress, episodes) to the environment's adjustable values, after each update."""
-    stagger: bool = False
-    """Cut the first episodes short by different amounts, so that every rollout sees all phases."""
+    stagger: bool | None = None
+    """Cut the first episodes short by different amounts, so that every rollout sees all phases.
+
+    None: wherever the time limit is longer than a rollout, unless the agent has a replay buffer.
+    """
     fuse: bool = True
     """On a CPU or an NVIDIA GPU, step the environments in one kernel and not through XLA."""
     agent: Agent = field(default_factory=PPO)

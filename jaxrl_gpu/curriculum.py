@@ -1,11 +1,12 @@
 """An environment's adjustable values during a run, and the function that moves them."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import partial_eval
 
 from jaxrl_gpu import mistakes
 from jaxrl_gpu.envs.adjustable import Values, changed
@@ -15,50 +16,59 @@ from jaxrl_gpu.trees import Metrics
 Curriculum = Callable[[dict[str, jax.Array], jax.Array, Metrics], Values]
 """From `(values, progress, episodes)` to the values for the next update."""
 
-_FEWEST_RECENT = 100
-
 
 class Course(NamedTuple):
-    """Where a curriculum stands.
-
-    Attributes:
-        episodes: The means of the recent ones' "return", "length" and metrics. 0 until one ends.
-        count: How many episodes those stand for.
-    """
+    """Where a curriculum stands. `progress` is kept so that extending the run does not lower it."""
 
     values: dict[str, jax.Array]
-    episodes: Metrics
-    count: jax.Array  # type: ignore[assignment]
+    progress: jax.Array
 
-    @classmethod
-    def begin(cls, values: dict[str, jax.Array], metrics: Iterable[str]) -> Self:
-        zero = jnp.zeros((), jnp.float32)
-        return cls(values, dict.fromkeys([*metrics, "return", "length"], zero), zero)
+    def following(
+        self, curriculum: Curriculum, progress: jax.Array, sums: Metrics, count: jax.Array
+    ) -> Self:
+        """One call of `curriculum`, on the `count` episodes that have ended since the last.
 
-    def noting(self, sums: Metrics, ended: jax.Array, num_envs: int) -> Self:
-        """Takes in the `sums` of the episodes that have just `ended`.
+        Without an episode there is no mean, so the values that it computes from one stay as they
+        are. That holds for a rule of any form, also one that would take NaN for a failure.
 
-        They displace older ones, so that the means are of about one for each environment. Fewer
-        would mostly be those that fail early.
+        Args:
+            sums: Of those episodes' "return", "length" and metrics.
         """
-        ended = ended.astype(jnp.float32)
-        older = jnp.clip(max(num_envs, _FEWEST_RECENT) - ended, 0, self.count)
-        weight = 1 / jnp.maximum(older + ended, 1)
-        means = {k: mean + weight * (sums[k] - ended * mean) for k, mean in self.episodes.items()}
-        return self._replace(episodes=means, count=older + ended)
+        if "count" in sums:
+            raise UsageError(
+                "A curriculum reads the number of episodes as 'count', and the environment has a "
+                "metric of that name. Rename the metric."
+            )
+        progress = jnp.maximum(self.progress, progress.astype(jnp.float32))
+        count = count.astype(jnp.float32)
+        means = {name: total / count for name, total in sums.items()}
 
-    def following(self, curriculum: Curriculum, progress: jax.Array) -> Self:
+        def rule(means: Metrics) -> dict[str, jax.Array]:
+            return self._values_by(curriculum, progress, means | {"count": count})
+
+        traced = jax.make_jaxpr(rule)(means)
+        results = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(means))
+        values = {}
+        for k, name in enumerate(sorted(self.values)):
+            _, read = partial_eval.dce_jaxpr(traced.jaxpr, [j == k for j in range(len(results))])
+            waits = any(read) & (count == 0)
+            values[name] = jnp.where(waits, self.values[name], results[k])
+        return self._replace(values=values, progress=progress)
+
+    def _values_by(
+        self, curriculum: Curriculum, progress: jax.Array, episodes: Metrics
+    ) -> dict[str, jax.Array]:
         with mistakes.explained("The curriculum"):
             try:
-                result = curriculum(dict(self.values), progress, dict(self.episodes))
+                result = curriculum(dict(self.values), progress, dict(episodes))
             except KeyError as error:
                 raise UsageError(
                     f"The curriculum reads {error}, which is not there{mistakes.raised_at(error)}. Its "
                     f"values are {', '.join(self.values)}, and its episodes have "
-                    f"{', '.join(self.episodes)}."
+                    f"{', '.join(episodes)}."
                 ) from error
         try:
-            return self._replace(values=changed(self.values, result))
+            return changed(self.values, result)
         except UsageError as error:
             place, name = mistakes.returned_at(curriculum), next(iter(self.values))
             raise UsageError(

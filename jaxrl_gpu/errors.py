@@ -12,20 +12,32 @@ class UsageError(ValueError):
     """Bad input. The message names the cause and the mend, and the CLI prints nothing else."""
 
 
+class CannotLearn(UsageError):
+    """An agent cannot train like this, though weights that it already has can still act."""
+
+
 class TrainingError(RuntimeError):
     """A run that had started cannot go on. Its checkpoints are whole."""
+
+
+class TooLarge(UsageError):
+    """The sizes cannot fit in the device's memory."""
+
+
+class OutOfMemory(TrainingError):
+    """They seemed to fit, and did not."""
 
 
 class NotFinite(TrainingError):
     """The weights of every member are NaN or infinite."""
 
 
+def plain(text: object) -> str:
+    return str(text).strip().lower().replace("-", "").replace("_", "")
+
+
 def choose(kind: str, name: object, known: Iterable[str]) -> str:
     """The entry of `known` that `name` means, whatever its letter case, dashes or underscores."""
-
-    def plain(text: object) -> str:
-        return str(text).strip().lower().replace("-", "").replace("_", "")
-
     known = list(known)
     if isinstance(name, str) and name in known:  # Kp and kp may both be there
         return name

@@ -1,8 +1,9 @@
 """Whole episodes of a deterministic policy."""
 
+import dataclasses
 import functools
 import warnings
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +17,17 @@ from jaxrl_gpu.envs.vectorize import Vectorize
 from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.kernels.keys import typed_key
 from jaxrl_gpu.policy import Playing, Policy, play_step, start_playing
-from jaxrl_gpu.trees import Key
+from jaxrl_gpu.spaces import without_huge_bounds
+from jaxrl_gpu.trees import Key, by_name
+
+AnyTask = TypeVar("AnyTask", bound=Task | HostTask)
 
 ENDLESS = 100_000
 """Without a time limit, an episode is cut off after this many steps and counts as it stands."""
 
 
 class Evaluation(NamedTuple):
-    """One entry per episode. Leave out those that are not `valid`: their physics diverged."""
+    """One entry per episode. One that is not `valid` diverged, and has what it had earned by then."""
 
     returns: jax.Array
     lengths: jax.Array
@@ -43,25 +47,36 @@ class _Progress(NamedTuple):
     results: Evaluation
 
 
+def with_actions_of(spec: Spec, task: AnyTask) -> AnyTask:
+    """Run format 1 took bounds of 1e9 or more at their word, and its weights still do."""
+    trained = spec.action_space
+    if trained != task.action_space and without_huge_bounds(trained) == task.action_space.parts:
+        return dataclasses.replace(task, action_space=trained)
+    return task
+
+
+def as_trained(spec: Spec, task: Task | HostTask) -> Task | HostTask:
+    """`task` as weights that were trained for `spec` know it, which an older release may have done."""
+    if spec.older_inputs and isinstance(task, HostTask):
+        task = task.with_older_inputs(spec.one_hot)
+    elif spec.older_inputs and not task.older_inputs:
+        task = dataclasses.replace(task, older_inputs=True)
+    return with_actions_of(spec, task)
+
+
 def check_playable(spec: Spec, task: Task | HostTask) -> None:
     """Refuses a task whose observations or actions are not those that a policy was trained for."""
-
-    def described(obs: object) -> str:
-        leaves = jax.tree.leaves_with_path(obs)
-        names = (jax.tree_util.keystr(keys, simple=True, separator=".") for keys, _ in leaves)
-        shapes = (f"{leaf.dtype}{list(leaf.shape)}" for _, leaf in leaves)
-        return ", ".join(f"{n} {shape}".strip() for n, shape in zip(names, shapes, strict=True))
-
     obs = task.obs_shape if isinstance(task, HostTask) else Episodes.of(task).traced.obs
-    for what, there, trained in (
-        ("observations", described(obs), described(spec.obs)),
-        ("actions", task.action_space, spec.action_space),
-    ):
-        if there != trained:
-            raise UsageError(
-                f"The {what} of {task.name} are {there}, and the policy's are {trained}. It can "
-                "only play in an environment with the same."
-            )
+    if (there := _described(obs)) != (trained := _described(spec.obs)):
+        raise UsageError(
+            f"The observations of {task.name} are {there}, and the policy's are {trained}. It can "
+            "only play in an environment with the same."
+        )
+    spec.check_actions(task.action_space, task.actuators, task.name)
+
+
+def _described(obs: object) -> str:
+    return ", ".join(f"{name} {a.dtype}{list(a.shape)}".strip() for name, a in by_name(obs).items())
 
 
 def warn_of_cut(name: str, steps: int) -> None:
@@ -80,6 +95,8 @@ def note_cuts(evaluation: Evaluation, task: Task) -> None:
 @functools.partial(jax.jit, static_argnames=("envs", "episodes_per_env"))
 def evaluate(policy: Policy, envs: Vectorize, key: Key, episodes_per_env: int = 1) -> Evaluation:
     """Plays a fixed number of whole episodes in every environment, so short ones get no more say."""
+    fit = with_actions_of(policy.spec, envs.env)
+    policy.spec.check_actions(fit.action_space, fit.actuators, fit.name)
     return play_episodes(policy, envs, key, whole("episodes_per_env", episodes_per_env, most=2**20))
 
 

@@ -1,13 +1,32 @@
-"""Keeps a command from loading what its dependencies import only because it is installed."""
+"""Tells a user's modules from installed ones, and keeps a command from loading what it never uses."""
 
 import contextlib
+import functools
 import importlib
+import site
 import sys
+import sysconfig
 import types
 from collections.abc import Iterator
+from pathlib import Path
 
 in_command = False
 """A library must leave its dependencies whole, since the caller may use the rest of them."""
+
+
+def is_own_code(module: str | None) -> bool:
+    """Whether that module is a script, a notebook or part of a project, and so may be edited."""
+    if module is None or module.partition(".")[0] in {"jaxrl_gpu", *sys.stdlib_module_names}:
+        return False
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file is None or not is_installed(file)
+
+
+@functools.cache
+def is_installed(file: str | Path) -> bool:
+    """Whether it belongs to Python, or to a package in site-packages."""
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return any(Path(file).resolve().is_relative_to(Path(each).resolve()) for each in folders)
 
 
 @contextlib.contextmanager

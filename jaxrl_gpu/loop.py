@@ -94,15 +94,21 @@ def spec_of(
     envs: Vectorize, num_updates: int, axis_name: str | None = None, devices: int = 1
 ) -> Spec:
     sizes = envs.num_envs, num_updates, axis_name, devices
-    wiring: dict[str, Any] = {"period": envs.env.period, "actuators": envs.env.actuators}
-    return Spec(envs.obs_shape, envs.action_space, *sizes, fuse=envs.env.fuse, **wiring)
+    return Spec(
+        envs.obs_shape,
+        envs.action_space,
+        *sizes,
+        fuse=envs.env.fuse,
+        period=envs.env.period,
+        actuators=envs.env.actuators,
+        older_inputs=envs.env.older_inputs,
+    )
 
 
 def first_course(task: Task, values: Values | None = None) -> Course | None:
     """`values` take the place of the environment's own."""
-    traced = Episodes.of(task).traced
-    first = changed(traced.values, values or {})
-    return Course.begin(first, traced.outcome.metrics or ()) if first else None
+    first = changed(Episodes.of(task).traced.values, values or {})
+    return Course(first, progress=jnp.zeros((), jnp.float32)) if first else None
 
 
 def init(
@@ -112,12 +118,14 @@ def init(
     num_updates: int,
     axis_name: str | None = None,
     values: Values | None = None,
+    stagger: bool = False,
 ) -> LoopState:
     """The state before training.
 
     Args:
         num_updates: The planned length of the run, for schedules.
         values: Adjustable values to start from, in place of the environment's own.
+        stagger: Cut the first episodes short by different amounts, as `train` does by default.
     """
     devices = 1 if axis_name is None else jax.lax.axis_size(axis_name)
     spec = spec_of(envs, num_updates, axis_name, devices)
@@ -127,7 +135,7 @@ def init(
     state, env_key = init_agent(agent, spec, key)
     state = state._replace(course=first_course(envs.env, values))
     env_state, obs = envs.reset(_on_this_device(env_key, spec), state.values)
-    return _settled(state._replace(envs=env_state, obs=obs))
+    return _settled(state._replace(envs=envs.stagger(env_state) if stagger else env_state, obs=obs))
 
 
 def init_agent(agent: Agent, spec: Spec, key: Key) -> tuple[LoopState, jax.Array]:
@@ -197,12 +205,11 @@ def follow(curriculum: Curriculum | None, state: LoopState, totals: Totals) -> L
     """Lets the curriculum move the values, after the update that gave `totals`."""
     if curriculum is None:
         return state
-    course, spec = checked_course(curriculum, state.course), state.spec
+    course = checked_course(curriculum, state.course)
     metrics = {name.removeprefix("metrics/"): total for name, total in totals.episode.items()}
     sums = metrics | {name: totals.episode[name] for name in ("return", "length")}
-    course = course.noting(sums, totals.episodes, spec.num_envs * spec.num_devices)
-    progress = jnp.minimum(state.updates / spec.num_updates, 1)
-    return state._replace(course=course.following(curriculum, progress))
+    progress = jnp.minimum(state.updates / state.spec.num_updates, 1)
+    return state._replace(course=course.following(curriculum, progress, sums, totals.episodes))
 
 
 def train_steps(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -12,6 +12,7 @@ from jax import Array
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.mlp import stages
 from jaxrl_gpu.kernels.mlp.network import apply_network
+from jaxrl_gpu.spaces import is_privileged, without_privileged
 from jaxrl_gpu.trees import Carry, Obs, Tree
 
 __all__ = ["MLP", "ConvEncoder", "flatten"]
@@ -122,18 +123,25 @@ class ConvEncoder(nn.Module):
     """Unpadded ReLU convolutions over each `[height, width, channel]` entry of an observation.
 
     Other entries pass through. The defaults are those of Mnih et al. (2015), for 84 × 84 images.
+
+    Attributes:
+        stacked_frames: An entry with more axes, as `History` gives, is a stack of images, whose
+            frames become channels. Otherwise it passes through too.
     """
 
     channels: Sequence[int] = (32, 64, 64)
     kernel_sizes: Sequence[int] = (8, 4, 3)
     strides: Sequence[int] = (4, 2, 1)
     bfloat16: bool = False
+    stacked_frames: bool = True
 
     @nn.compact
     def __call__(self, obs: Obs) -> Array:
         if not len(self.channels) == len(self.kernel_sizes) == len(self.strides):
             raise UsageError("ConvEncoder needs as many kernel_sizes and strides as channels.")
         leaves = jax.tree.leaves(obs)
+        if self.stacked_frames:
+            leaves = [_frames_as_channels(leaf) if leaf.ndim > 4 else leaf for leaf in leaves]
         if not any(leaf.ndim == 4 for leaf in leaves):
             shapes = ", ".join(str(leaf.shape[1:]) for leaf in leaves)
             raise UsageError(f"ConvEncoder needs a [height, width, channel] image, not {shapes}.")
@@ -152,16 +160,40 @@ class ConvEncoder(nn.Module):
         return x
 
 
+def _frames_as_channels(stack: Array) -> Array:
+    """`[env, frame, height, width, channel]` to `[env, height, width, frame · channel]`."""
+    rows, *frames, height, width, channels = stack.shape
+    by_pixel = jnp.moveaxis(stack, (-3, -2), (1, 2))
+    return by_pixel.reshape(rows, height, width, math.prod(frames) * channels)
+
+
+class View(NamedTuple):
+    """The part of an observation that a network reads.
+
+    Attributes:
+        keys: The entries of a dict, or None for the whole observation.
+        privileged: Whether that includes privileged entries which `keys` does not name.
+    """
+
+    keys: Sequence[str] | None
+    privileged: bool
+
+    def of(self, obs: Any) -> Any:
+        public = obs if self.privileged else without_privileged(obs)
+        if self.keys is None:
+            return public
+        return {key: obs[key] if is_privileged(key) else public[key] for key in self.keys}
+
+
 class Network(nn.Module):
     """An actor or a critic: `head(body([encoder(obs), extra]))`, where only the head is required."""
 
-    keys: Sequence[str] | None
+    view: View
     encoder: nn.Module | None
     body: nn.Module | None
     head: nn.Module
 
     def __call__(self, obs: Obs, extra: Carry = None) -> Array:
-        if self.keys is not None:
-            obs = {key: obs[key] for key in self.keys}  # type: ignore[index]
+        obs = self.view.of(obs)
         features = flatten((obs if self.encoder is None else self.encoder(obs), extra))
         return self.head(features if self.body is None else self.body(features))

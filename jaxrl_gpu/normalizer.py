@@ -24,16 +24,18 @@ class Normalizer(NamedTuple):
     variance: Tree
 
     @classmethod
-    def create(cls, like: Tree | Shapes, uint8: bool = False) -> Self:
+    def create(cls, like: Tree | Shapes, uint8: bool = False, integers: bool = True) -> Self:
         """For samples with the shapes of `like`. Until its first update it changes no float.
 
         Args:
             uint8: Standardise those too, since they may be small codes and not pixels. With three
                 axes or more they share one statistic for each channel, and start out divided by 255.
+            integers: Standardise the other integer types.
         """
 
         def shape(leaf: jax.ShapeDtypeStruct) -> tuple[int, ...]:
-            if leaf.dtype == jnp.bool_ or (leaf.dtype == jnp.uint8 and not uint8):
+            wanted = uint8 if leaf.dtype == jnp.uint8 else integers
+            if leaf.dtype == jnp.bool_ or (jnp.issubdtype(leaf.dtype, jnp.integer) and not wanted):
                 return (0,)
             return leaf.shape[-1:] if _is_image(leaf) else leaf.shape
 

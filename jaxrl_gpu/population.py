@@ -47,7 +47,7 @@ class Rank(NamedTuple):
     Attributes:
         settings: Its swept values.
         iqm: Their interquartile mean, in which a member without a return counts as the run's worst.
-        low: With `high`, the 95% bootstrap interval over the seeds.
+        low: With `high`, the 95% confidence interval over the seeds.
         high: See `low`.
         members: Their numbers.
         failed: Those whose weights are no longer finite.
@@ -151,8 +151,8 @@ def metrics_in(rows: Iterable[Row]) -> list[str]:
 def last_returns(rows: Sequence[Row]) -> dict[int, float]:
     """By member: its evaluation return at the last step, or if there was none, its training return.
 
-    An earlier evaluation was of other weights. A member that failed, or whose evaluation diverged
-    in every episode, has -∞.
+    An earlier evaluation was of other weights. A member that failed, or whose evaluation has no
+    return, has -∞.
     """
     evaluated = [row for row in rows if "eval/diverged" in row and row["step"] == rows[-1]["step"]]
     found = {row.get("member", 0): row["train/return"] for row in rows if "train/return" in row}

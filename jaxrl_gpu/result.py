@@ -110,7 +110,7 @@ class Result:
     ) -> Figure:
         """A line for each point of the sweep: the interquartile mean over its seeds.
 
-        The band around it is the 95% bootstrap interval.
+        The band around it is the 95% confidence interval.
 
         Args:
             metric: Any in `history`. By default the evaluation return, or else the training return.

@@ -1,17 +1,18 @@
-"""Statistics over seeds, as Agarwal et al. (2021) recommend them for reinforcement learning."""
+"""Statistics over seeds: the interquartile mean of Agarwal et al. (2021), and its 95% interval.
 
-import functools
+The interval is Student's t for a trimmed mean (Yuen, 1974). A bootstrap never reaches past the
+seeds' own range, which with two seeds holds the true value only half of the time.
+"""
+
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-_RESAMPLES_AT_ONCE = 500
-
 
 class Estimate(NamedTuple):
-    """An interquartile mean, with the ends of its 95% percentile bootstrap interval."""
+    """An interquartile mean, with the ends of its 95% confidence interval."""
 
     iqm: np.ndarray
     low: np.ndarray
@@ -23,33 +24,52 @@ def iqm(values: ArrayLike, weights: ArrayLike = 1.0) -> np.ndarray:
 
     With `weights`, it leaves out that share of their sum.
     """
-    values = np.asarray(values, float)
+    ordered, kept = _trimmed(np.asarray(values, float), weights)
+    return (kept * ordered).sum(-1) / kept.sum(-1)
+
+
+def _trimmed(values: np.ndarray, weights: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """The values in order, and what is left of each one's weight, whose mean was 1."""
     count, order = values.shape[-1], np.argsort(values)
     shares = np.broadcast_to(weights, count)[order]
     shares = count * shares / shares.sum(-1, keepdims=True)
     ends = np.clip(shares.cumsum(-1), count // 4, count - count // 4)
-    kept = np.diff(ends, prepend=count // 4)
-    return (kept * np.take_along_axis(values, order, -1)).sum(-1) / kept.sum(-1)
+    return np.take_along_axis(values, order, -1), np.diff(ends, prepend=count // 4)
 
 
-def _across_tasks(*tasks: np.ndarray, axis: int = -1) -> np.ndarray:
-    """Every task counts alike, however many seeds it has."""
-    seeds = [task.shape[axis] for task in tasks]
-    weights = np.repeat(max(seeds) / np.array(seeds), seeds)
-    return iqm(np.moveaxis(np.concatenate(tasks, axis), axis, -1), weights)
+def estimate(tasks: Sequence[ArrayLike]) -> Estimate:
+    """From each task's scores, with seeds along the last axis.
 
-
-def estimate(tasks: Sequence[ArrayLike], resamples: int = 9999) -> Estimate:
-    """From each task's scores, with seeds along the last axis. Seeds are redrawn within each task.
-
-    If a task has only one seed, nothing is known of the spread, and the interval is a point.
+    Every task counts alike, however many seeds it has, and only the spread within each is noise.
+    If a task has only one seed, nothing is known of that, and the interval is a point.
     """
     samples = [np.asarray(task, float) for task in tasks]
-    centre = _across_tasks(*samples)
-    if min(sample.shape[-1] for sample in samples) == 1:
+    seeds = np.array([sample.shape[-1] for sample in samples])
+    pooled, weights = np.concatenate(samples, -1), np.repeat(seeds.max() / seeds, seeds)
+    centre = iqm(pooled, weights)
+    if seeds.min() == 1:
         return Estimate(centre, centre, centre)
-    from scipy import stats  # which takes seconds that a single run need not spend
 
-    resample = functools.partial(stats.bootstrap, method="percentile", axis=-1, rng=0)
-    found = resample(samples, _across_tasks, n_resamples=resamples, batch=_RESAMPLES_AT_ONCE)
-    return Estimate(centre, *found.confidence_interval)
+    # A trimmed mean varies as the winsorised scores do: those clipped to the range that is kept.
+    ordered, kept = _trimmed(pooled, weights)
+    lowest = np.where(kept > 1e-9, ordered, np.inf).min(-1, keepdims=True)
+    highest = np.where(kept > 1e-9, ordered, -np.inf).max(-1, keepdims=True)
+    winsorised = [np.clip(sample, lowest, highest) for sample in samples]
+    margin = _margin(winsorised, trimmed=2 * (len(weights) // 4))
+    if len(samples) > 1:  # clipping may leave one value of each task, and so no spread
+        margin = np.maximum(margin, _margin(samples, trimmed=0))
+    return Estimate(centre, centre - margin, centre + margin)
+
+
+def _margin(samples: Sequence[np.ndarray], trimmed: int) -> np.ndarray:
+    """Half of the interval's width. With nothing `trimmed`, it is Welch's for the tasks' mean."""
+    from scipy import special  # which takes time that a single run need not spend
+
+    seeds = np.array([sample.shape[-1] for sample in samples])
+    count, kept = seeds.sum(), seeds.sum() - trimmed
+    terms = np.stack([sample.var(-1, ddof=1) for sample in samples], -1) / seeds / len(seeds) ** 2
+    variance = terms.sum(-1) * count * (count - 1) / (kept * (kept - 1))
+    shares = terms / np.maximum(terms.sum(-1, keepdims=True), np.finfo(float).tiny)
+    welch = 1 / np.maximum((shares**2 / (seeds - 1)).sum(-1), 1 / count)
+    freedom = np.maximum(welch * (kept - 1) / (count - 1), 1)
+    return special.stdtrit(freedom, 0.975) * np.sqrt(variance)

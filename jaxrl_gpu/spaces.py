@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxrl_gpu.errors import UsageError, whole
-from jaxrl_gpu.trees import Action, Key
+from jaxrl_gpu.trees import Action, Key, children
 
 NO_BOUND = 1e9
 """Simulators write 1e10, or the largest float, where they mean infinity."""
@@ -253,3 +253,16 @@ ACTION_MASK = "action_mask"
 def is_privileged(name: object) -> bool:
     """Playground and Isaac Lab name the entries that a real robot could not measure."""
     return name == "critic" or str(name).startswith("privileged")
+
+
+def without_privileged(obs: Any) -> Any:
+    """`obs` less those entries, at any depth. A dict drops them, and any other node holds None."""
+    if obs is None or jax.tree_util.all_leaves([obs]):
+        return obs
+    entries, node = children(obs)
+    kept = {k: None if is_privileged(k) else without_privileged(v) for k, v in entries.items()}
+    public = node.unflatten(kept.values())
+    if isinstance(public, dict):
+        for name in [name for name in public if is_privileged(name)]:
+            del public[name]
+    return public

@@ -45,20 +45,24 @@ class Trajectories(Mapping[str, Any]):
     episode: np.ndarray
     step: np.ndarray
     metrics: dict[str, np.ndarray]
+    episodes: dataclasses.InitVar[int]
+
+    def __post_init__(self, episodes: int) -> None:
+        object.__setattr__(self, "_episodes", episodes)
 
     @property
     def returns(self) -> np.ndarray:
-        """One for each episode."""
-        return np.bincount(self.episode, self.reward)
+        """One for each episode, also for one that diverged at once and so has no row."""
+        return np.bincount(self.episode, self.reward, minlength=vars(self)["_episodes"])
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(vars(self))
+        return (field.name for field in dataclasses.fields(self))
 
     def __len__(self) -> int:
-        return len(vars(self))
+        return len(dataclasses.fields(self))
 
     def __repr__(self) -> str:
         size = f"{len(self.returns):,} episodes, {len(self.step):,} steps"
@@ -114,8 +118,8 @@ def _by_episode(steps: _Steps, episodes: int) -> Trajectories:
     places = times[order], envs[order]
     obs, action, transition, _ = jax.tree.map(lambda a: a[places], steps)
 
-    _, starts, episode = np.unique(numbers[places], return_index=True, return_inverse=True)
-    step = np.arange(len(episode)) - starts[episode]
+    episode = numbers[places]
+    step = np.arange(len(episode)) - np.searchsorted(episode, episode)
     is_last = np.roll(step == 0, -1)
     metrics = {
         name: np.where(step == 0, sums, np.diff(sums, prepend=sums[:1]))
@@ -123,4 +127,4 @@ def _by_episode(steps: _Steps, episodes: int) -> Trajectories:
     }
     outcome = transition.reward, transition.next_obs, transition.terminated
     truncated = is_last & ~transition.terminated
-    return Trajectories(obs, action, *outcome, truncated, episode, step, metrics)
+    return Trajectories(obs, action, *outcome, truncated, episode, step, metrics, episodes)

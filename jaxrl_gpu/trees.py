@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import chex
 import jax
@@ -69,6 +69,12 @@ def children(tree: object) -> tuple[dict[str, Tree], jax.tree_util.PyTreeDef]:
     return {jax.tree_util.keystr(keys, simple=True): child for keys, child in pairs}, node
 
 
+def by_name(tree: object) -> dict[str, Any]:
+    """The leaves in JAX's order, under names such as "robot.joints". A lone array's is empty."""
+    pairs = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(keys, simple=True, separator="."): leaf for keys, leaf in pairs}
+
+
 def all_finite(tree: object) -> jax.Array:
     floats = [a for a in jax.tree.leaves(tree) if jnp.issubdtype(a.dtype, jnp.floating)]
     return jnp.concatenate([jnp.ones(0, bool), *(jnp.isfinite(a).ravel() for a in floats)]).all()
@@ -77,6 +83,8 @@ def all_finite(tree: object) -> jax.Array:
 def reduce_together(reduce: Callable[[jax.Array], jax.Array], tree: T) -> T:
     """`reduce` of each leaf, as one reduction: XLA compiles and launches several kernels for each."""
     leaves, structure = jax.tree.flatten(tree)
+    if not leaves:
+        return tree
     return jax.tree.unflatten(structure, jax.vmap(reduce)(jnp.stack(jnp.broadcast_arrays(*leaves))))
 
 

@@ -7,12 +7,13 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 
+from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Choices, Space
 from jaxrl_gpu.trees import Action, Carry, Key, Metrics, Obs, Shapes, T, Tree
 
@@ -35,6 +36,8 @@ class Spec:
         one_hot: For each array of `obs`, the space of the whole numbers that it encodes, or None.
         period: The seconds between two actions, where that is known.
         actuators: The names of a MuJoCo model's, in the order of its controls.
+        older_inputs: The weights are of run format 1 or 2, and read what they did then: nested
+            privileged entries reach the actor, and integers reach an encoder standardised.
     """
 
     obs: Shapes
@@ -47,6 +50,7 @@ class Spec:
     one_hot: tuple[Choices | None, ...] = ()
     period: float | None = None
     actuators: tuple[str, ...] = ()
+    older_inputs: bool = False
 
     def __hash__(self) -> int:
         return hash((*jax.tree.leaves(self.obs), self.action_space, self.num_envs))
@@ -54,6 +58,20 @@ class Spec:
     def blank_obs(self, batch: int = 1) -> Obs:
         """A batch of zeros, to initialise networks with."""
         return jax.tree.map(lambda s: jnp.zeros((batch, *s.shape), s.dtype), self.obs)
+
+    def check_actions(self, space: Space, actuators: Sequence[str], place: str) -> None:
+        """Refuses a `place` in which actions that were learned here would mean something else."""
+        if space != self.action_space:
+            raise UsageError(
+                f"The actions of {place} are {space}, and the policy's are {self.action_space}. It "
+                "can only act in an environment with the same."
+            )
+        pairs = zip(self.actuators, actuators, strict=False)
+        if any(a != b and (a and a in actuators or b and b in self.actuators) for a, b in pairs):
+            raise UsageError(
+                f"The actuators of {place} are in the order {', '.join(actuators)}, and the policy's "
+                f"in the order {', '.join(self.actuators)}. Put the model's in the policy's order."
+            )
 
     def mean(self, tree: T) -> T:
         """The mean over devices. Apply it to gradients."""

@@ -16,15 +16,11 @@ from jaxrl_gpu.agents.parts import ActorCritic, distributions
 from jaxrl_gpu.agents.parts.masks import find_mask
 from jaxrl_gpu.agents.parts.on_policy import OnPolicy
 from jaxrl_gpu.agents.parts.recurrence import Batch, Seen
-from jaxrl_gpu.errors import UsageError, choose, within
+from jaxrl_gpu.errors import CannotLearn, UsageError, choose, within
 from jaxrl_gpu.networks import Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import Box
 from jaxrl_gpu.trees import Action, Carry, Key, Metrics, Obs, Params, Shapes, Tree
-
-
-class NoTeacher(UsageError):
-    """A student can act without one, but not learn."""
 
 
 class Trained(Protocol):
@@ -129,7 +125,7 @@ class Distill(OnPolicy[StudentState]):
     @property
     def _teacher(self) -> Trained:
         if self.teacher is None:
-            raise NoTeacher("Distill needs a teacher: a run directory, as --agent.teacher DIR.")
+            raise CannotLearn("Distill needs a teacher: a run directory, as --agent.teacher DIR.")
         if isinstance(self.teacher, str | os.PathLike):
             raise UsageError(
                 "Only `train` reads a teacher's directory. Pass load_policy(DIR) here."
@@ -178,6 +174,7 @@ class Distill(OnPolicy[StudentState]):
                 f"The teacher acts in {teacher.spec.action_space}, and this environment in "
                 f"{spec.action_space}. They must be the same."
             )
+        teacher.spec.check_actions(spec.action_space, spec.actuators, "the student's environment")
         if (key := self.teacher_key) is not None:
             if not isinstance(obs, Mapping):
                 raise UsageError("teacher_key is set, but the observation is not a dict.")

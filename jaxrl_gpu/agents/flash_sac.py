@@ -19,7 +19,7 @@ from jaxrl_gpu.agents.parts import OffPolicyState
 from jaxrl_gpu.agents.parts.returns import ReturnScale, projected
 from jaxrl_gpu.agents.parts.unit_network import UnitNetwork, to_unit_norms
 from jaxrl_gpu.agents.sac import SAC, temperature
-from jaxrl_gpu.errors import UsageError, whole, within
+from jaxrl_gpu.errors import CannotLearn, UsageError, whole, within
 from jaxrl_gpu.networks import Network
 from jaxrl_gpu.replay import Replay, Sample
 from jaxrl_gpu.trees import Carry, Key, Metrics, Obs, Params, Tree
@@ -53,6 +53,8 @@ class FlashSAC(SAC):
     """The first temperature: the weight of entropy beside the scaled reward."""
     target_entropy: float = math.log(0.15 * math.sqrt(2 * math.pi * math.e))
     """Per dimension of the action. The default is that of a Gaussian with deviation 0.15."""
+    center_entropy: bool = False
+    """Unused: the temperature starts too low for the bonus to outweigh a goal."""
     hidden_sizes: tuple[int, ...] = (32,)
     """The actor's width."""
     critic_hidden_sizes: tuple[int, ...] | None = (64,)
@@ -64,7 +66,7 @@ class FlashSAC(SAC):
     num_bins: int = 101
     """The returns to which a critic gives a probability."""
     max_return: float = 5.0
-    """They span ± this, and rewards are scaled so that every return so far would fit."""
+    """They span ± this, and rewards are scaled so that any policy's return would fit."""
     longest_hold: int = 16
     """Exploration noise is held for n steps up to this many, with a chance in proportion to 1 / n²."""
 
@@ -159,7 +161,7 @@ class FlashSAC(SAC):
 
     def _reward_factor(self, state: OffPolicyState) -> Array:
         scale = cast(ReturnScale, state.params["critics_return_statistics"])
-        return self.reward_scale / scale.unit(self.max_return)
+        return 1 / scale.unit(self.max_return, deviations=1 / self.reward_scale)
 
     def _constrained(self, name: str, weights: Any) -> Tree:
         if name not in ("actor", "critics"):
@@ -196,6 +198,14 @@ class FlashSAC(SAC):
         whole("num_bins", self.num_bins, 2, most=10_000)
         whole("longest_hold", self.longest_hold, most=10_000)
         within("max_return", self.max_return, 0, above=True)
+        if self.center_entropy:
+            raise UsageError(
+                "FlashSAC does not center its entropy bonus. Leave center_entropy off."
+            )
+        if self.gamma == 1:
+            raise CannotLearn(
+                "FlashSAC needs a gamma below 1, or no range of values holds every return. Lower it."
+            )
         if self.layer_norm:
             raise UsageError("FlashSAC's networks have their own norms. Leave layer_norm off.")
 

@@ -124,6 +124,7 @@ class PPO(OnPolicy[PPOState]):
     def learn(
         self, state: PPOState, memory: None, key: Key, rollout: Rollout
     ) -> tuple[PPOState, None, Metrics]:
+        state = self._with_first_baseline(state, rollout)
         value, next_value = self._values(state, rollout, type(self).value)
         advantage = self.advantages(rollout, value, next_value)
         before = None if self.value_clip is None else self._in_critics_units(state, value)
@@ -168,6 +169,21 @@ class PPO(OnPolicy[PPOState]):
         return state.value_normalizer.restore(value) / self.reward_scale
 
     # The steps of `learn`.
+
+    def _with_first_baseline(self, state: PPOState, rollout: Rollout) -> PPOState:
+        """A new critic says that the first rollout's mean reward goes on for ever.
+
+        While every step pays the same, that is exact. So the advantages are 0, and the policy keeps
+        its entropy until there is something to learn.
+        """
+        if not self.normalize_values:
+            return state
+        spec, normalizer = state.spec, state.value_normalizer
+        reward = self.reward_scale * spec.mean(spec.masked_mean(rollout.valid)(rollout.reward))
+        gamma = jax.lax.stop_gradient(self.gamma)
+        horizon = jnp.where(gamma < 1, jnp.reciprocal(1.0 - gamma), 0)
+        mean = jnp.where(normalizer.count == 0, reward * horizon, cast(Array, normalizer.mean))
+        return state._replace(value_normalizer=normalizer._replace(mean=mean))
 
     def _following_returns(self, state: PPOState, returns: Array, valid: Array) -> PPOState:
         if not self.normalize_values:

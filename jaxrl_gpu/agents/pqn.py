@@ -59,7 +59,8 @@ class PQN(OnPolicy[OnPolicyState]):
             action_key, coin_key = jax.random.split(key)
             any_allowed = _choices(spec, jnp.zeros_like(q), seen).sample(action_key)
             explores = jax.random.uniform(coin_key, (len(q),), jnp.float32) < self.epsilon(state)
-            action = trees.where(explores, any_allowed, action)
+            untaught = (q == 0).all(axis=1)  # as Q is until the first reward, so no action is best
+            action = trees.where(explores | untaught, any_allowed, action)
         return seen.carry, action, None
 
     def learn(
@@ -99,8 +100,8 @@ class PQN(OnPolicy[OnPolicyState]):
     def _network(self, spec: Spec) -> Network:
         sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
         outputs = distributions.count_outputs(spec.action_space)
-        head = self._head(self.actor_network, sizes, outputs, layer_norm=True)
-        return Network(self.seen_by_actor(spec), self.encoder, self.actor_network, head)
+        head = self._head(self.actor_network, sizes, outputs, layer_norm=True, output_scale=0.0)
+        return Network(self.actor_view(spec), self.encoder, self.actor_network, head)
 
     def init(self, key: Key, spec: Spec) -> tuple[OnPolicyState, None]:
         key, gru_key = jax.random.split(key)

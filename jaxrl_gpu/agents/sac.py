@@ -15,6 +15,8 @@ from jaxrl_gpu.replay import Replay, Sample
 from jaxrl_gpu.trees import Key, Metrics, Obs, Params
 
 _LOG_STD_LOW, _LOG_STD_HIGH = -5.0, 2.0
+MEAN_ENTROPY = "critics_entropy_statistics"
+"""The entry of `params` that `center_entropy` subtracts."""
 
 
 class SAC(parts.OffPolicy):
@@ -24,21 +26,30 @@ class SAC(parts.OffPolicy):
     """The first temperature: the weight of entropy beside the reward."""
     target_entropy: float = -1.0
     """What the temperature steers the policy's entropy to, per dimension of the action."""
+    center_entropy: bool = True
+    """The critics' entropy bonus has mean 0. Or it pays the agent to avoid goals that end episodes."""
 
     outputs_per_action = 2  # a mean and a deviation
 
     def critic_loss(
         self, params: Params, state: OffPolicyState, batch: Sample, key: Key
     ) -> tuple[Array, Metrics]:
-        """(Q(s, a) - y)², where y = r + γ·(min Q_target(s', a') - α·log π(a'|s')) and a' ~ π."""
+        """(Q(s, a) - y)², where y = r + γ·(min Q_target(s', a') - α·log π(a'|s')) and a' ~ π.
+
+        With `center_entropy`, -log π is less its mean over the batch before this one.
+        """
         next_action, log_prob = self.sample(params, state.spec, batch.next_obs, key)
         next_q = self.apply_critics(state.targets, batch.next_obs, next_action).min(0)
-        target = parts.td_target(batch, next_q - temperature(state) * log_prob)
+        bonus = -log_prob - cast(Array, state.params.get(MEAN_ENTROPY, 0))
+        target = parts.td_target(batch, next_q + temperature(state) * bonus)
 
         q = self.apply_critics(params, batch.obs, batch.action)
         mean = state.spec.masked_mean(batch.valid)
         loss = mean(parts.squared_error(q, target).mean(0))
-        return loss, {"critic_loss": loss, "q": mean(q.mean(0)), "entropy": -mean(log_prob)}
+        metrics = {"critic_loss": loss, "q": mean(q.mean(0)), "entropy": -mean(log_prob)}
+        if self.center_entropy:
+            metrics[MEAN_ENTROPY] = state.spec.mean(metrics["entropy"])
+        return loss, metrics
 
     def actor_loss(
         self, params: Params, state: OffPolicyState, batch: Sample, key: Key
@@ -83,7 +94,10 @@ class SAC(parts.OffPolicy):
 
     def init_params(self, key: Key, spec: Spec) -> Params:
         log_alpha = jnp.log(jnp.asarray(self.initial_alpha, jnp.float32))
-        return super().init_params(key, spec) | {"log_alpha": log_alpha}
+        params = super().init_params(key, spec) | {"log_alpha": log_alpha}
+        if self.center_entropy:
+            params[MEAN_ENTROPY] = jnp.zeros((), jnp.float32)
+        return params
 
     def check(self, spec: Spec) -> None:
         super().check(spec)

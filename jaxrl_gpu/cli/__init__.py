@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from jaxrl_gpu import __version__
 from jaxrl_gpu.cli import flags, process
+from jaxrl_gpu.cli.display import Display
 from jaxrl_gpu.errors import TrainingError, UsageError, choose
 from jaxrl_gpu.files import explain
 
@@ -36,12 +37,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with process.as_command():
             name = choose("command", name, COMMANDS)
-            command = importlib.import_module(f"{__name__}.{name}").main
-            # The flags of these two depend on the config that the first flags name.
-            if name in ("train", "tune"):
-                command(args)
-            else:
-                flags.call(command, args, name)
+            # These two show their progress, and their flags depend on the config that they name.
+            trains = name in ("train", "tune")
+            display = Display(process.STARTED, stderr=not trains)
+            with display.beating(f"Running {name}"):
+                command = importlib.import_module(f"{__name__}.{name}").main
+                if trains:
+                    command(args, display)
+                else:
+                    flags.call(command, args, name)
     except (UsageError, TrainingError, OSError) as error:
         if os.environ.get("JAXRL_GPU_TRACEBACK"):
             raise

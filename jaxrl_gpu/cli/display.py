@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -17,19 +19,47 @@ if TYPE_CHECKING:
 
 _LINE_SECONDS = 5.0
 """Off a terminal, rows without an evaluation are shown at most this often."""
+_SILENT_SECONDS = 6.0
+"""After so long without a line, it says what it is still doing."""
 
 
 class Display(Tracker):
-    def __init__(self, started: float) -> None:
+    """With `stderr`, it leaves the standard output to a command's result."""
+
+    def __init__(self, started: float, stderr: bool = False) -> None:
         super().__init__()
         self._started, self._shown_at = started, started
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = Console(
+            stderr=stderr, highlight=False, markup=False, emoji=False, soft_wrap=True
+        )
         columns = SpinnerColumn(), BarColumn(16), TextColumn("{task.description}", markup=False)
         self._live = self._console.is_terminal and not self._console.is_dumb_terminal
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
         self._task = self._bar.add_task("", total=None)
+        self._doing, self._silenced = "", threading.Event()
         self.run_dir: str | None = None
         """Set once training has begun."""
+
+    @contextlib.contextmanager
+    def beating(self, doing: str) -> Iterator[None]:
+        """Within the block, a thread breaks any long silence, such as a compilation's."""
+
+        def beat() -> None:
+            while not self._silenced.wait(0.25):
+                is_silent = time.monotonic() - self._shown_at > _SILENT_SECONDS
+                if is_silent and not self._bar.live.is_started:
+                    self.line(f"{self._doing} ...")
+
+        self._doing, self._shown_at = doing, time.monotonic()
+        (thread := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            yield
+        finally:
+            self.fall_silent()
+            thread.join()
+
+    def fall_silent(self) -> None:
+        self._silenced.set()
 
     def showing(self) -> contextlib.AbstractContextManager[object]:
         return self._bar if self._live else contextlib.nullcontext()
@@ -39,6 +69,7 @@ class Display(Tracker):
         self._console.print(f"[{self._shown_at - self._started:6.1f} s] {text}")
 
     def _update(self, text: str, done: int | None = None) -> None:
+        self._doing = text
         self._bar.update(self._task, description=text, completed=done, total=self.total or None)
 
     def stage(self, text: str) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxrl_gpu.cli import process
 from jaxrl_gpu.cli.flags import EnvOptions
-from jaxrl_gpu.errors import TrainingError, whole
+from jaxrl_gpu.errors import whole
 
 
 def main(
@@ -52,13 +52,11 @@ def main(
     else:
         played = jax.device_get(evaluate(policy, Vectorize(task, episodes), key))
         note_cuts(played, task)
-    returns, lengths = np.asarray([played.returns, played.lengths], float)[:, played.valid]
-    if (lost := len(played.valid) - len(returns)) and len(returns) < 2:
-        raise TrainingError(f"The physics diverged in {lost} of {len(played.valid)} episodes.")
+    returns, lengths = np.asarray([played.returns, played.lengths], float)
     mean, margin = returns.mean(), stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
     print(
         f"Return {mean:.2f} ± {margin:.2f} (95% confidence interval {mean - margin:.2f} to "
         f"{mean + margin:.2f}) over {len(returns)} episodes of mean length {lengths.mean():.1f}"
     )
-    if lost:
-        print(f"The physics diverged in {lost} more, which are left out.")
+    if diverged := np.sum(~played.valid):
+        print(f"The physics diverged in {diverged} of them, which count with what they had earned.")

@@ -16,7 +16,7 @@ from typing import Annotated, Any, TypeVar
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from jaxrl_gpu.errors import UsageError, choose, items_in
+from jaxrl_gpu.errors import UsageError, choose, items_in, plain
 
 T = TypeVar("T")
 EnvOptions = Annotated[dict[str, object] | None, tyro.conf.Suppress]
@@ -91,6 +91,12 @@ def settings_in(args: Sequence[str]) -> set[str]:
 def without(args: Sequence[str], flag: str) -> list[str]:
     """Less that flag and its value."""
     return [arg for before, arg in itertools.pairwise(["", *args]) if flag not in (before, arg)]
+
+
+def values_of(args: Sequence[str], flag: str) -> list[str]:
+    """The word after each use of that flag, however `choose` lets it be spelled."""
+    pairs = itertools.pairwise(args)
+    return [arg for before, arg in pairs if before[:2] == "--" and plain(before) == plain(flag)]
 
 
 def names_of(kind: type) -> list[str]:

@@ -9,7 +9,6 @@ import shlex
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxrl_gpu.cli import flags, process
@@ -20,6 +19,7 @@ from jaxrl_gpu.training.monitor import Monitor, score
 
 if TYPE_CHECKING:
     from jaxrl_gpu.config import Config
+    from jaxrl_gpu.training.request import Request
 
 _HELP = """Train an agent. Start from one of these, and override any setting below:
 
@@ -27,6 +27,7 @@ _HELP = """Train an agent. Start from one of these, and override any setting bel
   --resume DIR              continue a run; --total-steps extends it
   --env NAME [--agent NAME] an environment, with the defaults of a built-in agent
 
+--trust lets a run that you did not start here import code from outside your project as it resumes.
 --env-options.NAME VALUE passes an option to the environment, as in --env-options.backend mjx.
 --eval-env-options.NAME VALUE does so for evaluation alone.
 --sweep.NAME VALUE ... trains each value of a float setting, as in --sweep.learning-rate 1e-3 3e-3,
@@ -43,30 +44,32 @@ class _Start:
     config: str | None = None
     resume: str | None = None
     agent: str | None = None
+    trust: bool = False
 
 
-def main(args: list[str]) -> None:
+def main(args: list[str], display: Display) -> None:
     cluster, args = flags.take(Cluster, flags.split(args))
-    config, config_file, resume = parse(args)
+    request = parse(args)
 
     from jaxrl_gpu import api, devices, project
     from jaxrl_gpu.training.launch import launch
 
     process.cache_compilations()
-    with joined(cluster, config.num_devices):
+    with joined(cluster, request.config.num_devices):
         if cluster:
-            config = config.replace(run_dir=devices.from_leader(str(config.run_dir)))
+            run_dir = devices.from_leader(str(request.config.run_dir))
+            request = request._replace(config=request.config.replace(run_dir=run_dir))
         if cluster and not devices.is_leader():
-            api.run(launch(config, resume, Monitor(), config_file), process.STARTED, Monitor())
+            display.fall_silent()
+            api.run(launch(request, Monitor()), process.STARTED, Monitor())
             return
-        display = Display(process.STARTED)
         try:
             with display.showing():
-                with project.pointing_into(config_file, flags.settings_in(args)):
-                    launched = launch(config, resume, display, config_file)
+                with project.pointing_into(request.config_file, flags.settings_in(args)):
+                    launched = launch(request, display)
                 result = api.run(launched, process.STARTED, display)
         except KeyboardInterrupt:
-            _say_how_to_resume(display.run_dir or str(config.run_dir), cluster)
+            _say_how_to_resume(display.run_dir or str(request.config.run_dir), cluster)
             raise
     last = result.history[-1] if result.history else {}
     ending = f" Evaluation return: {score(last['eval/return'])}." if "eval/return" in last else ""
@@ -90,17 +93,21 @@ def _say_how_to_resume(run_dir: str, cluster: Cluster) -> None:
     print(f"Stopped. Continue{again} with: {shlex.join(command)}", flush=True)
 
 
-def parse(args: list[str], also: Sequence[str] = ()) -> tuple[Config, Path | None, bool]:
-    """The run's config, the file that it came from, and whether to resume.
-
-    `also` has the flags that another command has already taken from `args`.
-    """
-    from jaxrl_gpu import project
+def parse(args: list[str], also: Sequence[str] = ()) -> Request:
+    """`also` has the flags that another command has already taken from `args`."""
+    from jaxrl_gpu import Config, project
+    from jaxrl_gpu.training.request import Overrides, Request, Resume
 
     start, args = flags.take(_Start, args)
     options, sweep = flags.take_options(args), flags.take_sweep(args)
     eval_options = flags.take_options(args, "--eval-env-options.")
-    base, config_file = _base(start)
+    config_file = None if start.config is None else project.find_config(start.config)
+    said = Config(env="") if config_file is None else project.load_config(config_file)
+    base, resumed = said, None
+    if start.resume is not None:
+        resumed = Resume(start.resume, vars(said) if config_file else {}, start.trust)
+        base = resumed.config()
+    base = _with_agent(base, start.agent, keep_settings=resumed is not None)
     with project.pointing_into(config_file, flags.settings_in(args)):
         config = _overridden(base, args, also)
     if config.env == "":
@@ -115,28 +122,23 @@ def parse(args: list[str], also: Sequence[str] = ()) -> tuple[Config, Path | Non
     run_dir = start.resume or config.run_dir or new_run_dir(label)
     config = config.replace(env_options=options, eval_env_options=eval_options)
     config = config.replace(sweep=sweep or config.sweep, run_dir=run_dir)
-    return config, config_file, start.resume is not None
+    if resumed is not None:
+        return Request(config, config_file, True, resumed.overrides(config))
+    return Request(config, config_file, False, Overrides.between(vars(said), config))
 
 
 def _source(env: object) -> str:
     return str(env).lower().partition("/")[0]
 
 
-def _base(start: _Start) -> tuple[Config, Path | None]:
-    from jaxrl_gpu import Config, agents, project
-    from jaxrl_gpu.storage.directory import RunDirectory
+def _with_agent(base: Config, given: str | None, keep_settings: bool) -> Config:
+    """With that built-in agent's defaults, unless it has that agent and is to `keep_settings`."""
+    from jaxrl_gpu import agents
 
-    config_file = None if start.config is None else project.find_config(start.config)
-    if config_file is not None:
-        base = project.load_config(config_file)
-    elif start.resume is not None:
-        base = RunDirectory(start.resume).read_settings().to_config(trust=True)
-    else:
-        base = Config(env="")
-    if start.agent is not None:
-        name = choose("agent", start.agent, ["PPO", "SAC", "FlashSAC", "PQN", "Distill"])
-        base = base.replace(agent=getattr(agents, name)())
-    return base, config_file
+    if given is None:
+        return base
+    kind = getattr(agents, choose("agent", given, ["PPO", "SAC", "FlashSAC", "PQN", "Distill"]))
+    return base if keep_settings and type(base.agent) is kind else base.replace(agent=kind())
 
 
 def _overridden(base: Config, args: list[str], also: Sequence[str]) -> Config:
@@ -149,7 +151,8 @@ def _overridden(base: Config, args: list[str], also: Sequence[str]) -> Config:
     paths = {name: getattr(base, name) for name in ("run_dir", "init_from")}
     shown = base.replace(agent=agent, **{k: path and os.fspath(path) for k, path in paths.items()})
     types: dict[str, object] = dict.fromkeys(paths, str | None)
-    types |= {"agent": type(agent), "num_envs": int | None}
+    shown = shown.replace(stagger=base.stagger is not False)  # as a switch
+    types |= {"agent": type(agent), "num_envs": int | None, "stagger": bool}
     types |= dict.fromkeys(("env_options", "eval_env_options", "sweep", "curriculum"))
     if "--env" in args:
         shown = shown.replace(env="")
@@ -158,6 +161,8 @@ def _overridden(base: Config, args: list[str], also: Sequence[str]) -> Config:
     types["env"] = str if isinstance(shown.env, str) else None
     types["eval_env"] = str | None if isinstance(shown.eval_env, str | None) else None
     config = flags.override(shown, args, _HELP, also, **types)
+    if not {"stagger", "no_stagger"} & flags.settings_in(args):
+        config = config.replace(stagger=base.stagger)
     return config.replace(agent=base.agent.replace(**vars(config.agent)))
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import dataclasses
+import functools
 import os
 import shlex
 import time
@@ -17,6 +19,8 @@ from jaxrl_gpu.files import absolute, output_file, write_whole
 from jaxrl_gpu.training.monitor import score
 
 if TYPE_CHECKING:
+    from jaxrl_gpu.storage.trust import OwnProject
+    from jaxrl_gpu.training.request import Request
     from jaxrl_gpu.tuning.folder import Command
     from jaxrl_gpu.tuning.search import Search
     from jaxrl_gpu.tuning.study import Ended, Study
@@ -30,7 +34,8 @@ the agent, num-envs, stagger, or env.NAME for an environment's adjustable value.
 
 Every flag of `jaxrl-gpu train` sets what the trials start from, and --total-steps is the budget of each."""
 
-_TOGETHER_ON_A_CPU, _TOGETHER_ELSEWHERE = 4, 16
+_TOGETHER_ON_A_CPU, _TOGETHER_ELSEWHERE = 1, 16
+"""A trial's seeds already fill a few cores, and one that trains alone saves time when it is stopped."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +47,7 @@ class _Options:
     confirm_seeds: int = 8
     """Fresh ones, on which the winner and the untuned config then train. 0: skip that."""
     together: int | None = None
-    """The most trials in one population. None: 4 on a CPU, and 16 elsewhere."""
+    """The most trials in one population. None: 1 on a CPU, and 16 elsewhere."""
     prune: bool = True
     """Stop the worse half of the trials after a quarter of the budget, and again after half."""
     study_dir: str | None = None
@@ -50,62 +55,107 @@ class _Options:
     output: str | None = None
     """The config file to write. None: best.py in the study."""
     resume: str | None = None
-    """Continue the study in this folder. --trials extends it."""
+    """Continue the study in this folder. --trials extends it, and --together may change."""
+    trust: bool = False
+    """Lets a study that you did not start here run a config from outside your project."""
 
 
-def main(args: list[str]) -> None:
+def main(args: list[str], display: Display) -> None:
     args = flags.split(args)
     if {"-h", "--help"} & {*args}:
         flags.show_help(_Options, _HELP, "jaxrl-gpu tune")
 
+    from jaxrl_gpu.storage import trust
     from jaxrl_gpu.tuning import folder
 
     options, others = flags.take(_Options, args, "jaxrl-gpu tune")
+    args = [arg for arg in args if arg not in ("--trust", "--no-trust")]
     if options.resume is None:
-        _run(args, absolute(options.study_dir or train.new_run_dir("tune")), before=None)
+        _run(args, absolute(options.study_dir or train.new_run_dir("tune")), None, display)
         return
-    if fixed := sorted(flags.settings_in(args) - {"resume", "trials"}) or others:
-        raise UsageError(f"A study that continues can change only --trials, not {fixed[0]}.")
+    changeable = {"resume", "trials", "together", "config"}
+    if fixed := sorted(flags.settings_in(args) - changeable) or flags.without(others, "--config"):
+        raise UsageError(
+            f"A study that continues can change only --trials and --together, not {fixed[0]}."
+        )
     path = absolute(options.resume)
     before = folder.read(path)
-    earlier = flags.without(before.args, "--trials") if "--trials" in args else before.args
+    earlier = functools.reduce(
+        flags.without, [a for a in args if a.startswith("--")], flags.split(before.args)
+    )
+    if config := flags.values_of(args, "--config"):
+        args = [*flags.without(args, "--config"), "--config", str(_found(config[-1]))]
     # Its relative paths mean what they did. If that folder is gone, the study has moved with them.
-    with contextlib.chdir(before.cwd if os.path.isdir(before.cwd) else "."):
-        _run(earlier + flags.without(args, "--resume"), path, before)
+    cwd = before.cwd if os.path.isdir(before.cwd) else "."
+    if not (options.trust or config or trust.is_own(path, [before.args, before.cwd])):
+        cwd = _within_project(earlier, cwd, trust.OwnProject(path))
+    with contextlib.chdir(cwd):
+        _run(earlier + flags.without(args, "--resume"), path, before, display)
 
 
-def _run(args: list[str], path: Path, before: Command | None) -> None:
+def _found(config: str) -> Path:
+    from jaxrl_gpu import project
+
+    return project.find_config(config)
+
+
+def _within_project(args: list[str], cwd: str, own: OwnProject) -> str:
+    """The folder to work in, where all code that a foreign study's `args` name is the user's own."""
+    from jaxrl_gpu.storage.records import untrusted
+    from jaxrl_gpu.storage.settings import require_importable
+
+    for env in flags.values_of(args, "--env") + flags.values_of(args, "--eval-env"):
+        require_importable(env, own.allows)
+    configs = flags.values_of(args, "--config")
+    for folder in (cwd, "."):
+        with contextlib.chdir(folder), contextlib.suppress(UsageError):
+            if all(own.holds(_found(config)) for config in configs):
+                return folder
+    raise untrusted(f"the config {configs[-1]}")
+
+
+def _run(args: list[str], path: Path, before: Command | None, display: Display) -> None:
+    from jaxrl_gpu.storage import trust
     from jaxrl_gpu.storage.directory import RunDirectory
-    from jaxrl_gpu.tuning import folder
-    from jaxrl_gpu.tuning.study import Study
+    from jaxrl_gpu.tuning import folder, study as studies
 
     process.cache_compilations()
-    options, search, config_file = _parse(args)
-    command, directory = folder.command_of(args, search.config), RunDirectory(path)
+    database = path / "study.db"
+    if before is not None:
+        studies.check_whole(database)
+    options, search, request = _parse(args)
+    command, directory = folder.command_of(args, search.config, search.settings), RunDirectory(path)
     directory.check_writable(fresh=True)
     output = output_file(options.output or path / "best.py", [".py"])
     if before is not None:
         folder.check_unchanged(before, command)
-    elif (path / folder.FILE).exists():
+    elif (path / folder.FILE).exists() or (path / "trials.csv").exists():
         raise UsageError(
             f"{path} already holds a study. Continue it with --resume, or choose another."
         )
     elif output.exists():
         raise UsageError(f"{output} already exists. Choose another --output.")
 
-    display = Display(process.STARTED)
-    with directory.locked(), display.showing():
-        folder.write(path, command)
-        study = Study(path / "study.db", search.space, search.config.seed, options.prune)
+    with directory.locked(), display.showing(), studies.explaining(database):
+        if before is None and database.exists():  # as a start that failed leaves it
+            _set_aside(database, display)
+        study = studies.Study(database, search.space, search.config.seed, options.prune)
+        folder.write(path, command)  # last, since it is what makes the folder a study
+        trust.note_as_own(path, [command.args, command.cwd])
         try:
             best = _search(search, study, options.trials, path, display)
-            _conclude(search, best, options.confirm_seeds, config_file, path, output, display)
+            _conclude(search, best, options.confirm_seeds, request, path, output, display)
         except KeyboardInterrupt:
             print(f"Stopped. Continue with: jaxrl-gpu tune --resume {shlex.quote(str(path))}")
             raise
 
 
-def _parse(args: list[str]) -> tuple[_Options, Search, Path | None]:
+def _set_aside(file: Path, display: Display) -> None:
+    aside = file.rename(file.with_stem(f"{file.stem}_{time.time_ns()}"))
+    display.line(f"The earlier {file.name} is now {aside}")
+
+
+def _parse(args: list[str]) -> tuple[_Options, Search, Request]:
     import jax
 
     from jaxrl_gpu import devices
@@ -120,20 +170,25 @@ def _parse(args: list[str]) -> tuple[_Options, Search, Path | None]:
             raise UsageError(f"A study takes {ours} in place of {theirs}.")
     for name, lowest in (("trials", 1), ("seeds", 1), ("confirm_seeds", 0)):
         whole(name, getattr(options, name), lowest, most=100_000)
-    config, config_file, _ = train.parse(args, also=flags.names_of(_Options))
-    config = checked(config.replace(run_dir=None, num_seeds=options.seeds))
+    request = train.parse(args, also=flags.names_of(_Options))
+    config = checked(request.config.replace(run_dir=None, num_seeds=options.seeds))
     devices.provide(config.num_devices or 1)
     usual = _TOGETHER_ON_A_CPU if jax.default_backend() == "cpu" else _TOGETHER_ELSEWHERE
     together = usual if options.together is None else whole("together", options.together)
-    return options, Search(config, space_of(searched, config, flags.value), together), config_file
+    return options, Search(config, space_of(searched, config, flags.value), together), request
 
 
 def _search(search: Search, study: Study, trials: int, path: Path, display: Display) -> Ended:
     """Shows each trial as it ends, keeps `trials.csv` current, and returns the best."""
     from jaxrl_gpu.report.tables import write_csv
-    from jaxrl_gpu.tuning.bench import LEGS
+    from jaxrl_gpu.tuning.batch import LEGS
 
-    shown = {trial.number for trial in study.ended()}
+    shown, table = {trial.number for trial in study.ended()}, path / "trials.csv"
+    if (
+        table.exists()
+        and len([*csv.reader(table.read_text(errors="replace").splitlines())]) > len(shown) + 1
+    ):
+        _set_aside(table, display)  # it has trials that a study.db from a backup lacks
 
     def show() -> None:
         ended = study.ended()
@@ -151,13 +206,15 @@ def _search(search: Search, study: Study, trials: int, path: Path, display: Disp
             values = [v if isinstance(v, int | float) else str(v) for v in trial.settings.values()]
             returns = trial.scores + [None] * (LEGS - len(trial.scores))
             rows.append([trial.number, trial.state, *values, *returns, trial.note])
-        write_csv(path / "trials.csv", head, rows)
+        write_csv(table, head, rows)
 
     display.stage(f"Searching, with {search.config.num_seeds} seeds for each trial, in {path}")
-    search.run(study, trials, show)
+    search.run(study, trials, show, display.stage)
     show()
+    if len(shown) < trials:
+        display.line(f"There are only {len(shown)} settings, and each has been tried.")
     if not (finished := [trial for trial in study.ended() if trial.finished]):
-        raise TrainingError(f"No trial finished. {path / 'trials.csv'} says why.")
+        raise TrainingError(f"No trial finished. {table} says why.")
     return max(finished, key=lambda trial: trial.scores[-1])
 
 
@@ -165,7 +222,7 @@ def _conclude(
     search: Search,
     best: Ended,
     seeds: int,
-    config_file: Path | None,
+    request: Request,
     path: Path,
     output: Path,
     display: Display,
@@ -181,13 +238,12 @@ def _conclude(
         for name, config in ((f"trial-{best.number}", tuned), ("untuned", search.config_of({}))):
             display.stage(f"Training {name} on {seeds} fresh seeds")
             where = path / name, search.in_one_program, time.monotonic()
-            found.append(winner.returns_on_seeds(config.replace(**fresh), config_file, *where))
+            found.append(winner.returns_on_seeds(config.replace(**fresh), request, *where))
         verdict = winner.verdict(*found)
     about = f"The best of a study's trials, number {best.number}.\n\n{verdict}\n"
-    source = winner.source(tuned.replace(num_seeds=1), config_file, output, about).encode()
+    source = winner.source(tuned.replace(num_seeds=1), request.config_file, output, about).encode()
     if output.exists() and output.read_bytes() != source:  # an earlier winner, perhaps edited since
-        aside = output.rename(output.with_stem(f"{output.stem}_{time.time_ns()}"))
-        display.line(f"The earlier {output.name} is now {aside}")
+        _set_aside(output, display)
     write_whole(output, source)
     display.line(verdict)
     print(f"Wrote {output}")

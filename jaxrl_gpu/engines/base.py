@@ -22,13 +22,10 @@ from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.trees import T, take, unstack
 
 Advanced = tuple[LoopState, Totals, np.ndarray]
+Stage = Callable[[str], None]
 
 _CHUNK_SECONDS = 0.5
 """The host takes over this often, to show progress and to notice a signal."""
-
-
-class WrongKernel(Exception):
-    """An environment's kernel has failed its trial, and from now on XLA takes its place."""
 
 
 class Engine(abc.ABC):
@@ -71,15 +68,20 @@ class Engine(abc.ABC):
     @property
     @abc.abstractmethod
     def stepping(self) -> str:
-        """How the environments step. Asking compiles their kernels."""
+        """How the environments step, once `start` has decided that."""
 
-    def start(self, step: int) -> LoopState:
-        """Compiles, and returns a first state. `step` is where the run is about to go on from."""
+    def start(self, step: int, stage: Stage = lambda text: None) -> LoopState:
+        """Compiles, checks the kernels, and returns a first state.
+
+        Args:
+            step: Where the run is about to go on from.
+            stage: Is told of each thing that takes a while.
+        """
         with _naming_spaces(self.config.agent, self.spec), self._diagnosing():
-            return self._start(step)
+            return self._start(step, stage)
 
     @abc.abstractmethod
-    def _start(self, step: int) -> LoopState: ...
+    def _start(self, step: int, stage: Stage) -> LoopState: ...
 
     @contextlib.contextmanager
     def _diagnosing(self) -> Iterator[None]:
@@ -100,13 +102,6 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def evaluate(self, state: LoopState) -> Evaluation: ...
-
-    def trusting(self) -> contextlib.AbstractContextManager[None]:
-        """A block in which training may begin before the kernels' trials have ended."""
-        return contextlib.nullcontext()
-
-    def confirm(self) -> None:  # noqa: B027
-        """Waits for those trials. After `WrongKernel`, `start` again and keep nothing."""
 
     def close(self) -> None:  # noqa: B027
         """Ends what runs beside the programs."""

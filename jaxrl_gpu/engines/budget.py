@@ -10,7 +10,7 @@ import jax
 import psutil
 
 from jaxrl_gpu.agents import Agent, Spec
-from jaxrl_gpu.errors import TrainingError, UsageError
+from jaxrl_gpu.errors import OutOfMemory, TooLarge
 
 _WORKING = "num_envs, eval_episodes or the agent's batch_size or num_epochs"
 """The settings that decide the size of intermediate values."""
@@ -67,12 +67,12 @@ class Budget:
     def check(self) -> None:
         if self._total > self._capacity:
             size, what, setting = self._largest
-            raise UsageError(
+            raise TooLarge(
                 f"{what} {size / 1e9:,.1f} GB, and the device has {self._capacity / 1e9:,.1f} GB "
                 f"of memory in all. Lower {setting}{self._others}."
             )
         if self._on_host > (available := host_capacity()):
-            raise UsageError(
+            raise TooLarge(
                 f"Saving the replay buffer takes {self._on_host / 1e9:,.1f} GB of the host's memory, "
                 f"which has {available / 1e9:,.1f} GB. Lower buffer_size{self._others}, or turn off "
                 "save_replay."
@@ -84,7 +84,7 @@ class Budget:
             return
         need = sizes.output_size_in_bytes + sizes.temp_size_in_bytes
         if need > self._capacity:
-            raise UsageError(
+            raise TooLarge(
                 f"The compiled program needs {need / 1e9:,.1f} GB, and the device has "
                 f"{self._capacity / 1e9:,.1f} GB of memory in all. Lower {_WORKING}{self._others}."
             )
@@ -100,7 +100,7 @@ class Budget:
             size, _, setting = self._largest
             if size < self._capacity / 4:  # then it is the intermediate values that do not fit
                 setting = _WORKING
-            raise TrainingError(
+            raise OutOfMemory(
                 f"The device ran out of memory ({str(error).splitlines()[0].rstrip('.')}). "
                 f"Lower {setting}{self._others}."
             ) from error

@@ -1,5 +1,6 @@
 """The engine for environments outside the agent's program: a Python loop builds the same rollout."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.curriculum import Curriculum
 from jaxrl_gpu.engines import programs, stepwise
-from jaxrl_gpu.engines.base import Advanced, Engine
+from jaxrl_gpu.engines.base import Advanced, Engine, Stage
 from jaxrl_gpu.envs import Transition, Vectorize
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask, HostVectorize
@@ -69,7 +70,6 @@ class Collector(Engine):
         self, config: Config, task: Task | HostTask, eval_task: Task | HostTask, num_updates: int
     ) -> None:
         several = {
-            "stagger": config.stagger,
             "num_seeds": config.num_seeds > 1,
             "sweep": any(len(values) > 1 for values in config.sweep.values()),
             "num_devices": (config.num_devices or 1) > 1 or jax.process_count() > 1,
@@ -86,10 +86,21 @@ class Collector(Engine):
                 raise UsageError(f"env_device is for JAX environments, and {task.name} is none.")
             if task.num_envs is not None and config.eval_every and eval_task.source is task.source:
                 raise UsageError(f"There is only one {task.name}, to train. Set eval_every to 0.")
-            self._envs, device = HostVectorize(task, config.num_envs), jax.local_devices()[0]
-            sizes = config.num_envs, num_updates
+            if config.stagger and not task.can_stagger:
+                raise UsageError(
+                    f"stagger shortens our time limit, and {task.name} applies its own."
+                )
+            staggered = dataclasses.replace(task, stagger=bool(config.stagger))
+            self._envs, device = HostVectorize(staggered, config.num_envs), jax.local_devices()[0]
             spec = Spec(
-                task.obs_shape, task.action_space, *sizes, fuse=task.fuse, one_hot=task.one_hot
+                task.obs_shape,
+                task.action_space,
+                config.num_envs,
+                num_updates,
+                fuse=task.fuse,
+                one_hot=task.one_hot,
+                actuators=task.actuators,
+                older_inputs=task.older_inputs,
             )
         else:
             device = devices.find(config.env_device)
@@ -112,17 +123,23 @@ class Collector(Engine):
     def stepping(self) -> str:
         return self._envs.stepping
 
-    def _start(self, step: int) -> LoopState:
+    def _start(self, step: int, stage: Stage) -> LoopState:
         def init(agent: Agent, seed: jax.Array) -> tuple[LoopState, jax.Array]:
             state, key = loop.init_agent(agent, self.spec, jax.random.key(seed))
             return state, jax.random.key_data(key)
 
+        for envs in (self._envs, self._eval_envs) if self.config.eval_every else (self._envs,):
+            if isinstance(envs, stepwise.Elsewhere):
+                envs.check_kernel()
+        stage("Compiling the training step")
         state, key = jax.jit(init, out_shardings=self._place)(self._agent, self._seed)
         if isinstance(self._envs, stepwise.Elsewhere):
             course = loop.first_course(self._envs.env, self._values)
             state = state._replace(course=jax.device_put(jax.device_get(course), self._place))
         self._adjust(state)
         envs, obs = self._envs.reset(np.asarray(key), step)
+        if self.config.stagger and isinstance(self._envs, stepwise.Elsewhere):
+            envs = self._envs.stagger(envs)
         state = state._replace(envs=envs, obs=obs)
         self._compile(state)
         return state

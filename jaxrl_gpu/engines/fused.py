@@ -1,7 +1,8 @@
 """The engine for environments that are JAX functions."""
 
+import concurrent.futures
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -11,15 +12,14 @@ import numpy as np
 from jaxrl_gpu import control, devices, population
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.engines import programs, stepwise
-from jaxrl_gpu.engines.base import Advanced, Engine, WrongKernel
+from jaxrl_gpu.engines.base import Advanced, Engine, Stage
 from jaxrl_gpu.envs import Vectorize
 from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.episodes import Episodes
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import HostTask, HostVectorize
 from jaxrl_gpu.evaluation import Evaluation, note_cuts
 from jaxrl_gpu.loop import LoopState, Totals
 from jaxrl_gpu.population import Member
-from jaxrl_gpu.trees import T, shapes_of, where
+from jaxrl_gpu.trees import T, shapes_of
 
 
 class FusedEngine(Engine):
@@ -31,52 +31,55 @@ class FusedEngine(Engine):
         used = devices.for_training(config.num_devices, config.num_envs)
         mesh = jax.sharding.Mesh(np.array(used), (devices.AXIS,)) if len(used) > 1 else None
         envs = Vectorize(task, config.num_envs // len(used))
-        layout = programs.Layout(envs, updates, mesh=mesh, stagger=config.stagger)
+        layout = programs.Layout(envs, updates, mesh=mesh, stagger=bool(config.stagger))
         super().__init__(config, layout.spec, eval_task)
         self._layout = layout._replace(
             population=len(self.members) > 1, curriculum=self._curriculum
         )
-        self._simulators = None
+        self._eval_envs: HostVectorize | Vectorize
         if isinstance(eval_task, HostTask):
-            self._simulators = stepwise.simulators(eval_task, config.eval_episodes)
+            self._eval_envs = stepwise.simulators(eval_task, config.eval_episodes)
+        else:
+            self._eval_envs = Vectorize(eval_task, config.eval_episodes)
         self._place = None if mesh is None else jax.NamedSharding(mesh, jax.P())
         self._programs: dict[str, Future[jax.stages.Compiled]] = {}
-        self._device, self._choice = used[0], Episodes.of(task).choice
-        self._trials: list[Callable[[], str | None]] = []
-        self._refused: Future[bool] | None = None
+        self._device = used[0]
         self._one_by_one = control.waits_for_the_host(used[0])
         self._placed_agent = jax.device_put(self._agent, self._place)  # or each call would copy it
 
     @property
     def stepping(self) -> str:
         envs, count = self._layout.envs, self.spec.num_devices
-        fused = envs.fused
-        if devices.largest([not fused]) == [1] and fused:  # all must run the same program
-            self._choice.refuse("another process could not use its kernel")
         return envs.stepping + (f", over {count} devices" if count > 1 else "")
 
-    @contextlib.contextmanager
-    def trusting(self) -> Iterator[None]:
-        if jax.process_count() > 1:  # all must know that they run the same program
-            yield
-            return
-        choices = {self._choice}
-        if self.config.eval_every and isinstance(self.eval_task, Task):
-            choices.add(Episodes.of(self.eval_task).choice)
+    def _start(self, step: int, stage: Stage) -> LoopState:
+        """The programs are compiled around a kernel while that is still being checked."""
+        envs = self._layout.envs
+        if jax.process_count() > 1 and devices.largest([not envs.fused]) == [1] and envs.fused:
+            envs.choice.refuse("another process could not use its kernel")  # all must run the same
+        choices = [envs.choice]
+        if (
+            self.config.eval_every
+            and isinstance(self._eval_envs, Vectorize)
+            and devices.is_leader()
+        ):
+            choices.append(self._eval_envs.choice)
         with contextlib.ExitStack() as stack:
-            trials = [stack.enter_context(choice.on_trust(self._device)) for choice in choices]
-            self._trials = [trial for trial in trials if trial is not None]
-            try:
-                yield
-            finally:
-                self._trials, self._refused = [], None
-
-    def confirm(self) -> None:
-        if self._refused is not None and self._refused.result():
+            checks = [stack.enter_context(c.checking(self._device)) for c in dict.fromkeys(choices)]
+            stage("Compiling the training step")
+            self._compile()
+            if not all(check.done() for check in checks):
+                stage("Checking the environment's kernel against XLA")
+            failed, *_ = [check.result() for check in checks]
+        if failed:
+            stage("Compiling the training step without the kernel")
             programs.programs_for.cache_clear()
-            raise WrongKernel
+            self._compile()
+        self._programs["chunk"].result()
+        self._warmed = False
+        return self._programs["init"].result()(self._agent, self._seed, self._values)
 
-    def _start(self, step: int) -> LoopState:
+    def _compile(self) -> None:
         """XLA compiles one program while the next is traced.
 
         It would be quicker without optimisation, but would then train half as fast.
@@ -89,9 +92,7 @@ class FusedEngine(Engine):
         self._build("chunk", jitted.chunk, self._agent, state, self._totals, count)
         # It reads this process's copy of the weights, so their shapes have no placement.
         self._build("finite", jitted.finite, shapes_of(state.agent))
-        self._programs["chunk"].result()
-        self._warmed = False
-        return self._programs["init"].result()(self._agent, self._seed, self._values)
+        concurrent.futures.wait(self._programs.values())
 
     def recast(self, members: list[Member]) -> LoopState:
         """After `start`: as many other members take over the programs. Returns their first state."""
@@ -100,20 +101,12 @@ class FusedEngine(Engine):
         self._placed_agent = jax.device_put(self._agent, self._place)
         return self._programs["init"].result()(self._agent, self._seed, self._values)
 
-    def merge(self, renewed: np.ndarray, fresh: LoopState, state: LoopState) -> LoopState:
-        """`state`, in which the members that are `renewed` start again from `fresh`."""
-        return fresh if renewed.all() else _merged(renewed, fresh, state)
-
     def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
-        if self._refused is not None and self._refused.done():
-            self.confirm()
         chunk = self._programs["chunk"].result()
         for count in [None] * updates if self._one_by_one else [np.int32(updates)]:
             state, totals = chunk(self._placed_agent, state, totals, count)
         finite = self._programs["finite"].result()(devices.local(state.agent))
-        if (trials := self._trials) and self._refused is None:
-            self._refused = _in_background(lambda: any(trial() for trial in trials))
-        compiled = self.config.eval_every and self._simulators is None
+        compiled = self.config.eval_every and isinstance(self._eval_envs, Vectorize)
         if self._warmed and compiled and devices.is_leader():
             self._evaluation(state)  # traced and compiled while the device trains
         self._warmed = True
@@ -134,8 +127,7 @@ class FusedEngine(Engine):
     def _evaluation(self, state: LoopState) -> Future[jax.stages.Compiled]:
         if "evaluation" not in self._programs:
             args = shapes_of((state.policy(self._agent), self._seed, state.updates))
-            envs = Vectorize(self.eval_task, self.config.eval_episodes)
-            self._build("evaluation", self._jitted.evaluation(envs), *args)
+            self._build("evaluation", self._jitted.evaluation(self._eval_envs), *args)
         return self._programs["evaluation"]
 
     def evaluate(self, state: LoopState) -> Evaluation:
@@ -148,20 +140,17 @@ class FusedEngine(Engine):
 
     def _evaluate_on_host(self, state: LoopState) -> Evaluation:
         """One member after another."""
-        assert self._simulators is not None
+        assert isinstance(self._eval_envs, HostVectorize)
         played, episodes = [], self.config.eval_episodes
         for k, updates in enumerate(self.split(state.updates)):
             key = programs.evaluation_key(np.uint32(self.members[k].seed), updates)
             policy = jax.device_put(jax.device_get(self.policy(state, k)))
-            played.append(stepwise.evaluate(policy, self._simulators, key, episodes))
+            played.append(stepwise.evaluate(policy, self._eval_envs, key, episodes))
         return jax.tree.map(lambda *rows: np.stack(rows), *played) if played[1:] else played[0]
 
     def close(self) -> None:
-        if self._simulators is not None:
-            self._simulators.close()
-
-
-_merged = jax.jit(where, donate_argnums=2)
+        if isinstance(self._eval_envs, HostVectorize):
+            self._eval_envs.close()
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:

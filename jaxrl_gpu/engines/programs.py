@@ -106,8 +106,9 @@ class Programs:
 
         def one(agent: Agent, seed: jax.Array, values: Values) -> LoopState:
             key, axis_name = jax.random.key(seed), layout.spec.axis_name
-            state = loop.init(agent, layout.envs, key, layout.num_updates, axis_name, values)
-            return state._replace(envs=layout.envs.stagger(state.envs)) if layout.stagger else state
+            return loop.init(
+                agent, layout.envs, key, layout.num_updates, axis_name, values, layout.stagger
+            )
 
         sharded = layout.per_device(layout.per_member(one), jax.P(), layout.partition(agent))
         return sharded(agent, seed, values)

@@ -17,6 +17,7 @@ from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import EnvState
 from jaxrl_gpu.envs.host.base import HostTask, HostVectorize
 from jaxrl_gpu.evaluation import Evaluation, warn_of_cut
+from jaxrl_gpu.kernels.platforms import platform_of
 from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.trees import Action, Carry, Key, Obs, Tree, where
 
@@ -46,6 +47,10 @@ class Elsewhere:
         with jax.default_device(self._device):
             return f"{self._envs.stepping}, on {self._device} beside the agent"
 
+    def check_kernel(self) -> None:
+        """Now, and not at its first use."""
+        self._envs.choice.refusal(platform_of(self._device))
+
     def reset(self, key: np.ndarray, step: int = 0) -> tuple[EnvState, Obs]:
         """A resumed run replaces the result with its checkpoint's, so `step` has no part in it."""
         with jax.default_device(self._device):
@@ -57,6 +62,10 @@ class Elsewhere:
             action = jax.tree.map(np.asarray, action)
             state, transition = self._step(key, state, action, self.values)
         return state, jax.tree.map(np.asarray, transition)
+
+    def stagger(self, state: EnvState) -> EnvState:
+        with jax.default_device(self._device):
+            return jax.device_put(self._envs.stagger(state), self._device)
 
     def close(self) -> None:
         pass

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -72,11 +72,26 @@ class Env(abc.ABC, Generic[State]):
         return state
 
 
-class Layer(Env):
-    """An environment around another. `Wrapper` is its one direct subclass."""
+class Adapter(Env):
+    """One of our own classes around another environment, whose settings it passes on to its task.
+
+    No other environment is asked for those, so a user's attributes may have any name.
+    """
+
+    def _settings(self) -> dict[str, Any]:
+        """Defaults for the task's `action_repeat` and `fuse`."""
+        return {}
+
+    def _held_for(self, action_repeat: int) -> Self:
+        """Itself, or a copy if it counts the steps of a repeated action as its library does."""
+        return self
+
+
+class Layer(Adapter):
+    """An environment around a task's. `Wrapper` is its one direct subclass."""
 
     env: Env
-    fuse: bool
+    _task: "Task"
 
 
 def layers(env: Env) -> list[Env]:
@@ -87,8 +102,8 @@ def layers(env: Env) -> list[Env]:
 def defines(env: Env, method: str) -> bool:
     """Whether it, or what it wraps, has its own version of an optional method."""
     usual = [getattr(base, method) for base in (Env, *Layer.__subclasses__())]
-    found = [getattr(type(layer), method, None) for layer in layers(env)]
-    return any(callable(each) and each not in usual for each in found)
+    found = [getattr(layer, method, None) for layer in layers(env)]
+    return any(callable(each) and getattr(each, "__func__", each) not in usual for each in found)
 
 
 def can_render(env: Env) -> bool:
@@ -110,13 +125,30 @@ class Task(Env[State]):
     options: Mapping[str, object] = field(default_factory=dict, repr=False)
     """`make(source, **options)` builds the environment again."""
     action_space: Space = field(default=None, repr=False)  # type: ignore[assignment]
+    older_inputs: bool = field(default=False, repr=False)
+    """As in `Spec`, for a run that goes on from older weights."""
     cache: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "action_space", self.action_space or self.env.action_space)
-        if held_for := getattr(self.env, "held_for", None):  # it counts steps as its library does
-            object.__setattr__(self, "env", held_for(self.action_repeat))
+        if isinstance(self.env, Adapter):
+            object.__setattr__(self, "env", self.env._held_for(self.action_repeat))
         object.__setattr__(self, "dt", float(getattr(self.env, "dt", Env.dt)))
+        self.cache["declared"] = self._declared()
+
+    def _declared(self) -> dict[str, object]:
+        return {k: getattr(self.env, k, None) for k in ("action_space", "episode_length", "dt")}
+
+    def check_unchanged(self) -> None:
+        """Refuses an edit to what the task took from its environment as it was made."""
+        if isinstance(self.env, Layer):
+            self.env._task.check_unchanged()
+        for name, now in self._declared().items():
+            if now != (then := self.cache["declared"][name]):
+                raise UsageError(
+                    f"{self.name}.{name} has changed from {then} to {now} since the environment was "
+                    "given to make or to a wrapper. Change it before that, or do that again."
+                )
 
     @property
     def period(self) -> float | None:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl_gpu.envs.adjustable import Values
 from jaxrl_gpu.envs.base import Outcome, Task
@@ -40,6 +43,8 @@ class EnvState(NamedTuple):
     episode: Episode
     sound: jax.Array
     """False if the reset itself gave an observation that is not finite."""
+    head_start: jax.Array
+    """So many steps of the time limit count as spent. Only a staggered episode has any."""
 
 
 class Transition(NamedTuple):
@@ -51,7 +56,8 @@ class Transition(NamedTuple):
         terminated: The task ended. It wins if the time limit falls on the same step.
         truncated: The episode ended for another reason.
         valid: False for a row that is no transition, such as a diverged one. It is truncated too.
-        episode: The sums up to this step, which are the whole episode's where it ended.
+        episode: The sums up to this step, which are the whole episode's where it ended. A step that
+            diverged adds nothing but its length, and where staggering cut it short the reward is NaN.
         diverged: The physics gave a value that is not finite.
     """
 
@@ -73,6 +79,11 @@ class Transition(NamedTuple):
         """Where `episode` holds the sums of a whole episode."""
         whole = (self.episode.length > 0) & (self.episode.reward == self.episode.reward)  # no NaN
         return self.done & ~self.diverged & whole
+
+
+def head_starts(episode_length: int | None, num_envs: int) -> np.ndarray:
+    """What staggers a batch: even shares of the time limit, from 0 up."""
+    return (np.arange(num_envs) * min(episode_length or 0, 2**30) // num_envs).astype(np.int32)
 
 
 class _Resetting(NamedTuple):
@@ -113,8 +124,10 @@ class Episodes:
 
     @classmethod
     def of(cls, task: Task) -> Episodes:
-        """The task's one instance, so that it is traced once whatever the batch sizes."""
-        episodes = task.cache.get("episodes") or cls(task)
+        """The task's one instance, so that it is traced once whatever the batch sizes, until an edit."""
+        episodes = task.cache.get("episodes")
+        if episodes is None or not episodes.traced.is_current():
+            episodes = cls(task)
         if not episodes.step.captured:  # tracers must not outlive their trace
             task.cache["episodes"] = episodes
         return episodes
@@ -122,22 +135,36 @@ class Episodes:
     def play(self, trial: Trial, steps: int = 20, seed: int = 0) -> None:
         """Takes random actions, each with the kernel and with XLA from the kernel's state."""
         index = jnp.arange(trial.size, dtype=jnp.uint32)
-        reset_key, *keys = jax.random.split(jax.random.key(seed), (2 * steps + 1, 1))
         values = jax.tree.map(lambda a: jnp.asarray(a)[None], self.traced.values)
+        counter = itertools.count()
+
+        def draw() -> Key:
+            return jax.random.fold_in(jax.random.key(seed), next(counter))
+
         if BACK_ENDS[trial.platform].trusted:
             # The step holds the same reset, and XLA is slow to compile another.
-            envs, _ = trial.run(self.reset, reset_key, index, values)
+            envs, _ = trial.run(self.reset, draw()[None], index, values)
         else:
-            envs, _ = trial.compare(self.reset, reset_key, index, values, group="starts")
-        for step_key, action_key in zip(keys[::2], keys[1::2], strict=True):
-            action = self.task.action_space.sample(action_key[0], (trial.size,))
-            envs, _ = trial.compare(self.step, envs, step_key, index, action, values, group="steps")
-        unsound = envs._replace(sound=jnp.zeros(trial.size, bool))
-        trial.compare(self.step, unsound, reset_key, index, action, values, group="resets")
+            for _ in trial.rounds("starts"):
+                envs, _ = trial.compare(
+                    self.reset, draw()[None], index, values, group="starts", diverged=_unsound
+                )
+
+        def step(envs: EnvState, group: str, diverged: Callable[[Any], jax.Array]) -> EnvState:
+            action = self.task.action_space.sample(draw(), (trial.size,))
+            args = envs, draw()[None], index, action, values
+            return trial.compare(self.step, *args, group=group, diverged=diverged)[0]
+
+        for _ in trial.rounds("steps", steps):
+            envs = step(envs, "steps", lambda results: results[1].diverged)
+        for _ in trial.rounds("resets"):
+            step(envs._replace(sound=jnp.zeros(trial.size, bool)), "resets", _unsound)
         if self.traced.restarts and self.task.episode_length is not None:
             last = jnp.full(trial.size, min(self.task.episode_length, 2**31 - 1) - 1, jnp.int32)
-            ending = envs._replace(episode=envs.episode._replace(length=last))
-            trial.compare(self.step, ending, reset_key, index, action, values, group="restarts")
+            for _ in trial.rounds("restarts"):
+                step(
+                    envs._replace(episode=envs.episode._replace(length=last)), "restarts", _unsound
+                )
 
     def _start(self, key: Key, values: Values) -> tuple[EnvState, Obs]:
         return self._begun(*self.traced.reset(key, values))
@@ -156,22 +183,27 @@ class Episodes:
         zero, sound = jnp.zeros((), jnp.float32), _finite(obs)
         metrics = dict.fromkeys(self.traced.outcome.metrics or (), zero)
         episode = Episode(zero, jnp.zeros((), jnp.int32), metrics)
-        return EnvState(state, episode, sound), masked(sound, obs)
+        return EnvState(state, episode, sound, head_start=jnp.zeros((), jnp.int32)), masked(
+            sound, obs
+        )
 
     def _once(
         self, key: Key, env: EnvState, action: Action, values: Values
     ) -> tuple[EnvState, Outcome]:
         state, outcome = self.traced.step(key, env.state, action, values)
-        sums = jax.tree.map(
-            lambda total, value: total + masked(_finite(value), value),
-            env.episode,
-            Episode(outcome.reward, jnp.ones((), jnp.int32), outcome.metrics),  # type: ignore[arg-type]
-        )
         sound = env.sound & _finite((outcome.obs, outcome.reward))
-        truncated = ~sound | outcome.truncated
+        reward, metrics = jax.tree.map(
+            lambda total, value: total + masked(sound & _finite(value), value),
+            (env.episode.reward, env.episode.metrics),
+            (outcome.reward, outcome.metrics),
+        )
+        length, truncated = env.episode.length + 1, ~sound | outcome.truncated
         if self.task.episode_length is not None:
-            truncated |= sums.length >= min(self.task.episode_length, 2**31 - 1)
-        return EnvState(state, sums, sound), outcome._replace(truncated=truncated, metrics=None)
+            out_of_time = length + env.head_start >= min(self.task.episode_length, 2**31 - 1)
+            cut_short = out_of_time & (env.head_start > 0) & ~(truncated | outcome.terminated)
+            reward, truncated = jnp.where(cut_short, jnp.nan, reward), truncated | out_of_time
+        env = env._replace(state=state, episode=Episode(reward, length, metrics), sound=sound)
+        return env, outcome._replace(truncated=truncated, metrics=None)
 
     def _repeat(
         self, key: Key, env: EnvState, action: Action, values: Values
@@ -263,6 +295,10 @@ class Episodes:
         start = _Resetting(jnp.zeros_like(rank[0]), (envs, transition.obs))
         envs, obs = jax.lax.while_loop(some_left, reset_some, start).batch
         return envs, transition._replace(obs=obs)
+
+
+def _unsound(results: tuple[EnvState, object]) -> jax.Array:
+    return ~results[0].sound
 
 
 def _keys(key: Key, index: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -13,7 +13,7 @@ import jax
 
 from jaxrl_gpu import mistakes
 from jaxrl_gpu.envs import adjustable
-from jaxrl_gpu.envs.base import Env, Layer, Task
+from jaxrl_gpu.envs.base import Adapter, Env, Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.loading import Options, build, unpin_mjx
 from jaxrl_gpu.errors import UsageError, choose, whole
@@ -145,6 +145,8 @@ def _with_values(task: Task | HostTask, options: Options) -> Task | HostTask:
 
 
 def _from_object(env: object) -> Task | HostTask:
+    if isinstance(env, Task):
+        env.check_unchanged()
     if isinstance(env, Task | HostTask):
         return env
     name, adapted = type(env).__name__, env
@@ -171,5 +173,4 @@ def _as_task(env: Any, name: str) -> Task | HostTask:
     mistakes.require_arguments(name, env.step, ["key", "state", "action"])
     limit = getattr(env, "episode_length", None)
     limit = None if limit is None else whole("episode_length", limit)
-    repeat = whole("action_repeat", getattr(env, "action_repeat", 1))
-    return Task(env, name, limit, repeat, fuse=env.fuse if isinstance(env, Layer) else True)
+    return Task(env, name, limit, **env._settings() if isinstance(env, Adapter) else {})

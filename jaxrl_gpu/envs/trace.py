@@ -6,8 +6,7 @@ that can differ between episodes or steps.
 """
 
 import contextlib
-import inspect
-import warnings
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
@@ -20,6 +19,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxrl_gpu import mistakes
 from jaxrl_gpu.envs.adjustable import Values, adjusted, values_of
 from jaxrl_gpu.envs.base import Outcome, Task, defines, layers
+from jaxrl_gpu.envs.draws import without_draws
+from jaxrl_gpu.envs.reachable import Fingerprint, forget_traces, reachable
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.digest import digest
 from jaxrl_gpu.kernels.jaxprs import equations
@@ -52,9 +53,18 @@ class Traced:
 
     def __init__(self, task: Task) -> None:
         self.action, self.values = shapes_in(task.action_space), values_of(task.env)
-        self.restarts = _restarts(task)
+        self.restarts = defines(task.env, "restart")
+        if self.restarts:
+            mistakes.require_arguments(task.name, _own(task, "restart"), ["key", "state"])
+        self._env, self._reachable = task.env, reachable(task.env)
+        forget_traces(self._reachable)
         self._trace(task)
         self._trim()
+        self._fingerprint = Fingerprint(task.env)
+
+    def is_current(self) -> bool:
+        """False once the environment, or something that it reads, has been edited."""
+        return Fingerprint(self._env) == self._fingerprint
 
     def _trace(self, task: Task) -> None:
         promoted: dict[int, DTypeLike] = {}
@@ -82,14 +92,16 @@ class Traced:
         def pose(leaves: list[jax.Array]) -> Tree:
             return _as_arrays(task.pose(jax.tree.unflatten(tree, leaves)))
 
+        def trace(function: Callable[..., T], *args: object) -> tuple[core.ClosedJaxpr, T]:
+            once = functools.partial(_trace, task, function, *args)
+            return without_draws(once, f"{task.name}.{function.__name__}", self._reachable)
+
         key, values = key_shape(), shapes_of(self.values)
         while True:  # a 0 from reset becomes a float if step makes one of it, as in `scan`
-            resetting, (state, self.obs) = _trace(task, reset, key, values)
+            resetting, (state, self.obs) = trace(reset, key, values)
             given, tree = jax.tree.flatten(state)
             self._shapes = shapes_of(given)
-            stepping, (after, self.outcome) = _trace(
-                task, step, key, self._shapes, self.action, values
-            )
+            stepping, (after, self.outcome) = trace(step, key, self._shapes, self.action, values)
             pairs = enumerate(zip(given, jax.tree.leaves(after), strict=False))
             wider = {k: b.dtype for k, (a, b) in pairs if _widens(a, b) and k not in promoted}
             if not wider or jax.tree.structure(after) != tree:  # type: ignore[operator]
@@ -101,7 +113,7 @@ class Traced:
         self._jaxprs = [resetting, stepping]
         self.iterates = any(eqn.primitive.name == "while" for eqn in equations(stepping))
         if self.restarts:
-            restarting, (again, obs) = _trace(task, restart, key, self._shapes, values)
+            restarting, (again, obs) = trace(restart, key, self._shapes, values)
             _agree(task, "state", state, again, "restart")
             _agree(task, "obs", self.obs, obs, "restart")
             self._jaxprs.append(restarting)
@@ -195,22 +207,9 @@ def _blaming_package(task: Task) -> Iterator[None]:
 
 def _own(task: Task, method: str) -> Callable[..., object]:
     """The user's version of a method, from under our wrappers, to point to in a message."""
-    versions = [getattr(layer, method) for layer in layers(task.env)]
+    versions = [getattr(layer, method) for layer in layers(task.env) if hasattr(layer, method)]
     users = (each for each in versions if mistakes.is_users(getattr(each, "__module__", None)))
     return next(users, versions[0])
-
-
-def _restarts(task: Task) -> bool:
-    """An environment may have a method of that name for another purpose."""
-    if not defines(task.env, "restart"):
-        return False
-    try:
-        inspect.signature(task.env.restart).bind("key", "state")
-    except TypeError:
-        message = f"{task.name}.restart does not take (key, state), so episodes start with reset."
-        warnings.warn(message, stacklevel=2)
-        return False
-    return True
 
 
 def _widens(first: jax.ShapeDtypeStruct, later: jax.ShapeDtypeStruct) -> bool:

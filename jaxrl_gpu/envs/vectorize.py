@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_gpu.envs.adjustable import Values, changed
-from jaxrl_gpu.envs.episodes import EnvState, Episodes, Transition
+from jaxrl_gpu.envs.episodes import EnvState, Episodes, Transition, head_starts
 from jaxrl_gpu.envs.registry import make_pure
 from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.kernels.choice import Choice
 from jaxrl_gpu.kernels.keys import typed_key
 from jaxrl_gpu.kernels.platforms import default_platform
 from jaxrl_gpu.spaces import entries_of, shapes_in
@@ -30,7 +31,8 @@ class Vectorize:
         self.num_envs = whole("num_envs", num_envs)
         self.env = make_pure(env)
         self.action_space = self.env.action_space
-        self._episodes, self._identity = Episodes.of(self.env), (self.env, self.num_envs)
+        self._episodes = Episodes.of(self.env)
+        self._identity = self._episodes, self.num_envs
         self.obs_shape = shapes_of(self._episodes.traced.obs)
         self.values: Values = self._episodes.traced.values
 
@@ -42,15 +44,20 @@ class Vectorize:
         return hash(self._identity)
 
     @property
+    def choice(self) -> Choice:
+        """What decides between its kernel and XLA."""
+        return self._episodes.choice
+
+    @property
     def fused(self) -> bool:
         """Whether the step runs as a kernel on the default device."""
-        return self._episodes.choice.refusal(default_platform()) is None
+        return self.choice.refusal(default_platform()) is None
 
     @property
     def stepping(self) -> str:
         """Which way the step runs, and why, in words."""
         platform = default_platform()
-        refusal, place = self._episodes.choice.refusal(platform), platform.replace("cuda", "gpu")
+        refusal, place = self.choice.refusal(platform), platform.replace("cuda", "gpu")
         if refusal is None:
             return f"fused kernel on the {place.upper()}"
         return f"XLA on the {place.upper()} ({refusal})"
@@ -82,12 +89,11 @@ class Vectorize:
     def stagger(self, state: EnvState) -> EnvState:
         """Shortens the running episodes by different amounts, so that they stop ending together.
 
-        Their return becomes NaN, and `Transition.completed` leaves them out.
+        `Transition.completed` leaves out those that this cuts short, but not those that end first.
         """
-        share = jnp.arange(self.num_envs) / self.num_envs
-        skipped = (share * min(self.env.episode_length or 0, 2**30)).astype(jnp.int32)
-        reward = jnp.where(skipped > 0, jnp.nan, state.episode.reward)
-        return state._replace(episode=state.episode._replace(reward=reward, length=skipped))
+        return state._replace(
+            head_start=jnp.asarray(head_starts(self.env.episode_length, self.num_envs))
+        )
 
     def pose(self, state: EnvState) -> Tree:
         """For each environment, what `env.render` draws."""

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrl_gpu.envs.base import Env, Layer, Outcome, layers
+from jaxrl_gpu.envs.base import Adapter, Env, Layer, Outcome, layers
 from jaxrl_gpu.envs.registry import make_pure
 from jaxrl_gpu.errors import UsageError, choose, whole
 from jaxrl_gpu.spaces import ACTION_MASK, Space, is_privileged
@@ -35,7 +35,6 @@ class Wrapper(Layer):
     def __init__(self, env: object) -> None:
         task = make_pure(env)
         self.env, self._task = task.env, task
-        self.action_repeat, self.fuse = task.action_repeat, task.fuse
 
     # A subclass may replace these three in its body or in its constructor.
     @functools.cached_property
@@ -87,12 +86,15 @@ class Wrapper(Layer):
     def render(self, pose: Any) -> np.ndarray:
         return self.env.render(pose)
 
-    def held_for(self, action_repeat: int) -> Self:
-        """For an environment inside that counts the steps of a repeated action."""
-        if not hasattr(self.env, "held_for"):
+    def _settings(self) -> dict[str, Any]:
+        return {"action_repeat": self._task.action_repeat, "fuse": self._task.fuse}
+
+    def _held_for(self, action_repeat: int) -> Self:
+        inner = self.env._held_for(action_repeat) if isinstance(self.env, Adapter) else self.env
+        if inner is self.env:
             return self
         other = copy.copy(self)
-        other.env = self.env.held_for(action_repeat)
+        other.env = inner
         return other
 
 
@@ -242,7 +244,9 @@ class ObservationNoise(Wrapper):
         if isinstance(self.scale, Mapping):
             names = _spelled(list(self.scale), obs)
             return dict(zip(names, self.scale.values(), strict=True)).get(_entry(keys))
-        return None if is_privileged(_entry(keys)) or _is_mask(keys) else self.scale
+        return (
+            None if any(is_privileged(_entry((k,))) for k in keys) or _is_mask(keys) else self.scale
+        )
 
 
 def _noise(key: Key, like: jax.Array, scale: ArrayLike) -> jax.Array:

@@ -127,11 +127,23 @@ class Stepper:
         """Random actions, and then resets, which follow where an environment is unsound."""
         words = trial.random.integers(2**32, size=(trial.size, 2), dtype=np.uint32)
         state, _ = jax.jit(jax.vmap(reset))(words)
-        for key in jax.random.split(jax.random.key(0), 20):
-            action = self.envs.action_space.sample(key, (trial.size,))
-            state, _ = trial.compare(step, state, action, group="steps")
-        unsound = state.env._replace(sound=jnp.zeros(trial.size, bool))
-        trial.compare(step, state._replace(env=unsound), action, group="resets")
+        for number in trial.rounds("steps", 20):
+            action = self.envs.action_space.sample(jax.random.key(number), (trial.size,))
+            state, _ = trial.compare(
+                step, state, action, group="steps", diverged=lambda results: results[1].diverged
+            )
+        if self._mode == "Disabled":
+            return
+        unsound = state._replace(env=state.env._replace(sound=jnp.zeros(trial.size, bool)))
+        for _ in trial.rounds("resets"):
+            after, _ = trial.compare(
+                step,
+                unsound,
+                action,
+                group="resets",
+                diverged=lambda results: ~results[0].env.sound,
+            )
+            unsound = unsound._replace(key=after.key)
 
     def reset(self, random: Sequence[np.random.Generator], mask: np.ndarray | None = None) -> Obs:
         """Draws keys from one generator, or from one for each environment. `mask` chooses some."""

@@ -29,6 +29,7 @@ class Kernel(abc.ABC):
     Attributes:
         trusted: The test suite runs this back end's machine code. If not, no kernel of its is used
             before it has agreed with XLA on the device at hand.
+        trial_size: The instances in one batch of a comparison with XLA.
         carried: This many first results take the places of the first arguments, in RAM too. A
             kernel reads an instance's rows before it writes any, and a loop then copies no state.
         rounds: For trials on a back end that is not trusted: an instance whose loops would go
@@ -38,6 +39,7 @@ class Kernel(abc.ABC):
     """
 
     trusted: ClassVar[bool]
+    trial_size: ClassVar[int]
 
     def __init__(
         self, jaxpr: ClosedJaxpr, platform: str, carried: int = 0, rounds: int | None = None
@@ -99,12 +101,13 @@ def _entry(jaxpr: ClosedJaxpr, settings: object) -> str | None:
     if not is_complete(jaxpr):
         return None
     stream = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-    identity = repr((digest(jaxpr), settings, _own_code(), jax.__version__, stream))
+    identity = repr((digest(jaxpr), settings, own_code(), jax.__version__, stream))
     return f"expansion-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json.z"
 
 
 @functools.cache
-def _own_code() -> str:
+def own_code() -> str:
+    """A digest of the compiler."""
     files = sorted(
         path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".ll")
     )

@@ -6,24 +6,21 @@ import json
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import jax
 import jaxlib
 
 from jaxrl_gpu.kernels import cache
+from jaxrl_gpu.kernels.back_end import own_code
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
 from jaxrl_gpu.kernels.platforms import BACK_ENDS, devices_of, platform_of
-from jaxrl_gpu.kernels.trial import MOST_WRONG, TOLERANCE, Agreement, Trial
+from jaxrl_gpu.kernels.trial import TOLERANCE, Agreement, Trial
 
 if TYPE_CHECKING:
     from jaxrl_gpu.kernels.primitive import Program
 
-_TRUSTED_SIZE = 16
-"""One vector of instances, whose lanes all run the same code."""
-_UNTRUSTED_SIZE = 200
-"""Enough to tell one wrong instance in ten from chance. It leaves a GPU's last block part empty."""
 _NO_BACK_END = "there are kernels only for CPUs and NVIDIA's GPUs"
 
 
@@ -47,44 +44,54 @@ class Choice:
         self._causes: dict[str, str | None] = {}
         self._everywhere: str | None = None
         self._told: set[str] = set()
-        self._on_trust: set[str] = set()
+        self._being_checked: set[str] = set()
         self._lock = threading.RLock()
 
     def refusal(self, platform: str) -> str | None:
         """Why they run through XLA there, or None. The first call compiles, checks and warns."""
-        return None if platform in self._on_trust else self._verdict(platform)
+        return None if platform in self._being_checked else self._verdict(platform)
 
     @contextlib.contextmanager
-    def on_trust(self, device: jax.Device) -> Iterator[Callable[[], str | None] | None]:
-        """Lets the block use kernels whose trial on a trusted back end is still to come.
+    def checking(self, device: jax.Device) -> Iterator[Future[bool]]:
+        """Runs the first-use check in another thread, and lets the block compile around the kernel.
 
-        Yields that trial, which gives the `refusal` and may run in any thread, or None if there is
-        none to come. If it refuses, discard all that was compiled and computed in the block.
+        The block must run none of that. Yields whether the check failed, and then discard it all.
         """
         platform, x64 = platform_of(device), jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
-        def trial() -> str | None:
+        def fails() -> bool:
             with jax.enable_x64(x64):
-                return self._verdict(platform)
+                return self._verdict(platform) is not None
 
-        if not self._awaits_trial(platform, device):
-            yield None
+        if not self._awaits_trial(platform):
+            self._verdict(platform)
+            settled = Future[bool]()
+            settled.set_result(False)
+            yield settled
             return
-        self._on_trust.add(platform)
+        self._being_checked.add(platform)
+        pool = ThreadPoolExecutor(1)
         try:
-            yield trial
+            yield pool.submit(fails)
         finally:
-            self._on_trust.discard(platform)
+            pool.shutdown(wait=False)
+            self._being_checked.discard(platform)
 
-    def _awaits_trial(self, platform: str, device: jax.Device) -> bool:
-        trusted = platform in BACK_ENDS and BACK_ENDS[platform].trusted
-        if not (trusted and self.doubted) or self._everywhere or platform in self._causes:
+    def _awaits_trial(self, platform: str) -> bool:
+        if platform not in BACK_ENDS or self._everywhere or platform in self._causes:
             return False
         try:
-            return cache.read(_entry(platform, device, self._compile(platform))) is None
+            name = self._compile(platform)
+            entries = [_entry(platform, device, name) for device in self._to_try_on(platform)]
         except Unsupported as error:
             self._causes[platform] = str(error)
             return False
+        return any(cache.read(entry) is None for entry in entries)
+
+    def _to_try_on(self, platform: str) -> list[jax.Device]:
+        """One device of each kind. With none, the program is only being compiled for that platform."""
+        devices = devices_of(platform) if self.doubted or not BACK_ENDS[platform].trusted else []
+        return list({device.device_kind: device for device in reversed(devices)}.values())
 
     def _verdict(self, platform: str) -> str | None:
         if platform not in BACK_ENDS:
@@ -140,15 +147,10 @@ class Choice:
         return self.program.kernel(platform).name
 
     def _decide(self, platform: str) -> str | None:
-        trusted = BACK_ENDS[platform].trusted
-        # With no device of that platform, the program is only being compiled for one.
-        devices = devices_of(platform) if self.doubted or not trusted else []
         try:
             name = self._compile(platform)
-            for device in {d.device_kind: d for d in reversed(devices)}.values():
-                agreement = self._first_use(platform, device, name)
-                # A trusted back end's trial is too small to judge by less than half of it.
-                if not agreement.passes(0.5 if trusted else MOST_WRONG):
+            for device in self._to_try_on(platform):
+                if not (agreement := self._first_use(platform, device, name)):
                     return f"its kernel {agreement}"
         except Unsupported as error:
             return str(error)
@@ -159,15 +161,16 @@ class Choice:
         back_end, entry = BACK_ENDS[platform], _entry(platform, device, name)
         if (stored := cache.read(entry)) is not None:
             return Agreement.of(*json.loads(stored))
-        size = _TRUSTED_SIZE if back_end.trusted else _UNTRUSTED_SIZE
-        agreement = self.compare(device, size, TOLERANCE, self.play)
+        agreement = self.compare(device, back_end.trial_size, TOLERANCE, self.play)
         if back_end.machine(device) is not None:
-            cache.write(entry, json.dumps([*agreement, agreement.wrong]).encode())
+            cache.write(
+                entry, json.dumps([*agreement, agreement.wrong, agreement.compared]).encode()
+            )
         return agreement
 
 
 def _entry(platform: str, device: jax.Device, name: str) -> str:
-    """Where the cache keeps the result of that kernel's trial."""
+    """Where the cache keeps the result of that kernel's trial, as this release runs one."""
     machine = BACK_ENDS[platform].machine(device)
-    identity = repr((name, machine, jax.__version__, jaxlib.__version__))
+    identity = repr((name, machine, jax.__version__, jaxlib.__version__, own_code()))
     return f"agreement-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"

@@ -20,13 +20,16 @@ _MOST_ROUNDS = 100_000
 
 
 def on_made_up_arguments(program: "Program", trial: Trial) -> None:
-    args = [_draw(aval, trial) for aval in program.jaxpr.in_avals]
-    if any(eqn.primitive.name == "while" for eqn in equations(program.jaxpr)):
-        ending = np.flatnonzero(_ends(program, trial, args))
-        if not len(ending):
-            raise Unsupported("no made-up arguments end its while loop, so it cannot be checked")
-        args = [a[np.resize(ending, trial.size)] for a in args]
-    trial.compare(program, *args)
+    for _ in trial.rounds():
+        args = [_draw(aval, trial) for aval in program.jaxpr.in_avals]
+        if any(eqn.primitive.name == "while" for eqn in equations(program.jaxpr)):
+            ending = np.flatnonzero(_ends(program, trial, args))
+            if not len(ending):
+                raise Unsupported(
+                    "no made-up arguments end its while loop, so it cannot be checked"
+                )
+            args = [a[np.resize(ending, trial.size)] for a in args]
+        trial.compare(program, *args)
 
 
 def _draw(aval: ShapedArray, trial: Trial) -> Any:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxrl_gpu.kernels.keys import as_words
 from jaxrl_gpu.kernels.lapack import without_hangs
@@ -21,13 +22,18 @@ if TYPE_CHECKING:
 TOLERANCE = 1e-3
 MOST_WRONG = 0.03
 """A contact that one side just makes and the other just misses spoils up to 0.3% of robots' steps."""
+FEWEST_COMPARED = 200
+"""Enough that one wrong result in ten shows as more than that share, in all but 1 trial of 5,000."""
+_PATIENCE = 5
+"""To compare that many, a trial goes on for up to this many times the rounds that it planned."""
 _WIDEST_MEDIAN = 100
 """In tolerances. Rounding alone moves a robot's step on a height field by up to 30. Where it moves
 results further than this, a trial shows too little to pass."""
 _MOST_NUDGES = 16
 
 _QUICK_TO_COMPILE: dict[str, dict[str, str | int | bool]] = {
-    "cpu": {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True},
+    # At level 0, XLA has given NaNs that no other level does.
+    "cpu": {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True},
     "cuda": {"xla_gpu_autotune_level": 0},
 }
 if jax.__version_info__ < (0, 11):  # which still has the older code generator
@@ -49,27 +55,36 @@ class Agreement(_Distances):
         median: Of the differences, each of which is one environment's in one step.
         largest: Of the differences. Contacts can amplify rounding far past the tolerance.
         wrong: The share of them that is past the tolerance, and more than rounding explains.
+        compared: How many there are. One that is NaN on both sides shows nothing, and is left out.
     """
 
-    wrong = 0.0
+    wrong, compared = 0.0, 0
 
     @classmethod
-    def of(cls, median: float, largest: float, tolerance: float, wrong: float) -> Agreement:
+    def of(
+        cls, median: float, largest: float, tolerance: float, wrong: float, compared: int
+    ) -> Agreement:
         agreement = cls(median, largest, tolerance)
-        agreement.wrong = wrong
+        agreement.wrong, agreement.compared = wrong, compared
         return agreement
 
     @property
     def ok(self) -> bool:
-        return self.passes(MOST_WRONG)
+        return self._is_close and self.compared >= FEWEST_COMPARED
 
-    def passes(self, most_wrong: float) -> bool:
-        return self.wrong <= most_wrong and self.median <= _WIDEST_MEDIAN * self.tolerance
+    @property
+    def _is_close(self) -> bool:
+        return self.wrong <= MOST_WRONG and self.median <= _WIDEST_MEDIAN * self.tolerance
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
+        if self._is_close and not self.ok:
+            return (
+                f"could be compared with XLA in only {self.compared} finite results, which is "
+                f"inconclusive: it takes {FEWEST_COMPARED}"
+            )
         return (
             f"differs from XLA by {self.median:.1e} at the median, and by more than "
             f"{self.tolerance:.0e} in {self.wrong:.0%} of its results"
@@ -94,8 +109,26 @@ class Trial:
         on_kernel, _ = self._both_ways(program)
         return program.unflatten(on_kernel(jax.tree.leaves(args)))
 
-    def compare(self, program: Program, *args: object, group: str = "") -> Any:
-        """The kernel's results. Each `group` of comparisons must pass on its own."""
+    def rounds(self, group: str = "", planned: int | None = None) -> Iterator[int]:
+        """Counts the `planned` comparisons, and then more while that group has too few results."""
+        planned = planned or -(-FEWEST_COMPARED // self.size)
+        for number in range(_PATIENCE * planned):
+            if number >= planned and len(self._wrong[group]) >= FEWEST_COMPARED:
+                return
+            yield number
+
+    def compare(
+        self,
+        program: Program,
+        *args: object,
+        group: str = "",
+        diverged: Callable[[Any], ArrayLike] = lambda results: False,
+    ) -> Any:
+        """The kernel's results. Each `group` of comparisons must pass on its own.
+
+        Args:
+            diverged: From the program's results to the instances in which it has hidden a NaN.
+        """
         (on_kernel, on_xla), operands = self._both_ways(program), jax.tree.leaves(args)
         results, expected = on_kernel(operands), on_xla(jnp.uint32(0), operands)
         found = differences(results, expected, program.state_size, self.size)
@@ -107,15 +140,21 @@ class Trial:
             seed = jnp.uint32(self.random.integers(2**32))
             moved = on_xla(seed, [nudged(a, self.random) for a in operands])
             wrong &= found > 10 * differences(moved, expected, program.state_size, self.size)
-        self._differences[group] += found.tolist()
-        self._wrong[group] += wrong.tolist()
+        blank = np.asarray(diverged(program.unflatten(expected))) | np.zeros(self.size, bool)
+        for array in expected[program.state_size :]:  # a state may hold NaNs that nothing reads
+            if array.size and jnp.issubdtype(array.dtype, jnp.floating):
+                blank |= np.isnan(array).reshape(self.size, -1).any(1)
+        self._differences[group] += found[wrong | ~blank].tolist()
+        self._wrong[group] += wrong[wrong | ~blank].tolist()
         return program.unflatten(results)
 
     def agreement(self) -> Agreement:
-        median = max(float(np.median(group)) for group in self._differences.values())
-        largest = max(map(max, self._differences.values()))
-        wrong = max(float(np.mean(group)) for group in self._wrong.values())
-        return Agreement.of(median, largest, self.tolerance, wrong)
+        median = max(float(np.median(group or 0)) for group in self._differences.values())
+        largest = max(max(group, default=0.0) for group in self._differences.values())
+        wrong = max(float(np.mean(group or 0)) for group in self._wrong.values())
+        return Agreement.of(
+            median, largest, self.tolerance, wrong, min(map(len, self._wrong.values()))
+        )
 
     def _both_ways(self, program: Program) -> tuple[Batch, Seeded]:
         if program not in self._compiled:
@@ -137,8 +176,8 @@ def differences(
 
     The first `state_size` arrays hold a solver's accelerations, which have the rounding errors of
     the largest one, magnified by stiff contacts. So there |XLA| is that of the array's largest
-    element, and a difference counts a tenth. Unequal integers differ by 1. Where XLA's result is
-    not finite, a kernel may give a number, so nothing is compared.
+    element, and a difference counts a tenth. Unequal integers differ by 1, and a number differs
+    without end from a NaN or an infinity.
     """
     worst = np.zeros(size)
     for k, pair in enumerate(zip(kernel, xla, strict=True)):
@@ -149,8 +188,10 @@ def differences(
             worst = np.maximum(worst, (ours != theirs).any(1))
             continue
         finite = np.isfinite(theirs)
+        worst[
+            (finite != np.isfinite(ours)).any(1) | (np.isinf(theirs) & (ours != theirs)).any(1)
+        ] = np.inf
         ours, theirs = (np.where(finite, a, 0).astype(float) for a in (ours, theirs))
         scale = 10 * (1 + abs(theirs).max(1, keepdims=True)) if k < state_size else 1 + abs(theirs)
-        errors = np.where(np.isnan(ours), np.inf, abs(ours - theirs) / scale)
-        worst = np.maximum(worst, errors.max(1))
+        worst = np.fmax(worst, (abs(ours - theirs) / scale).max(1))
     return worst

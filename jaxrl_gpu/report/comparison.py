@@ -236,7 +236,7 @@ def _metric(entry: Entry) -> str:
 
 
 def _last_row(seed: Seed, metric: str) -> Row:
-    """Empty if there is none. An evaluation in which every episode diverged has no return."""
+    """Empty if there is none. In formats 1 and 2, an evaluation that always diverged has no return."""
     mark = "eval/diverged" if metric == "eval/return" else metric
     return next((row for row in reversed(seed.rows) if mark in row), {})
 

@@ -13,7 +13,6 @@ RETURNS = {"eval/return": "Evaluation return", "train/return": "Training return"
 ACROSS = {"step": "steps", "seconds": "seconds"}
 
 _MOST_POINTS = 200
-_RESAMPLES = 1000
 
 
 class Line(NamedTuple):
@@ -44,7 +43,7 @@ def middle_half(values: np.ndarray) -> Sequence[np.ndarray]:
 
 def interval(values: np.ndarray) -> Sequence[np.ndarray]:
     """How sure the line is."""
-    found = scores.estimate([values], _RESAMPLES)
+    found = scores.estimate([values])
     return found.low, found.iqm, found.high
 
 

@@ -5,7 +5,7 @@ resumed run holds checkpoints of both.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +14,10 @@ import numpy as np
 
 from jaxrl_gpu.agents.parts import OffPolicyState
 from jaxrl_gpu.agents.ppo import PPOState
+from jaxrl_gpu.agents.sac import MEAN_ENTROPY
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.storage import names
+from jaxrl_gpu.spaces import is_privileged
+from jaxrl_gpu.storage import names, records
 from jaxrl_gpu.storage.records import Record
 
 Arrays = dict[str, np.ndarray]
@@ -93,18 +95,54 @@ def _renamed(arrays: Arrays, rules: dict[str, str]) -> Arrays:
     return arrays
 
 
-_CHAIN = {1: Migration(_settings_from_1, _state_from_1)}
+def _settings_from_2(record: Record) -> Record:
+    """Format 3 gives networks other inputs, and says which settings did not come from a config."""
+    _agent_from_2(record["config"]["agent"], record["spec"])
+    return record | {"evaluation": {}, "overridden": {}, "overridden_known": False}
+
+
+def _agent_from_2(agent: Record, spec: Record) -> None:
+    """Sets what keeps its weights acting and learning as they did."""
+    spec["older_inputs"], obs = True, records.decode_shapes(spec["obs"])
+    if agent["$class"] in ("jaxrl_gpu.agents:SAC", "jaxrl_gpu.agents:FlashSAC"):
+        agent["center_entropy"] = False
+    if agent["$class"] == "agents.td3:TD3" and agent.get("actor_keys") is None:
+        if isinstance(obs, dict) and any(map(is_privileged, obs)):  # which the starter's TD3 read
+            agent["actor_keys"] = list(obs)
+    encoder, teacher = agent.get("encoder"), agent.get("teacher")
+    if isinstance(encoder, dict) and encoder.get("$class") == "jaxrl_gpu.networks:ConvEncoder":
+        encoder["stacked_frames"] = all(leaf.ndim < 4 for leaf in jax.tree.leaves(obs))
+    if isinstance(teacher, dict) and teacher.get("$class") == "jaxrl_gpu.agents:Teacher":
+        _agent_from_2(teacher["agent"], teacher["spec"]["$spec"])
+
+
+def _state_from_2(arrays: Arrays, like: PPOState | OffPolicyState) -> Arrays:
+    """Format 3's SAC may hold its mean entropy, which the first gradient step sets."""
+    if MEAN_ENTROPY not in like.params:
+        return arrays
+    zeros = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), like.params[MEAN_ENTROPY])
+    return arrays | {f"params/{MEAN_ENTROPY}": zeros}
+
+
+_CHAIN = {
+    1: Migration(_settings_from_1, _state_from_1),
+    2: Migration(_settings_from_2, _state_from_2),
+}
 """By the format that each reads."""
 
 FORMAT = max(_CHAIN) + 1
 """The version of all that this release writes into a run directory."""
 
 
-def is_new_in_episodes(name: str) -> bool:
-    """Format 2 also carries the constants that follow from a mass, and the places of mocap bodies."""
-    return name.startswith("envs/state/") and bool(
-        re.search("invweight0|acc0|subtreemass|mocap_", name)
-    )
+def new_in_episodes(fresh: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """The arrays that older formats may lack, by those of episodes that have just begun.
+
+    Format 2 also carries the constants that follow from a mass, and the places of mocap bodies.
+    Format 3 counts a head start apart from the episode's length, which held it before.
+    """
+    derived = "^envs/state/.*(invweight0|acc0|subtreemass|mocap_)"
+    added = {name: array for name, array in fresh.items() if re.search(derived, name)}
+    return added | {name: 0 * array for name, array in fresh.items() if name == "envs/head_start"}
 
 
 def check_format(version: int, path: Path) -> None:

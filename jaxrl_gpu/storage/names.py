@@ -57,9 +57,9 @@ _FIELDS: dict[type, str] = {
     Normalizer: "count mean variance",
     Replay: "rows position steps",
     Rows: "obs action reward next_obs terminated truncated valid",
-    EnvState: "state episode sound",
+    EnvState: "state episode sound head_start",
     Episode: "reward length metrics",
-    Course: "values episodes count",
+    Course: "values progress",
     Totals: "updates episodes episode diverged learner",
 }
 """In the order of each class's fields. Those of other classes are stored under their own names."""

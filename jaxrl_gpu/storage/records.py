@@ -7,7 +7,7 @@ import json
 import math
 import os
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +22,9 @@ from jaxrl_gpu.trees import Shapes
 Record = dict[str, Any]
 """An object of JSON."""
 Json = Record | list["Json"] | str | float | None
+
+Trust = bool | Callable[[str], bool]
+"""Whether a record may import modules: any, none, or those for which a function says so."""
 
 _FLAX_FIELDS = ("parent", "name")
 
@@ -79,7 +82,7 @@ def encode(value: object) -> Json:
     return {"$opaque": _name(type(value))}
 
 
-def decode(record: Json, trust: bool) -> Any:
+def decode(record: Json, trust: Trust) -> Any:
     """The inverse of `encode`, with lists as tuples. Only `trust` lets it import anything."""
     if isinstance(record, list):
         return tuple(decode(item, trust) for item in record)
@@ -104,13 +107,23 @@ def decode(record: Json, trust: bool) -> Any:
     return _find(fields.pop("$class"), trust)(**fields) if "$class" in fields else fields
 
 
-def _find(name: str, trust: bool) -> Any:
+def may_import(module: str, trust: Trust) -> bool:
+    return trust if isinstance(trust, bool) else trust(module)
+
+
+def _find(name: str, trust: Trust) -> Any:
     if name in BUILT_IN:
         return BUILT_IN[name]
-    if not trust:
+    if not may_import(name.partition(":")[0], trust):
         raise untrusted(name)
     try:
-        return pkgutil.resolve_name(name)
+        found = pkgutil.resolve_name(name)
+        # A module also holds all that it imports, as in `envs.pup:os.system`.
+        if trust is not True and _name(found) != name:
+            raise untrusted(name)
+        return found
+    except Unavailable:
+        raise
     except (ImportError, AttributeError, ValueError) as error:
         raise Unavailable(
             f"The run needs {name}, which cannot be imported ({error}). Work from its project's "
@@ -144,6 +157,7 @@ def encode_spec(spec: Spec) -> Record:
         "one_hot": [space and encode_space(space) for space in spec.one_hot],
         "period": spec.period,
         "actuators": list(spec.actuators),
+        "older_inputs": spec.older_inputs,
     }
 
 
@@ -157,6 +171,7 @@ def decode_spec(record: Record, num_envs: int) -> Spec:
         one_hot=one_hot,
         period=record["period"] and float(record["period"]),
         actuators=tuple(map(str, record["actuators"])),
+        older_inputs=bool(record["older_inputs"]),
     )
 
 

@@ -6,7 +6,10 @@ from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.storage.records import Json, Record
 from jaxrl_gpu.storage.settings import Settings
 
-_FIXED = ("env", "env_options", "episode_length", "action_repeat", "num_envs", "seed", "num_seeds")
+_FIXED = (
+    *("env", "env_options", "episode_length", "action_repeat", "eval_env", "eval_env_options"),
+    *("num_envs", "seed", "num_seeds"),
+)
 """With the agent's settings other than floats, these cannot change in a resumed run."""
 
 
@@ -21,30 +24,26 @@ def check_resumable(before: Settings, now: Settings, agent: Agent) -> None:
                 f"{name} was {value!r} and is now {current.get(name)!r}, which a resumed run "
                 f"cannot change. Set it back as in {before.path}, or start a new run with init_from."
             )
+    if changed := "; ".join(differences(before.record["evaluation"], now.record["evaluation"])):
+        raise UsageError(
+            f"eval_env has changed ({changed}), so its returns could not be compared with the "
+            "earlier ones. Set it back, or start a new run with init_from."
+        )
+    before.spec.check_actions(now.spec.action_space, now.spec.actuators, "the environment")
 
 
-def changed_settings(before: Settings, now: Settings) -> list[str]:
-    """Those that differ, in words."""
-
-    def by_flag(config: Record) -> Record:
-        own = {name: value for name, value in config.items() if name != "agent"}
-        return own | {f"agent.{name}": value for name, value in config["agent"].items()}
-
-    return _differences(by_flag(before.config), by_flag(now.config))
-
-
-def changed_environment(before: Settings, now: Settings) -> list[str]:
-    """How a user's own environment differs, in words."""
-    then, here = before.record["environment"], now.record["environment"]
-    if named := _differences(then.get("traits", {}), here.get("traits", {})):
+def changed_environment(before: Record, now: Record) -> list[str]:
+    """How a user's own environment differs between two records, in words."""
+    then, here = before["environment"], now["environment"]
+    if named := differences(then.get("traits", {}), here.get("traits", {})):
         return named
     # Other versions of the libraries trace the same code into other operations.
-    comparable = before.record.get("versions") == now.record["versions"]
+    comparable = before.get("versions") == now["versions"]
     digests = {each.get("digest") for each in (then, here)} - {None}
     return ["its code or its data"] if comparable and len(digests) > 1 else []
 
 
-def _differences(before: Record, now: Record) -> list[str]:
+def differences(before: Record, now: Record) -> list[str]:
     changed = [name for name in before if name in now and not _agrees(before[name], now[name])]
     return [f"{name} from {before[name]} to {now[name]}" for name in changed]
 

@@ -1,7 +1,6 @@
 """Reads policies and weights from a run directory, also while its run is going on."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,15 +11,14 @@ import jax
 from jaxrl_gpu import devices
 from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.agents.parts import ActorCritic
-from jaxrl_gpu.config import Config, evaluates_apart, make_evaluation_task, make_task
+from jaxrl_gpu.config import Config, make_evaluation_task, make_task
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.evaluation import check_playable
+from jaxrl_gpu.evaluation import as_trained, check_playable
 from jaxrl_gpu.files import absolute
 from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.population import checked_member
-from jaxrl_gpu.spaces import shapes_in, without_huge_bounds
 from jaxrl_gpu.storage import records, snapshot
 from jaxrl_gpu.storage.checkpoints import (
     ONLY_FOR_RESUMING,
@@ -149,14 +147,13 @@ def load_task(
     settings = locate(run_dir)[0].read_settings()
     given: dict[str, Any] = {"agent": None, "curriculum": None}
     if env is not None:
-        given["eval_env"] = env
+        given |= {"eval_env": env, "eval_env_options": {}}
     if given.get("eval_env", settings.config["eval_env"]) is not None:  # no need of the other
-        given |= {"env": None, "action_repeat": settings.config["action_repeat"]}
+        given |= {"env": None, "env_options": {}}
     config = settings.to_config(trust, **given)
     config = config.replace(eval_env_options={**config.eval_env_options, **(options or {})})
     task = task_again(config, settings, make_evaluation_task)
-    if evaluates_apart(config):
-        check_playable(settings.spec, task)
+    check_playable(settings.spec, task)
     return task
 
 
@@ -168,20 +165,13 @@ def task_again(
         task = make(config)
     except UsageError as error:
         raise UsageError(f"The environment of {before.path} cannot be built. {error}") from error
-    return _with_bounds_of(before.spec, task)
+    return as_trained(before.spec, task)
 
 
 def playable(spec: Spec, task: Task | HostTask) -> Task | HostTask:
     """`task`, for a policy that was trained for `spec`. Refuses one that does not fit."""
-    task = _with_bounds_of(spec, task)
+    task = as_trained(spec, task)
     check_playable(spec, task)
-    return task
-
-
-def _with_bounds_of(spec: Spec, task: Task | HostTask) -> Task | HostTask:
-    trained = spec.action_space
-    if trained != task.action_space and without_huge_bounds(trained) == task.action_space.parts:
-        return dataclasses.replace(task, action_space=trained)  # format 1 took them at their word
     return task
 
 
@@ -190,6 +180,8 @@ def weights_for(config: Config, spec: Spec) -> object:
     directory, which = locate(config.init_from or "")
     settings = directory.read_settings()
     agent, size = config.agent, len(settings.members)
+    place = f"this run, which starts from {directory.path},"
+    settings.spec.check_actions(spec.action_space, spec.actuators, place)
     if config.init_actor_only:
         agent, spec = _with_its_own_critic(agent, spec, settings), settings.spec
     for name in ("activation", "actor_keys", "critic_keys", "squash"):  # these change no shape
@@ -217,10 +209,9 @@ def _with_its_own_critic(agent: Agent, spec: Spec, settings: Settings) -> Agent:
         critic["actor_keys"] = None  # which may stand for the same entries
     trained = agent.replace(**critic)
     then, here = trained.actor_inputs(settings.spec), agent.actor_inputs(spec)
-    if then != here or shapes_in(settings.spec.action_space) != shapes_in(spec.action_space):
+    if then != here:
         raise UsageError(
-            f"The actor of {settings.path} reads {then} and acts in {settings.spec.action_space}. "
-            f"Here it would read {here} and act in {spec.action_space}. Give it the same, with "
-            "actor_keys if need be."
+            f"The actor of {settings.path} reads {then}. Here it would read {here}. Give it the "
+            "same, with actor_keys if need be."
         )
     return trained

@@ -16,8 +16,7 @@ import jax
 import jaxrl_gpu
 from jaxrl_gpu import population, project
 from jaxrl_gpu.agents import Agent, Spec
-from jaxrl_gpu.agents.distill import NoTeacher, Teacher
-from jaxrl_gpu.agents.parts.masks import MaskMisfit
+from jaxrl_gpu.agents.distill import Teacher
 from jaxrl_gpu.config import Config, checked
 from jaxrl_gpu.envs.adjustable import values_of
 from jaxrl_gpu.envs.base import Task
@@ -25,12 +24,13 @@ from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.loading import traits_of
 from jaxrl_gpu.envs.trace import PHYSICS_PRECISION
-from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.errors import CannotLearn, UsageError, whole
 from jaxrl_gpu.loop import check_settings
 from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.storage import git, records
 from jaxrl_gpu.storage.names import BUILT_IN
 from jaxrl_gpu.storage.records import Json, Record
+from jaxrl_gpu.storage.trust import OwnProject
 
 _LIBRARIES = "jax jaxlib flax optax orbax-checkpoint llvmlite numpy brax mujoco mujoco-mjx"
 
@@ -92,6 +92,9 @@ class Settings:
             "git": git.versions_of(folder),
             "spec": records.encode_spec(spec),
             "environment": {} if task is None or isinstance(task.source, str) else _described(task),
+            "evaluation": {},
+            "overridden": {},
+            "overridden_known": True,
             "device": jax.local_devices()[0].device_kind,
             "physics_precision": PHYSICS_PRECISION,
             "versions": versions(),
@@ -123,6 +126,8 @@ class Settings:
         for part in (self.record["project"], self.record["config_file"] or ""):
             os.fspath(part)
         dict(self.record["environment"].get("traits", {}))
+        dict(self.record["evaluation"]), dict(self.record["overridden"])
+        bool(self.record["overridden_known"])
         _require_fields(Config, [*self.config, "run_dir"])
         plain = {k: v for k, v in self.config.items() if k not in ("env", "agent")}
         config = checked(Config(env=None, **plain))
@@ -144,13 +149,23 @@ class Settings:
             # Networks and optimisers may be the user's own, which only trust can build.
             checkable: Any = built_in(**data | members[0].agent_settings)
             check_settings(checkable)
-            # Format 1 took any entry for a mask, and a teacher is no plain data.
-            with contextlib.suppress(MaskMisfit, NoTeacher):
+            # Older formats trained on more than this one does, and a teacher is no plain data.
+            with contextlib.suppress(CannotLearn):
                 checkable.check(spec)
 
     def keep_source(self, earlier: Self) -> None:
         """For a run that is resumed without its config file, which its classes may still need."""
         self.record |= {name: earlier.record[name] for name in ("config_file", "project")}
+
+    @property
+    def naming_code(self) -> Record:
+        """The entries that decide which code a resume runs."""
+        return {name: self.record[name] for name in ("config", "config_file", "project")}
+
+    def note_evaluation(self, task: Task | HostTask) -> None:
+        """For an `eval_env` of the user's own, whose settings do not say how it was built."""
+        if not isinstance(task.source, str):
+            self.record["evaluation"] = _traits(task)
 
     def keep_commits(self, earlier: Self) -> None:
         """A resumed run lists each version of the project that has trained it."""
@@ -191,15 +206,11 @@ class Settings:
         noted: Record = {"stepping": self.stepping or {}, "git commit": self.commits or {}}
         return dict(records.as_text(self.config | noted | facts))
 
-    def to_config(self, trust: bool, **given: Any) -> Config:
+    def to_config(self, trust: bool | OwnProject, **given: Any) -> Config:
         """The recorded settings, but for those `given`."""
         if "env" not in given:
             self.require_run()
-        else:
-            given = {"env_options": {}, "episode_length": None, "action_repeat": None} | given
-        if "eval_env" in given:
-            given = {"eval_env_options": {}} | given
-        rest = {k: self._decode(k, v, trust) for k, v in self.config.items() if k not in given}
+        rest = {k: self.decode(k, v, trust) for k, v in self.config.items() if k not in given}
         return Config(env=None).replace(**rest, **given)
 
     def acting_agent(self, trust: bool) -> Agent:
@@ -213,44 +224,58 @@ class Settings:
                 records.decode(agent.get("optimizer"), trust=False)
             except (UsageError, TypeError):
                 del agent["optimizer"]
-        return self._decode("agent", agent, trust)
+        return self.decode("agent", agent, trust)
 
-    def _decode(self, name: str, value: Any, trust: bool) -> Any:
-        """One setting. With `trust`, the run's own classes are imported."""
+    def decode(self, name: str, value: Any, trust: bool | OwnProject) -> Any:
+        """One setting. With `trust`, the run's own classes are imported: any, or that project's."""
         try:
-            if name.endswith("env") and isinstance(value, str) and ":" in value:  # module:id
-                raise records.untrusted(value)
-            return self._rebuild(value, trust=False)
+            return self._rebuild(name, value, trust=False)
         except records.Unavailable:
             if not trust:
                 raise
-        for folder in (Path.cwd(), Path(self.record["project"])):
+        recorded = self.record["config_file"]
+        folders, source = [Path.cwd(), Path(self.record["project"])], recorded and Path(recorded)
+        allowed: records.Trust = True
+        if isinstance(trust, OwnProject):
+            folders, allowed = trust.folders[::-1], trust.allows
+            source = source and trust.config_file(source)
+        for folder in folders:
             project.enter(folder)
-        source, loaded = self.record["config_file"], sys.modules.get(project.CONFIG_MODULE)
-        needed = source is not None and f"{project.CONFIG_MODULE}:" in str(value)
-        if needed and getattr(loaded, "__file__", None) != source:
-            project.load_config(Path(source))
+        if recorded is not None and f"{project.CONFIG_MODULE}:" in str(value):
+            if source is None:
+                raise records.untrusted(recorded)
+            if getattr(sys.modules.get(project.CONFIG_MODULE), "__file__", None) != str(source):
+                project.load_config(source)
         try:
-            return self._rebuild(value, trust)
+            return self._rebuild(name, value, allowed)
         except records.Unavailable:
-            if source is None or not Path(source).is_file():
+            if source is None or not source.is_file():
                 raise
         # A lambda or a closure cannot be imported, but the config file builds it again.
-        found = getattr(project.load_config(Path(source)), name)
+        found = getattr(project.load_config(source), name)
         if name == "agent":  # flags may have overridden what the file says
             for field in value.keys() - {"$class"}:
                 with contextlib.suppress(UsageError):
                     found = found.replace(**{field: records.decode(value[field], trust=False)})
         return found
 
-    def _rebuild(self, value: Json, trust: bool) -> Any:
+    def _rebuild(self, name: str, value: Json, trust: records.Trust) -> Any:
         try:
+            if name.endswith("env"):
+                require_importable(value, trust)
             return records.decode(value, trust)
         except records.Unavailable as error:
             raise records.Unavailable(f"{self.path}: {error}") from error.__cause__
         except Exception:
             with blamed(self.path):
                 raise
+
+
+def require_importable(env: object, trust: records.Trust) -> None:
+    """Building `gymnasium/MODULE:ID` imports that module."""
+    if isinstance(env, str) and ":" in env:
+        if not records.may_import(env.partition("/")[2].rpartition(":")[0], trust):
+            raise records.untrusted(env)
 
 
 def _require_fields(cls: Any, names: Iterable[str]) -> None:
@@ -264,9 +289,12 @@ def _require_fields(cls: Any, names: Iterable[str]) -> None:
 def _described(task: Task | HostTask) -> Record:
     """What tells whether an environment that its settings cannot describe is still the same."""
     if isinstance(task, HostTask):
-        return {"traits": records.encode(task.traits)}
+        return {"traits": _traits(task)}
+    return {"traits": _traits(task), "digest": Episodes.of(task).traced.digest()}
+
+
+def _traits(task: Task | HostTask) -> Json:
+    if isinstance(task, HostTask):
+        return records.encode(task.traits)
     values = {name: value.tolist() for name, value in values_of(task.env).items()}
-    return {
-        "traits": records.encode(values | traits_of(task.env)),
-        "digest": Episodes.of(task).traced.digest(),
-    }
+    return records.encode(values | traits_of(task.env))

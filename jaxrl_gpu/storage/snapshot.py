@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_gpu.agents.distill import StudentState
+from jaxrl_gpu.curriculum import Course
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.keys import as_words, is_key
 from jaxrl_gpu.loop import LoopState, Totals
@@ -66,8 +67,13 @@ def read_agent(checkpoint: Checkpoint, like: T, weights_only: bool = False) -> T
     if weights_only and described(saved_own) != described(wanted_own):
         arrays = {name: array for name, array in arrays.items() if name not in saved_own}
         arrays |= {name: np.zeros(*shape) for name, shape in described(wanted_own).items()}
-    _check_fit("agent", described(arrays), like)
-    for name, leaf in wanted.items():
+    return _placed("agent", arrays, like)
+
+
+def _placed(item: str, arrays: Record, like: T) -> T:
+    """From NumPy's arrays."""
+    _check_fit(item, described(arrays), like)
+    for name, leaf in _filled(like).items():
         if leaf.sharding is not None:  # every process has read all of it
             piece = np.asarray(arrays[name]).__getitem__
             arrays[name] = jax.make_array_from_callback(arrays[name].shape, leaf.sharding, piece)
@@ -85,9 +91,7 @@ def _read_older_episodes(checkpoint: Checkpoint, like: T, fresh: T) -> T:
     """Which of an environment's arrays are carried differs by release. New ones start as `fresh`."""
     saved, wanted = checkpoint.shapes["episodes"], _filled(fresh)
     added = {
-        n: as_words(a)
-        for n, a in wanted.items()
-        if n not in saved and migrations.is_new_in_episodes(n)
+        n: as_words(a) for n, a in migrations.new_in_episodes(wanted).items() if n not in saved
     }
     kept = {
         n: shape for n, shape in saved.items() if n in wanted or not n.startswith("envs/state/")
@@ -97,6 +101,14 @@ def _read_older_episodes(checkpoint: Checkpoint, like: T, fresh: T) -> T:
         "episodes", {n: wanted[n].sharding if n in kept else None for n in saved}
     )
     return _assemble(like, arrays | added)
+
+
+def _read_older_course(checkpoint: Checkpoint, like: Course, progress: float) -> Course:
+    """Formats 1 and 2 kept recent episodes, and not the `progress`."""
+    saved = checkpoint.read("course", dict.fromkeys(checkpoint.shapes["course"]))
+    arrays = {name: array for name, array in saved.items() if name.startswith("values/")}
+    arrays["progress"] = np.full(like.progress.shape, progress, np.float32)
+    return _placed("course", arrays, like)
 
 
 def _for_learning(arrays: Arrays, like: object) -> Arrays:
@@ -147,13 +159,19 @@ _STARTS_AFRESH = {
 
 
 def restore(
-    checkpoint: Checkpoint, state: LoopState, totals: Totals, episodes: bool, course: bool
+    checkpoint: Checkpoint,
+    state: LoopState,
+    totals: Totals,
+    episodes: bool,
+    course: bool,
+    progress: float,
 ) -> tuple[LoopState, Totals]:
     """Overwrites a fresh state with all that the checkpoint holds, and uses the fresh one up.
 
     Args:
         episodes: Whether they can go on.
         course: Whether there is a curriculum. Without one, the fresh adjustable values stay.
+        progress: The share of the budget that the checkpoint had reached, before any extension.
     """
     parts, restarted = _parts(state, totals), not episodes
     if restarted:
@@ -173,6 +191,8 @@ def restore(
                 parts[item] = read_agent(checkpoint, like)
             elif item == "episodes" and checkpoint.format < migrations.FORMAT:
                 parts[item] = _read_older_episodes(checkpoint, like, fresh=parts[item])
+            elif item == "course" and "progress" not in checkpoint.shapes[item]:
+                parts[item] = _read_older_course(checkpoint, like, progress)
             else:
                 parts[item] = _read(checkpoint, like, item)
         except Misfit as error:

@@ -1,12 +1,14 @@
 """Checks and builds all that a run needs. It compiles nothing and writes nothing."""
 
+import dataclasses
+import functools
 import warnings
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
 
 from jaxrl_gpu import devices, loop, population
+from jaxrl_gpu.agents import Agent, Spec, parts
 from jaxrl_gpu.config import Config, checked, evaluates_apart, make_evaluation_task, make_task
 from jaxrl_gpu.curriculum import checked_course
 from jaxrl_gpu.engines.base import Engine
@@ -18,12 +20,14 @@ from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.purity import impurities
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.storage import resuming, saved
+from jaxrl_gpu.evaluation import as_trained
+from jaxrl_gpu.storage import resuming, saved, trust
 from jaxrl_gpu.storage.checkpoints import Checkpoints
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.storage.settings import Settings
 from jaxrl_gpu.training import loggers
 from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.request import Request
 from jaxrl_gpu.training.teaching import with_teacher
 
 _MOST_UPDATES_PER_ROW = 10_000
@@ -31,63 +35,95 @@ _MOST_UPDATES_PER_ROW = 10_000
 
 
 class Launch(NamedTuple):
+    """A run that is ready to train.
+
+    Attributes:
+        before: The settings that it had, if it is resumed.
+        is_own: All code that its settings name was chosen by the user, and not by a foreign record.
+    """
+
     engine: Engine
     settings: Settings
     directory: RunDirectory | None
-    resume: bool
+    before: Settings | None
+    is_own: bool
 
 
-def launch(config: Config, resume: bool, monitor: Monitor, config_file: Path | None) -> Launch:
-    config = checked(config)
+def launch(request: Request, monitor: Monitor) -> Launch:
+    config = checked(request.config)
     loop.check_settings(config.agent)
     loggers.check(config)
     devices.provide(config.num_devices or 1)
     devices.start()
     with devices.failing_together():
-        return _prepare(config, resume, monitor, config_file)
+        return _prepare(request._replace(config=config), monitor)
 
 
-def _prepare(config: Config, resume: bool, monitor: Monitor, config_file: Path | None) -> Launch:
+def _prepare(request: Request, monitor: Monitor) -> Launch:
+    config, config_file, is_own = request.config, request.config_file, True
     directory = None if config.run_dir is None else RunDirectory(config.run_dir)
-    before = directory.read_settings() if directory and resume else None
+    before = directory.read_settings() if directory and request.resume else None
     if before:
         before.require_run()
     if directory and devices.is_leader():
-        directory.check_writable(fresh=not resume)
+        directory.check_writable(fresh=not request.resume)
 
     saved_once = directory and before and Checkpoints(directory.path).steps()
     config = config.replace(agent=with_teacher(config.agent, before if saved_once else None))
     task, engine = build(config, before, monitor)
     settings = Settings.of(engine.config, engine.spec, task, config_file)
-    if before:
+    settings.record |= request.overrides._asdict()
+    if config.eval_env is not None:
+        settings.note_evaluation(engine.eval_task)
+    if directory and before:
         resuming.check_resumable(before, settings, config.agent)
         settings.keep_commits(before)
-        if changed := "; ".join(resuming.changed_environment(before, settings)):
+        if changed := "; ".join(resuming.changed_environment(before.record, settings.record)):
             warnings.warn(f"The run goes on in a changed environment: {changed}.", stacklevel=2)
         if config_file is None:
             settings.keep_source(before)
-        elif changed := "; ".join(resuming.changed_settings(before, settings)):  # a flag forgotten?
-            warnings.warn(f"The run goes on with other settings: {changed}.", stacklevel=2)
-    return Launch(engine, settings, directory, resume)
+            is_own = trust.is_own(directory.path, before.naming_code)
+    return Launch(engine, settings, directory, before, is_own)
 
 
 def build(
     config: Config, before: Settings | None, monitor: Monitor
 ) -> tuple[Task | HostTask, Engine]:
     monitor.stage("Building the environment")
-    task = saved.task_again(config, before) if before else make_task(config)
+    task, trained = saved.task_again(config, before) if before else make_task(config), before
+    if before is None and config.init_from is not None:
+        trained = saved.locate(config.init_from)[0].read_settings()
+        task = as_trained(trained.spec, task)
     config, num_updates = _resolved(_describing(config, task), before)
-    config = _hiding_teacher(config, task, before)
+    config = _with_actor_keys(_with_stagger(config, task), task, trained)
     values = values_of(task.env) if isinstance(task, Task) else {}
     config = config.replace(sweep=population.checked_sweep(config.sweep, config.agent, values))
     config, eval_task = _with_evaluation(config, task)
+    if trained is not None and eval_task is not task:
+        eval_task = as_trained(trained.spec, eval_task)
     monitor.stage("Tracing the environment")
     _check_adjustments(config, task)
     for complaint in impurities(task.env) if isinstance(task, Task) else ():
         warnings.warn(f"{task.name} {complaint}", stacklevel=2)
+    engine: Engine
     if isinstance(task, HostTask) or config.env_device is not None:
-        return task, Collector(config, task, eval_task, num_updates)
-    return task, FusedEngine(config, task, eval_task, num_updates)
+        engine = Collector(config, task, eval_task, num_updates)
+    else:
+        engine = FusedEngine(config, task, eval_task, num_updates)
+    _warn_of_older_leak(config.agent, engine.spec)
+    return task, engine
+
+
+def _warn_of_older_leak(agent: Agent, spec: Spec) -> None:
+    """Weights of formats 1 and 2 must act as they did, so they go on reading what they learned by."""
+    if spec.older_inputs and isinstance(agent, parts.ActorCritic):
+        public = agent.actor_inputs(dataclasses.replace(spec, older_inputs=False))
+        if read := [name for name in agent.actor_inputs(spec) if name not in public]:
+            warnings.warn(
+                f"These weights were trained to read the privileged {', '.join(read)}, and still "
+                "do. An actor that is trained afresh would not.",
+                stacklevel=2,
+            )
 
 
 def _with_evaluation(config: Config, task: Task | HostTask) -> tuple[Config, Task | HostTask]:
@@ -112,8 +148,12 @@ def _check_adjustments(config: Config, task: Task | HostTask) -> None:
     if config.curriculum is not None:
         course = loop.first_course(task) if isinstance(task, Task) else None
         course = checked_course(config.curriculum, course)
+        assert isinstance(task, Task)
         # A mistake in it then shows before anything is compiled or written.
-        jax.eval_shape(lambda now: now.following(config.curriculum, now.count), course)
+        metrics = Episodes.of(task).traced.outcome.metrics or ()
+        sums = dict.fromkeys([*metrics, "return", "length"], course.progress)
+        follow = functools.partial(course.following, config.curriculum)
+        jax.eval_shape(follow, course.progress, sums, course.progress)
         if unread:
             warnings.warn(f"{task.name} {never_read(unread)}", stacklevel=2)
 
@@ -133,15 +173,26 @@ def _describing(config: Config, task: Task | HostTask) -> Config:
     )
 
 
-def _hiding_teacher(config: Config, task: Task | HostTask, before: Settings | None) -> Config:
+def _with_stagger(config: Config, task: Task | HostTask) -> Config:
+    """Episodes that begin together and outlast a rollout would show it one phase of the task alone.
+
+    A replay buffer holds every phase anyway.
+    """
+    if config.stagger is not None:
+        return config
+    outlasts = (task.episode_length or 0) > config.agent.rollout_length * task.action_repeat
+    possible = isinstance(task, Task) or task.can_stagger
+    return config.replace(
+        stagger=outlasts and possible and not isinstance(config.agent, parts.OffPolicy)
+    )
+
+
+def _with_actor_keys(config: Config, task: Task | HostTask, trained: Settings | None) -> Config:
     """Records the simulator's own `actor_keys`, unless the run has weights that read other ones."""
     keys = task.actor_keys if isinstance(task, HostTask) else None
     if keys is None or getattr(config.agent, "actor_keys", ()) is not None:
         return config
-    if before is None and config.init_from is not None:
-        directory, _ = saved.locate(config.init_from)
-        before = directory.read_settings()
-    if before is not None and before.config["agent"].get("actor_keys") is None:
+    if trained is not None and trained.config["agent"].get("actor_keys") is None:
         return config
     return config.replace(agent=config.agent.replace(actor_keys=keys))
 

@@ -33,13 +33,12 @@ def values_row(values: Values) -> Row:
 
 
 def evaluation_row(evaluation: Evaluation) -> Row:
-    valid = np.asarray(evaluation.valid)
-    row: Row = {"eval/diverged": int((~valid).sum())}
-    if valid.any():
-        columns = {"return": evaluation.returns, "length": evaluation.lengths}
-        columns |= {f"metrics/{name}": values for name, values in evaluation.metrics.items()}
-        row |= {f"eval/{k}": float(np.asarray(v, float)[valid].mean()) for k, v in columns.items()}
-        row["eval/return_std"] = float(np.asarray(evaluation.returns, float)[valid].std())
+    """An episode that diverged counts too, or a policy would gain by breaking the physics."""
+    columns = {"return": evaluation.returns, "length": evaluation.lengths}
+    columns |= {f"metrics/{name}": values for name, values in evaluation.metrics.items()}
+    row: Row = {"eval/diverged": int((~np.asarray(evaluation.valid)).sum())}
+    row |= {f"eval/{name}": float(np.asarray(v, float).mean()) for name, v in columns.items()}
+    row["eval/return_std"] = float(np.asarray(evaluation.returns, float).std())
     return _finite(row)
 
 

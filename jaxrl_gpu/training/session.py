@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxrl_gpu import devices, population
-from jaxrl_gpu.engines.base import Engine, WrongKernel
+from jaxrl_gpu.engines.base import Engine
 from jaxrl_gpu.envs.host.base import SimulatorError
 from jaxrl_gpu.errors import NotFinite, TrainingError
 from jaxrl_gpu.loop import LoopState, Totals
@@ -72,16 +72,12 @@ class Session:
             with _deferred_signals(held, absorbed) as signals:
                 while self.step < self.total and not self._chunk(signals):
                     pass
-                self.engine.confirm()
                 self._save(wait=True)
         except SimulatorError as error:
             self._save(wait=True)
             saved = self.checkpoints and self.step
             kept = f" The run is saved at step {self.step:,}." if saved else ""
             raise type(error)(f"{error}{kept}") from error.__cause__
-        except TrainingError:
-            self.engine.confirm()  # a wrong kernel would explain it
-            raise
         finally:
             if self.checkpoints is not None:
                 self.checkpoints.wait()
@@ -137,8 +133,6 @@ class Session:
 
     def _call_back(self, rows: list[Row]) -> bool:
         stop = False
-        if rows and self.callback:
-            self.engine.confirm()
         try:
             for member, row in enumerate(rows if self.callback else ()):
                 assert self.callback is not None
@@ -225,7 +219,6 @@ class Session:
         if self.checkpoints is None:
             return
         if self.step != self._saved_step:
-            self.engine.confirm()
             self._saved_step, self._saved_at = self.step, time.monotonic()
             if self._is_best():
                 self._best = self._score
@@ -266,10 +259,6 @@ def _deferred_signals(held: Collection[int], absorbed: Collection[int]) -> Itera
                 before[number] = signal.signal(number, hold)
     try:
         yield received
-    except WrongKernel:
-        if not received:  # or the run would start again
-            raise
-        absorbed = ()  # there is no result to keep
     finally:
         release()
     if received and received[0] not in absorbed:

@@ -30,7 +30,7 @@ def with_teacher(agent: Agent, before: Settings | None) -> Agent:
         source = str(absolute(teacher))
         recorded = before and before.config["agent"].get("teacher")
         if recorded and recorded["source"] == source:  # which may be gone by now
-            return agent.replace(teacher=before.to_config(True, env=None).agent.teacher)  # type: ignore[union-attr]
+            return agent.replace(teacher=records.decode(recorded, trust=False))
         return agent.replace(teacher=_recordable(_load(source), source))
     if isinstance(teacher, Policy):
         return agent.replace(teacher=_recordable(teacher, None))

@@ -7,12 +7,12 @@ import jax
 
 from jaxrl_gpu import devices
 from jaxrl_gpu.config import Config
-from jaxrl_gpu.engines.base import WrongKernel
 from jaxrl_gpu.errors import NotFinite, UsageError
 from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.population import Member, Row
-from jaxrl_gpu.storage import saved, snapshot
+from jaxrl_gpu.storage import saved, snapshot, trust
 from jaxrl_gpu.storage.checkpoints import Checkpoint, Checkpoints
+from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.training.launch import Launch
 from jaxrl_gpu.training.loggers import Log
 from jaxrl_gpu.training.monitor import Monitor
@@ -44,58 +44,62 @@ def train(run: Launch, started: float, callback: Callback | None, monitor: Monit
         stack.enter_context(engine.budget.explaining())
         checkpoints = Checkpoints(directory.path, config.keep_checkpoints) if directory else None
         with devices.failing_together():
-            if own and run.resume:  # what it holds must not change while it is read
+            if own and run.before:  # what it holds must not change while it is read
                 stack.enter_context(own.locked())
-        checkpoint = _newest(checkpoints) if checkpoints and run.resume else None
+        checkpoint = _newest(checkpoints) if checkpoints and run.before else None
         step, weights = _first_step(config, checkpoint), None
 
         with devices.failing_together():
             if config.init_from is not None and checkpoint is None:
                 weights = saved.weights_for(config, engine.spec)
-            if own and not run.resume:
+            if own and not run.before:
                 stack.enter_context(own.locked())
                 own.check_fresh()
-                own.write_settings(run.settings)
-
-        def attempt(log: Log) -> Ending:
-            stepping = engine.stepping
-            monitor.stage("Compiling the training step")
-            state, totals, origin = engine.start(step), engine.no_totals(), started
-            if checkpoint is not None:
-                monitor.stage("Restoring the checkpoint")
-                kept = engine.restorable, config.curriculum is not None
-                state, totals = snapshot.restore(checkpoint, state, totals, *kept)
-                origin -= checkpoint.progress.seconds
-            elif weights is not None:
-                state = engine.transfer(state, weights)
-            with devices.failing_together():
-                if own and checkpoints:  # only now is it certain that a resumed run can go on
-                    checkpoints.clear_after(step)
-                    log.write_to(own, step, config, run.settings)
-                    run.settings.note_stepping(stepping)
-                    own.write_settings(run.settings)
-
-            session = Session(engine, state, totals, step, checkpoints, origin, log, callback)
-            del state  # the session owns it now
-            monitor.begin(config, stepping, session.step, session.total)
-            try:
-                session.run()
-            except NotFinite:  # a report must not take the run for one that is merely behind
-                if own:
-                    run.settings.note_failure(session.step)
-                    own.write_settings(run.settings)
-                raise
-            rows = log.history, session.standing()
-            return Ending(engine.members, session.policies(), *rows, session.step, stepping)
+                _write_settings(run, own)
 
         monitor.stage("Compiling the environment's kernel")
-        with contextlib.suppress(WrongKernel), engine.trusting(), Log(monitor) as log:
-            return attempt(log)
-        monitor.stage("Starting again, without the kernel")
-        if own:
-            own.rows.discard_after(step)
-        with Log(monitor) as log:
-            return attempt(log)
+        state, totals = engine.start(step, monitor.stage), engine.no_totals()
+        if checkpoint is not None and run.before is not None:
+            monitor.stage("Restoring the checkpoint")
+            budget = run.before.spec.num_updates * config.num_envs * config.agent.rollout_length
+            state, totals = snapshot.restore(
+                checkpoint,
+                state,
+                totals,
+                episodes=engine.restorable,
+                course=config.curriculum is not None,
+                progress=min(step / budget, 1),
+            )
+            started -= checkpoint.progress.seconds
+        elif weights is not None:
+            state = engine.transfer(state, weights)
+
+        log, stepping = stack.enter_context(Log(monitor)), engine.stepping
+        with devices.failing_together():
+            if own and checkpoints:  # only now is it certain that a resumed run can go on
+                checkpoints.clear_after(step)
+                log.write_to(own, step, config, run.settings)
+                run.settings.note_stepping(stepping)
+                _write_settings(run, own)
+
+        session = Session(engine, state, totals, step, checkpoints, started, log, callback)
+        del state  # the session owns it now
+        monitor.begin(config, stepping, session.step, session.total)
+        try:
+            session.run()
+        except NotFinite:  # a report must not take the run for one that is merely behind
+            if own:
+                run.settings.note_failure(session.step)
+                _write_settings(run, own)
+            raise
+        rows = log.history, session.standing()
+        return Ending(engine.members, session.policies(), *rows, session.step, stepping)
+
+
+def _write_settings(run: Launch, directory: RunDirectory) -> None:
+    directory.write_settings(run.settings)
+    if run.is_own:
+        trust.note_as_own(directory.path, run.settings.naming_code)
 
 
 def _newest(checkpoints: Checkpoints) -> Checkpoint | None:

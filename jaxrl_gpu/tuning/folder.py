@@ -9,23 +9,32 @@ from typing import NamedTuple
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.files import accessing, write_whole
-from jaxrl_gpu.storage import records
+from jaxrl_gpu.storage import records, resuming
 from jaxrl_gpu.storage.migrations import FORMAT, check_format
+from jaxrl_gpu.storage.records import Record
+from jaxrl_gpu.storage.settings import Settings
 
 FILE = "study.json"
+_OF_TASK = "environment", "evaluation", "versions"
 
 
 class Command(NamedTuple):
-    """The flags that a study began with, where they were typed, and the settings that they gave."""
+    """The flags that a study began with, where they were typed, and the settings that they gave.
+
+    Attributes:
+        task: What a run records of environments of the user's own, to tell when they have changed.
+    """
 
     args: list[str]
     cwd: str
     settings: dict[str, str]
+    task: Record
 
 
-def command_of(args: Sequence[str], config: Config) -> Command:
+def command_of(args: Sequence[str], config: Config, run: Settings) -> Command:
     encoded = {name: records.encode(value) for name, value in vars(config).items()}
-    return Command(list(args), os.getcwd(), dict(records.as_text(encoded)))
+    task = {name: run.record[name] for name in _OF_TASK}
+    return Command(list(args), os.getcwd(), dict(records.as_text(encoded)), task)
 
 
 def write(folder: Path, command: Command) -> None:
@@ -40,11 +49,21 @@ def read(folder: Path) -> Command:
     try:
         record = json.loads(content)
         version = int(record["format"])
-        command = Command([*map(str, record["args"])], str(record["cwd"]), dict(record["settings"]))
+        args, settings = [*map(str, record["args"])], dict(record["settings"])
+        if version < 3:
+            args, record["task"] = args + _older_defaults(settings), dict.fromkeys(_OF_TASK, {})
+        task = {name: dict(record["task"][name]) for name in _OF_TASK}
+        command = Command(args, str(record["cwd"]), settings, task)
     except (ValueError, LookupError, TypeError) as error:
         raise UsageError(f"{path} is damaged ({error!r}). Restore it from a backup.") from error
     check_format(version, path)
     return command
+
+
+def _older_defaults(settings: dict[str, str]) -> list[str]:
+    """Flags that keep new trials comparable with those of format 2."""
+    flags = ["--no-stagger"] * (settings["stagger"] == "false")
+    return flags + ["--agent.no-center-entropy"] * (settings["agent"] == "jaxrl_gpu.agents:SAC")
 
 
 def check_unchanged(before: Command, now: Command) -> None:
@@ -55,3 +74,10 @@ def check_unchanged(before: Command, now: Command) -> None:
                 f"{name} was {value} and is now {now.settings.get(name)}, so new trials could not be "
                 "compared with the old. Set it back in the config, or start a new study."
             )
+    changes = resuming.changed_environment(before.task, now.task)
+    changes += resuming.differences(before.task["evaluation"], now.task["evaluation"])
+    if changes:
+        raise UsageError(
+            f"The environment has changed ({'; '.join(changes)}), so new trials could not be "
+            "compared with the old. Set it back, or start a new study."
+        )

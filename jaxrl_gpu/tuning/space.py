@@ -44,6 +44,13 @@ class Dimension(NamedTuple):
             return [int(end) if self.values.whole else end for end in self.values[:2]]
         return [*self.values.values()]
 
+    @property
+    def size(self) -> float:
+        """How many values it has."""
+        if isinstance(self.values, Range):
+            return self.values.high - self.values.low + 1 if self.values.whole else math.inf
+        return len(self.values)
+
 
 def space_of(
     search: Mapping[str, Sequence[str]], config: Config, read: Callable[[str], object]
@@ -82,6 +89,10 @@ def _dimension(
     if "tuple" not in kind:  # then commas too stand between choices
         words = [part for word in words for part in word.split(",") if part]
     choices = {word: _as_tuple(word, read) if "tuple" in kind else read(word) for word in words}
+    values = list(choices.values())  # of which 1e-3 and 0.001 are one
+    choices = {
+        word: value for k, (word, value) in enumerate(choices.items()) if values.index(value) == k
+    }
     if len(choices) < 2:
         raise UsageError(f"There is nothing to search in {name}. {_HOW}")
     numbers = all(type(value) in (int, float) for value in choices.values())

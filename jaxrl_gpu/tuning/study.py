@@ -1,19 +1,30 @@
 """Optuna's part: it proposes trials, says which to stop, and keeps them all in one file."""
 
+import contextlib
+import itertools
 import math
+import sqlite3
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxrl_gpu.envs.loading import needs
-from jaxrl_gpu.tuning.bench import LEGS
+from jaxrl_gpu.errors import TrainingError, UsageError
+from jaxrl_gpu.tuning.batch import LEGS
 from jaxrl_gpu.tuning.space import Dimension, Range, Settings
 
 with needs("tune"):
     import optuna
     import sqlalchemy
-    from optuna.trial import TrialState
+    from optuna.trial import FrozenTrial, TrialState
+
+Params = dict[str, object]
+"""A trial's settings as Optuna has them, which knows a choice by its word."""
+
+_NAME = "tune"
+_ATTEMPTS_OF_TPE = 3
+"""It keeps proposing the best of a few choices, so then random draws look for an untried one."""
 
 
 class Trial(NamedTuple):
@@ -50,46 +61,70 @@ class Study:
     def __init__(self, file: Path, space: Sequence[Dimension], seed: int, prune: bool) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         url = sqlalchemy.URL.create("sqlite", database=str(file)).render_as_string()
-        self._space = space
+        self._space, self._seed, self._storage = space, seed, optuna.storages.RDBStorage(url)
         self._study = optuna.create_study(
-            storage=url,
-            study_name="tune",
+            storage=self._storage,
+            study_name=_NAME,
             direction="maximize",
             pruner=pruner(prune),
             load_if_exists=True,
         )
+        self.requeue()
+
+    def requeue(self) -> None:
+        """Those that are going on will be asked for again, with their numbers and their settings."""
+        study = self._storage.get_study_id_from_name(_NAME)
+        for trial in self._study.get_trials(False, states=[TrialState.RUNNING]):
+            stored = self._storage.get_trial_id_from_study_id_trial_number(study, trial.number)
+            self._storage.set_trial_state_values(stored, TrialState.WAITING)
+
+    def ask(self, most: int) -> list[Trial]:
+        """Up to so many trials that share their untraced settings. None once all have been tried."""
+        trials: list[Trial] = []
+        shared: Params = {}
+        while len(trials) < most:
+            queued = self._study.get_trials(False, states=[TrialState.WAITING])
+            params = _params_of(queued[0]) if queued else self._proposal(shared)
+            if params is None or not shared.items() <= params.items():
+                break
+            if not queued:
+                self._study.enqueue_trial(params)
+            handle = self._study.ask()
+            params = {each.name: _suggest(handle, each) for each in self._space}
+            trials.append(Trial(handle, self._settings(params)))
+            shared = {each.name: params[each.name] for each in self._space if not each.traced}
+        return trials
+
+    def _proposal(self, shared: Params) -> Params | None:
+        """Settings that no trial has had, since with the same seeds it would score the same again."""
+        states = TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING
+        known = self._study.get_trials(False, states=states)
+        tried, fixed = [trial.params for trial in known], shared or self._untried_choices(known)
+        alike = {tuple(sorted(each.items())) for each in tried if fixed.items() <= each.items()}
+        if len(alike) >= math.prod(each.size for each in self._space if each.name not in fixed):
+            return None
         # With the seed alone, a study that continues would draw its first trials again.
-        seed = (seed + 1_000_003 * len(self._study.trials)) % 2**32
+        seed = (self._seed + 1_000_003 * len(known)) % 2**32
         with warnings.catch_warnings(action="ignore"):  # that an option is experimental
             # A constant liar keeps the trials that train together from being alike.
-            self._study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
-        for trial in self._study.get_trials(states=[TrialState.RUNNING]):
-            self._study.enqueue_trial(trial.params)
-            self._study.tell(trial.number, state=TrialState.FAIL)
+            sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
+        scratch = optuna.create_study(direction="maximize", sampler=sampler)
+        scratch.add_trials(known)
+        for attempt in itertools.count():
+            if attempt == _ATTEMPTS_OF_TPE:
+                scratch.sampler = optuna.samplers.RandomSampler(seed)
+            if fixed:
+                scratch.enqueue_trial(fixed)
+            handle = scratch.ask()
+            params = {each.name: _suggest(handle, each) for each in self._space}
+            if params not in tried:
+                break
+            scratch.tell(handle, state=TrialState.FAIL)
+        return params
 
-    def ask(self, fixed: Trial | None) -> Trial | None:
-        """A trial with the untraced settings of `fixed`. None if a queued one with others is next."""
-        shared = self._untried() if fixed is None else self._untraced(fixed)
-        queued = self._study.get_trials(deepcopy=False, states=[TrialState.WAITING])
-        if not queued and shared:
-            self._study.enqueue_trial(shared)
-        elif (
-            queued
-            and fixed
-            and not shared.items() <= queued[0].system_attrs["fixed_params"].items()
-        ):
-            return None
-        handle = self._study.ask()
-        return Trial(handle, self._settings({d.name: _suggest(handle, d) for d in self._space}))
-
-    def _untraced(self, trial: Trial) -> dict[str, object]:
-        return {
-            each.name: trial.handle.params[each.name] for each in self._space if not each.traced
-        }
-
-    def _untried(self) -> dict[str, object]:
+    def _untried_choices(self, trials: Sequence[FrozenTrial]) -> Params:
         """Untraced choices are drawn too seldom to leave it to chance that each is tried."""
-        tried = {item for trial in self._study.get_trials(False) for item in trial.params.items()}
+        tried = {item for trial in trials for item in trial.params.items()}
         choices = [
             (name, word)
             for name, values, traced in self._space
@@ -103,7 +138,8 @@ class Study:
         if score == -math.inf:
             self.fail(trial, "The weights or the physics of a seed became NaN or infinite.")
             return False
-        trial.handle.report(score, leg)
+        with warnings.catch_warnings(action="ignore"):  # that it had reported before a restart
+            trial.handle.report(score, leg)
         if leg == LEGS:
             self._study.tell(trial.handle, score)
         elif trial.handle.should_prune():
@@ -130,12 +166,52 @@ class Study:
             for trial in trials
         ]
 
-    def _settings(self, params: dict[str, object]) -> Settings:
-        """Optuna knows a choice by its word."""
+    def _settings(self, params: Params) -> Settings:
         return {
             name: params[name] if isinstance(values, Range) else values[str(params[name])]
             for name, values, _ in self._space
         }
+
+
+def check_whole(file: Path) -> None:
+    """For a study that continues. Optuna would take a missing or empty file for a new one."""
+    if not file.is_file() or not file.stat().st_size:
+        raise _damaged(file, "it is missing or empty")
+    with explaining(file), contextlib.closing(sqlite3.connect(file)) as database:
+        (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
+        studies = database.execute("SELECT study_name FROM studies").fetchall()
+    if verdict != "ok" or (_NAME,) not in studies:
+        raise _damaged(file, "it holds no whole study")
+
+
+@contextlib.contextmanager
+def explaining(file: Path) -> Iterator[None]:
+    """Around all use of a study. SQLite's errors reach us wrapped in SQLAlchemy's and Optuna's."""
+    try:
+        yield
+    except Exception as raised:
+        error: BaseException | None = raised
+        while error is not None and not isinstance(error, sqlite3.Error):
+            error = error.__cause__ or error.__context__
+        if error is None or isinstance(raised, UsageError | TrainingError):
+            raise
+        kind = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+        if kind in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+            raise _damaged(file, str(error)) from raised
+        raise TrainingError(
+            f"{file} cannot be written: {error}. The trials that had ended are kept. If the disk is "
+            "full, make room, and try again."
+        ) from raised
+
+
+def _damaged(file: Path, cause: str) -> UsageError:
+    return UsageError(
+        f"{file} is damaged: {cause}. Restore it from a backup, or start a new study."
+    )
+
+
+def _params_of(queued: FrozenTrial) -> Params:
+    return queued.system_attrs.get("fixed_params", {}) | queued.params
 
 
 def _suggest(handle: optuna.Trial, dimension: Dimension) -> object:

@@ -15,12 +15,16 @@ from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.training import train as training
 from jaxrl_gpu.training.launch import launch
 from jaxrl_gpu.training.monitor import Monitor, score
+from jaxrl_gpu.training.request import Overrides, Request
 
 
 def returns_on_seeds(
-    config: Config, config_file: Path | None, folder: Path, as_population: bool, started: float
+    config: Config, base: Request, folder: Path, as_population: bool, started: float
 ) -> list[float]:
-    """Each seed's last evaluation return, or -∞, from ordinary runs that continue if they are there."""
+    """Each seed's last evaluation return, or -∞, from ordinary runs that continue if they are there.
+
+    `base` is what the study's command asked for.
+    """
     runs = [config.replace(run_dir=folder)]
     if not as_population:
         seeds = population.seeds_from(config.seed, config.num_seeds)
@@ -29,7 +33,10 @@ def returns_on_seeds(
     for run in runs:
         run = run.replace(eval_every=run.eval_every or None)
         resume = RunDirectory(str(run.run_dir)).holds_run()
-        launched = launch(run, resume, Monitor(), config_file)
+        overridden = (
+            Overrides.between(vars(base.config), run).overridden | base.overrides.overridden
+        )
+        launched = launch(Request(run, base.config_file, resume, Overrides(overridden)), Monitor())
         try:
             returns = population.last_returns(
                 training.train(launched, started, None, Monitor()).standing

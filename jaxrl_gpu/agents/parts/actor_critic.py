@@ -10,11 +10,11 @@ import optax
 
 from jaxrl_gpu.agents.base import Agent, Memory, Spec, State
 from jaxrl_gpu.agents.parts.optimizers import Optimizer, adam
-from jaxrl_gpu.errors import UsageError, choose, whole
-from jaxrl_gpu.networks import MLP, Activation, ConvEncoder, Network
+from jaxrl_gpu.errors import CannotLearn, UsageError, choose, whole
+from jaxrl_gpu.networks import MLP, Activation, ConvEncoder, Network, View
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import is_privileged
-from jaxrl_gpu.trees import Shapes, Tree, children
+from jaxrl_gpu.trees import Shapes, Tree, by_name
 
 
 class ActorCritic(Agent[State, Memory]):
@@ -46,13 +46,17 @@ class ActorCritic(Agent[State, Memory]):
     def make_actor(self, spec: Spec, outputs: int) -> Network:
         """A Flax module over `(obs, extra=None)`, whose outputs start near 0."""
         head = self._head(self.actor_network, self.hidden_sizes, outputs, output_scale=0.01)
-        return Network(self.seen_by_actor(spec), self.encoder, self.actor_network, head)
+        return Network(self.actor_view(spec), self.encoder, self.actor_network, head)
 
     def make_critic(self, layer_norm: bool = False) -> Network:
-        """A Flax module over `(obs, extra=None)`, with one output."""
+        """A Flax module over `(obs, extra=None)`, with one output, which starts at exactly 0.
+
+        Before the first reward, random values would be all that the actor has to learn from.
+        """
         sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
-        head = self._head(self.critic_network, sizes, 1, layer_norm=layer_norm)
-        return Network(self.critic_keys, self.encoder, self.critic_network, head)
+        head = self._head(self.critic_network, sizes, 1, layer_norm=layer_norm, output_scale=0.0)
+        view = View(self.critic_keys, privileged=True)
+        return Network(view, self.encoder, self.critic_network, head)
 
     def _head(
         self, own: nn.Module | None, sizes: tuple[int, ...], outputs: int, **options: Any
@@ -69,29 +73,31 @@ class ActorCritic(Agent[State, Memory]):
         )
 
     def make_normalizer(self, spec: Spec) -> Normalizer:
-        """For the observations. An encoder of your own gets `uint8` as it is, to scale or embed."""
-        created = Normalizer.create(spec.obs, uint8=type(self.encoder) in (type(None), ConvEncoder))
+        """For the observations. An encoder of your own gets integers as they are, to scale or embed."""
+        as_floats = type(self.encoder) in (type(None), ConvEncoder)
+        integers = as_floats or spec.older_inputs
+        created = Normalizer.create(spec.obs, uint8=as_floats, integers=integers)
         # Counted apart, an actor's entries can come from another run while the critic's are new.
         return created._replace(count=jax.tree.map(lambda _: jnp.zeros((), jnp.float32), spec.obs))
 
-    def actor_inputs(self, spec: Spec) -> Shapes:
-        """The shapes of what the actor reads, in order."""
-        keys = self.seen_by_actor(spec)
-        return spec.obs if keys is None else [{name: spec.obs[name]} for name in keys]  # type: ignore[index]
+    def actor_view(self, spec: Spec) -> View:
+        return View(self.seen_by_actor(spec), privileged=spec.older_inputs)
+
+    def actor_inputs(self, spec: Spec) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes of the arrays that the actor reads, by name."""
+        return by_name(self.actor_view(spec).of(spec.obs))
 
     def actor_statistics(self, spec: Spec, fresh: Normalizer, trained: Normalizer) -> Normalizer:
         """Those of `trained` for what the actor reads, and `fresh` ones for the rest."""
-        if (keys := self.seen_by_actor(spec)) is None:
-            return trained
 
         def merged(own: Tree, theirs: Tree) -> Tree:
-            (entries, node), (others, _) = children(own), children(theirs)
-            return node.unflatten((entries | {name: others[name] for name in keys}).values())
+            arrays = by_name(own) | {k: by_name(theirs)[k] for k in self.actor_inputs(spec)}
+            return jax.tree.unflatten(jax.tree.structure(own), arrays.values())
 
         return Normalizer(*map(merged, fresh, trained))
 
     def seen_by_actor(self, spec: Spec) -> tuple[str, ...] | None:
-        """The entries of the observation that the actor reads, or None for all of it."""
+        """The actor's entries of a dict observation, or None for any other observation."""
         if self.actor_keys is not None or not isinstance(spec.obs, Mapping):
             return self.actor_keys
         return tuple(name for name in spec.obs if not is_privileged(name)) or None
@@ -105,6 +111,11 @@ class ActorCritic(Agent[State, Memory]):
         for name in ("actor_keys", "critic_keys"):
             if getattr(self, name) is not None:
                 _check_keys(name, getattr(self, name), spec.obs)
+        if not self.actor_inputs(spec):
+            raise CannotLearn(
+                f"Every entry of the observation is privileged ({', '.join(by_name(spec.obs))}), so "
+                "the actor would see nothing. Rename what it may see, or name that in actor_keys."
+            )
         for name in ("encoder", "actor_network", "critic_network"):
             _check_module(name, getattr(self, name))
 

@@ -9,22 +9,27 @@ import numpy as np
 from jax import Array
 
 from jaxrl_gpu.agents.base import Spec
-from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.errors import CannotLearn
 from jaxrl_gpu.networks import flatten
-from jaxrl_gpu.spaces import ACTION_MASK, Choices, MultiBinary, Space
+from jaxrl_gpu.spaces import ACTION_MASK, Choices, MultiBinary, Space, without_privileged
 from jaxrl_gpu.trees import Tree, children
 
 
-class MaskMisfit(UsageError):
+class MaskMisfit(CannotLearn):
     """The mask is not one for the space's actions."""
 
 
 def find_mask(obs: object) -> Tree | None:
-    """The entry of that name, at any depth."""
+    """The entry of that name, at any depth. One that is not privileged comes first."""
+    public = _first_mask(without_privileged(obs))
+    return _first_mask(obs) if public is None else public
+
+
+def _first_mask(obs: object) -> Tree | None:
     inside = {} if jax.tree_util.all_leaves([obs]) else children(obs)[0]
     if ACTION_MASK in inside:
         return inside[ACTION_MASK]
-    return next((mask for mask in map(find_mask, inside.values()) if mask is not None), None)
+    return next((mask for mask in map(_first_mask, inside.values()) if mask is not None), None)
 
 
 def split_mask(space: Space, mask: Tree | None) -> list[Array | None]:

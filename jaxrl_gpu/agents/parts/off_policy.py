@@ -286,7 +286,9 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         return state, Replay.create(spec.obs, spec.action_space, capacity, spec.num_envs)
 
     def transfer(self, fresh: OffPolicyState, trained: OffPolicyState) -> OffPolicyState:
-        return trained._replace(opt_state=fresh.opt_state)
+        # The schedule starts again. A count of 0 would make the warm-up's actions random.
+        steps = jnp.minimum(trained.gradient_steps, 1)
+        return trained._replace(opt_state=fresh.opt_state, gradient_steps=steps)
 
     def transfer_actor(self, fresh: OffPolicyState, trained: OffPolicyState) -> OffPolicyState:
         normalizer = self.actor_statistics(fresh.spec, fresh.normalizer, trained.normalizer)

@@ -13,7 +13,7 @@ from jaxrl_gpu import control, trees
 from jaxrl_gpu.agents.base import Rollout, Spec
 from jaxrl_gpu.agents.parts.actor_critic import ActorCritic
 from jaxrl_gpu.agents.parts.gradients import gradient
-from jaxrl_gpu.agents.parts.masks import find_mask, fitting_mask
+from jaxrl_gpu.agents.parts.masks import MaskMisfit, find_mask, fitting_mask
 from jaxrl_gpu.agents.parts.optimizers import clip_gradients, descend
 from jaxrl_gpu.agents.parts.recurrence import GRU, Batch, Feedforward, Recurrent, Seen
 from jaxrl_gpu.agents.parts.returns import next_values
@@ -22,6 +22,7 @@ from jaxrl_gpu.errors import UsageError, whole, within
 from jaxrl_gpu.kernels.mlp.batches import take_rows
 from jaxrl_gpu.networks import MLP, Network
 from jaxrl_gpu.normalizer import Normalizer
+from jaxrl_gpu.spaces import ACTION_MASK, without_privileged
 from jaxrl_gpu.trees import Carry, Key, Metrics, Obs, Params, Tree
 
 
@@ -149,7 +150,7 @@ class OnPolicy(ActorCritic[State, None]):
     def _recurrence(self, spec: Spec) -> Feedforward:
         if not self.gru_size:
             return Feedforward()
-        embed = Network(self.seen_by_actor(spec), self.encoder, None, MLP((), self.gru_size))
+        embed = Network(self.actor_view(spec), self.encoder, None, MLP((), self.gru_size))
         return Recurrent(GRU(embed, self.gru_size))
 
     def initial_carry(self, batch: int) -> Array | None:
@@ -181,4 +182,9 @@ class OnPolicy(ActorCritic[State, None]):
                 f"num_minibatches ({self.num_minibatches}) must divide {what} ({sizes}{each}). "
                 "Change one of them."
             )
-        fitting_mask(spec)
+        readable = without_privileged(spec.obs), self.actor_view(spec).of(spec.obs)
+        if fitting_mask(spec) and find_mask(readable) is None:
+            raise MaskMisfit(
+                f"The observation's {ACTION_MASK} is inside a privileged entry, which no actor "
+                "reads. Move it out."
+            )

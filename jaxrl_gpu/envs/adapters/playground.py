@@ -142,6 +142,7 @@ def load(name: str, options: Options) -> Env:
             ours[option] = value
         else:
             overrides[option] = list(value) if isinstance(known[option], list) else value
+    _refuse_vision(known | overrides)
     randomizer = _randomizer(name, ours["randomize"])
     adjustable = _adjustable(name, ours["adjustable"], known)
     try:
@@ -163,6 +164,14 @@ def load(name: str, options: Options) -> Env:
     adapted.randomizer, adapted.adjustable = randomizer, adjustable
     vars(adapted).update({entry: env._config[entry] for entry in adjustable})
     return adapted
+
+
+def _refuse_vision(config: Mapping[str, object]) -> None:
+    if config.get("vision"):
+        raise UsageError(
+            "Playground's vision=True needs the cameras of Warp's renderer, which are not "
+            "supported. Leave out vision, and the task observes its state."
+        )
 
 
 def _randomizer(name: str, wanted: object) -> Callable[..., Any] | None:
@@ -195,6 +204,7 @@ def adapt(env: MjxEnv) -> _Playground:
     ours = playground.wrapper
     replaced = ours.BraxAutoResetWrapper, training.EpisodeWrapper, training.VmapWrapper
     env, settings = unwrap(env, replaced, ours.BraxDomainRandomizationVmapWrapper)
+    _refuse_vision(getattr(env, "_config", {}))
     if (impl := env.mjx_model.impl.value) != "jax":
         raise UsageError(
             f"This Playground environment uses impl='{impl}', and only MJX's own is supported. "

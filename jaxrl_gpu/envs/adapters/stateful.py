@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_gpu.envs.base import Env, Outcome
+from jaxrl_gpu.envs.base import Adapter, Outcome
 from jaxrl_gpu.envs.loading import importing_mjx
-from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.kernels.keys import as_words
 from jaxrl_gpu.spaces import Box
 from jaxrl_gpu.trees import Key, Obs, where
@@ -21,7 +21,7 @@ _HELD = "jaxrl_gpu/held"
 """The entry of `info` with the steps and the reward of the action that is being repeated."""
 
 
-class StateEnv(Env):
+class StateEnv(Adapter):
     """An environment whose one `State` holds `obs`, `reward`, `done` and `metrics`, as Brax's does."""
 
     def __init__(self, env: Any, episode_length: int | None, action_repeat: int = 1) -> None:
@@ -29,8 +29,12 @@ class StateEnv(Env):
         # These tasks take actions in [-1, 1], and rescale them where their motors have other ranges.
         self.action_space = Box(-1.0, 1.0, (env.action_size,))
 
-    def held_for(self, action_repeat: int) -> Self:
-        """The same environment, for actions that are held for so many steps."""
+    def _settings(self) -> dict[str, Any]:
+        return {"action_repeat": whole("action_repeat", self.action_repeat)}
+
+    def _held_for(self, action_repeat: int) -> Self:
+        if action_repeat == self.action_repeat:
+            return self
         other = copy.copy(self)
         other.action_repeat = action_repeat
         return other

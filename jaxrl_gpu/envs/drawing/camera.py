@@ -42,6 +42,15 @@ def pose_of(data: object) -> Pose:
     return {name: getattr(data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
 
 
+def actuator_names(model: mujoco.MjModel) -> tuple[str, ...]:
+    """In the order of the controls. One without a name goes by that of its joint, if it has one."""
+    names = []
+    for each in map(model.actuator, range(model.nu)):
+        on_joint = each.trntype[0] == mujoco.mjtTrn.mjTRN_JOINT.value
+        names.append(each.name or (model.joint(each.trnid[0]).name if on_joint else ""))
+    return tuple(names)
+
+
 class Camera:
     """Starts its process for the first picture, and ends it when it is dropped.
 
@@ -60,12 +69,7 @@ class Camera:
 
     @property
     def actuators(self) -> tuple[str, ...]:
-        """The model's. One without a name goes by that of its joint, if it has one."""
-        model, names = self._model, []
-        for each in map(model.actuator, range(model.nu)):
-            on_joint = each.trntype[0] == mujoco.mjtTrn.mjTRN_JOINT.value
-            names.append(each.name or (model.joint(each.trnid[0]).name if on_joint else ""))
-        return tuple(names)
+        return actuator_names(self._model)
 
     def viewing(self, name: str | None, size: Size | None) -> "Camera":
         """Another camera on the same model."""

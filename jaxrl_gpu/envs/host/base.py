@@ -6,9 +6,9 @@ import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,7 @@ class Step(NamedTuple):
         next_obs: The observation that the action led to.
         length: How many of the simulator's own steps that took: 0 for a step that only reset it.
         known: False where `next_obs` is needed and the simulator did not give it.
+        cut_short: True where staggering has ended an episode early.
     """
 
     obs: Obs
@@ -48,6 +49,7 @@ class Step(NamedTuple):
     truncated: Column
     length: Column
     known: Column | bool = True
+    cut_short: Column | bool = False
 
 
 class Simulator(abc.ABC):
@@ -72,9 +74,13 @@ class HostTask:
         open: `open(task, num_envs)` builds a batch.
         built: A batch that the user built, of which there is only that one.
         actor_keys: The entries of the observation for an actor, where the agents' default is wrong.
-        one_hot: As in `Spec`.
+        one_hot: As in `Spec`, and so are the `actuators`.
         traits: Its `traits_of`, as it was built.
         most_envs: The largest batch that can be opened.
+        can_stagger: Whether its time limit is ours to apply, and so to shorten.
+        stagger: Whether a batch that is opened does so for its first episodes.
+        bare: Takes from an observation the mask that the adapter has added.
+        older_inputs: As in `Spec`. Observations then have no such mask, and floats for integers.
     """
 
     name: str
@@ -89,12 +95,27 @@ class HostTask:
     one_hot: tuple[Choices | None, ...] = field(default=(), repr=False)
     traits: Mapping[str, object] = field(default_factory=dict, repr=False)
     most_envs: int = field(default=2**16, repr=False)
+    can_stagger: bool = field(default=False, repr=False)
+    stagger: bool = field(default=False, repr=False)
+    bare: Callable[[Any], Any] | None = field(default=None, repr=False)
+    older_inputs: bool = field(default=False, repr=False)
+    actuators: tuple[str, ...] = field(default=(), repr=False)
     source: object = field(default=None, repr=False)
     options: Mapping[str, object] = field(default_factory=dict, repr=False)
 
     @property
     def num_envs(self) -> int | None:
         return None if self.built is None else getattr(self.built, "unwrapped", self.built).num_envs
+
+    def with_older_inputs(self, one_hot: tuple[Choices | None, ...]) -> Self:
+        if self.older_inputs:
+            return self
+        shapes = jax.eval_shape(self.as_older, self.obs_shape)
+        return replace(self, obs_shape=shapes, one_hot=one_hot, older_inputs=True)
+
+    def as_older(self, obs: Obs) -> Obs:
+        obs = obs if self.bare is None else self.bare(obs)
+        return jax.tree.map(lambda a: a.astype(np.float32) if a.dtype == np.int32 else a, obs)
 
     def check(self, num_envs: int) -> None:
         if self.num_envs not in (None, num_envs):
@@ -127,6 +148,7 @@ class HostVectorize:
         with self._blamed():
             self._simulator = self._simulator or self.env.open(self.env, self.num_envs)
             obs = self._simulator.reset(seeds.tolist())
+        obs = self.env.as_older(obs) if self.env.older_inputs else obs
         zeros: Any = np.zeros(self.num_envs, np.int32)
         return Episode(zeros.astype(np.float32), zeros, {}), _sound(jnp, obs)[1]
 
@@ -134,6 +156,9 @@ class HostVectorize:
         assert self._simulator is not None
         with self._blamed():
             step = self._simulator.step(action)
+        if self.env.older_inputs:
+            obs, next_obs = map(self.env.as_older, (step.obs, step.next_obs))
+            step = step._replace(obs=obs, next_obs=next_obs)
         if isinstance(step.reward, np.ndarray):
             return _account(np, episode, step)
         return _account_on_device(episode, step)
@@ -177,11 +202,12 @@ def _account(xp: ModuleType, episode: Episode, step: Step) -> tuple[Episode, Tra
     valid = sound & step.known & (step.length > 0)
     terminated = step.terminated & valid
     truncated = (step.truncated | ~valid) & ~terminated
-    sums = Episode(episode.reward + reward, episode.length + step.length, {})
+    earned = xp.where(step.cut_short, np.float32("nan"), episode.reward + reward * sound)
+    sums = Episode(earned, episode.length + step.length, {})
     going = ~(terminated | truncated)
     columns = reward, terminated, truncated, valid
     transition = Transition(obs, next_obs, *columns, episode=sums, diverged=~sound)  # type: ignore[arg-type]
-    return Episode(sums.reward * going, sums.length * going, {}), transition
+    return Episode(xp.where(going, earned, 0), sums.length * going, {}), transition
 
 
 _account_on_device = jax.jit(functools.partial(_account, jnp))

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_gpu.envs.host.base import ApiError
 from jaxrl_gpu.envs.loading import Options, needs
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
@@ -45,21 +46,23 @@ def action_space(space: spaces.Space) -> Space:
     )
 
 
-def _parts(space: spaces.Space) -> Any:
+def parts_of(space: spaces.Space) -> Any:
     """A tree of dicts and tuples, with a space for each array."""
     if isinstance(space, spaces.Dict):
-        return {name: _parts(part) for name, part in space.items()}
-    return tuple(map(_parts, space.spaces)) if isinstance(space, spaces.Tuple) else space
+        return {name: parts_of(part) for name, part in space.items()}
+    return tuple(map(parts_of, space.spaces)) if isinstance(space, spaces.Tuple) else space
 
 
 def actions(space: spaces.Space, action: Any) -> Any:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return jax.tree.map(actions, _parts(space), action)
+        return jax.tree.map(actions, parts_of(space), action)
     return np.array(action, space.dtype)
 
 
 def observations(space: spaces.Space, obs: Any) -> Obs:
-    """A copy of one observation or of a batch, with floats as float32 and choices one-hot."""
+    """A copy of one observation or of a batch, in float32, int32, uint8 or bool. Choices are one-hot."""
+    if isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "iu" and space.dtype != np.uint8:
+        return _int32(np.asarray(obs))
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return np.array(obs, space.dtype if space.dtype in (np.uint8, bool) else np.float32)
     if isinstance(space, spaces.Dict):
@@ -72,6 +75,15 @@ def observations(space: spaces.Space, obs: Any) -> Obs:
     raise UsageError(f"Observations in a {type(space).__name__} space have no fixed shape.")
 
 
+def _int32(array: np.ndarray) -> np.ndarray:
+    if np.any((narrow := array.astype(np.int32)) != array):
+        raise ApiError(
+            f"An observation holds {array[narrow != array][0]}, which is no 32-bit integer. Give "
+            "its Box a dtype of floats."
+        )
+    return narrow
+
+
 def _obs_shape(space: spaces.Space) -> Shapes:
     example = observations(space, create_empty_array(space))
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), example)
@@ -81,7 +93,7 @@ def described(obs: spaces.Space, action: spaces.Space) -> Options:
     """The fields of a `HostTask` that follow from its two spaces."""
     encoded = spaces.Discrete | spaces.MultiDiscrete
     one_hot = [
-        action_space(p) if isinstance(p, encoded) else None for p in jax.tree.leaves(_parts(obs))
+        action_space(p) if isinstance(p, encoded) else None for p in jax.tree.leaves(parts_of(obs))
     ]
     return dict(
         obs_shape=_obs_shape(obs),

@@ -11,27 +11,57 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxrl_gpu.envs.episodes import DIVERGED
+from jaxrl_gpu.envs.host import masks
 from jaxrl_gpu.envs.host.base import ApiError
 from jaxrl_gpu.envs.loading import Options
+from jaxrl_gpu.spaces import ACTION_MASK
 from jaxrl_gpu.trees import Action, Obs
 
 LENGTH = "jaxrl_gpu/length"
 """The entry of `info` that counts the steps that an action was held for, if they were several."""
+CUT_SHORT = "jaxrl_gpu/cut_short"
+"""The entry of `info` that marks the end of an episode that a head start has shortened."""
 
 
 class Guarded(gymnasium.Wrapper):
-    """Adds the action repeat and the time limit, and ends an episode whose physics diverged."""
+    """Adds the action repeat, the time limit and the mask, and ends an episode that diverged.
 
-    def __init__(self, env: gymnasium.Env, limit: int | None, repeat: int) -> None:
+    Args:
+        masked: Whether it gave an action mask when it was first built.
+        head_start: So many steps of the first episode's time limit count as spent.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env,
+        limit: int | None,
+        repeat: int,
+        masked: bool = False,
+        head_start: int = 0,
+    ) -> None:
         super().__init__(env)
         self.metadata = dict(env.metadata)  # Gymnasium 1.3's vector environments write into it
         self._limit, self._repeat, self._steps = limit or np.inf, repeat, 0
-        self._space = env.observation_space
+        self._space, self._head_start = env.observation_space, head_start
+        self._masking = masks.Masking.of(env.observation_space, env.action_space)
+        self._masked, self._has_method = masked, env.has_wrapper_attr(masks.METHOD)
+        if masked and self._masking is not None:
+            self.observation_space = self._masking.observation_space
+
+    def gives_mask(self) -> bool:
+        """Finding out may take a reset."""
+        if self._masking is None or self._has_method:
+            return self._masking is not None
+        return self._reset(seed=0, options=None)[1].get(ACTION_MASK) is not None
 
     def reset(
         self, *, seed: int | None = None, options: Options | None = None
     ) -> tuple[Obs, Options]:
-        self._steps = 0
+        self._steps, self._head_start = 0, 0 if self._steps else self._head_start
+        obs, info = self._reset(seed, options)
+        return self._with_mask(obs, info, is_last=False), {}
+
+    def _reset(self, seed: int | None, options: Options | None) -> tuple[Obs, Mapping[str, Any]]:
         given: Options = {} if seed is None else {"seed": seed}
         if "options" in inspect.signature(self.env.reset).parameters:
             given["options"] = options
@@ -45,36 +75,53 @@ class Guarded(gymnasium.Wrapper):
             raise ApiError(
                 f"reset must return (obs, info), not {_sketch(result)}. Write return obs, {{}}."
             )
-        return _observation(self._space, result[0], "reset's obs"), {}
+        return _observation(self._space, result[0], "reset's obs"), result[1] or {}
 
     def step(self, action: Action) -> tuple[Obs, float, bool, bool, Options]:
         total, before = 0.0, self._steps
         for _ in range(self._repeat):
-            obs, reward, terminated, truncated = self._once(action)
+            obs, reward, terminated, truncated, info = self._once(action)
             total, self._steps = total + reward, self._steps + 1
             sound = abs(total) < DIVERGED and all(
                 np.abs(a).max(initial=0) < DIVERGED for a in jax.tree.leaves(obs)
             )
-            truncated = truncated or not sound or self._steps >= self._limit
+            out_of_time = self._steps + self._head_start >= self._limit
+            cut_short = out_of_time and self._head_start and not (terminated or truncated)
+            truncated = truncated or not sound or out_of_time
             if terminated or truncated:
                 obs = copy.deepcopy(obs)  # the reset may write into the same array
                 break
         length = self._steps - before
-        return obs, total, terminated, truncated, {LENGTH: length} if length > 1 else {}
+        notes = ({LENGTH: length} if length > 1 else {}) | ({CUT_SHORT: True} if cut_short else {})
+        obs = self._with_mask(obs, info, is_last=terminated or truncated)
+        return obs, total, terminated, truncated, notes
 
-    def _once(self, action: Action) -> tuple[Obs, float, bool, bool]:
+    def _with_mask(self, obs: Obs, info: Mapping[str, Any], is_last: bool) -> Obs:
+        if self._masking is None:
+            return obs
+        if not self._masked:
+            masks.refuse_late(info)
+            return obs
+        mask = info.get(ACTION_MASK)
+        if self._has_method:
+            mask = self.env.get_wrapper_attr(masks.METHOD)
+            mask = mask() if callable(mask) else mask
+        return self._masking.join(obs, self._masking.flat(mask, is_last))
+
+    def _once(self, action: Action) -> tuple[Obs, float, bool, bool, Mapping[str, Any]]:
         result = self.env.step(action)
         if not _has_length(result, 5):
             raise ApiError(
                 f"step must return (obs, reward, terminated, truncated, info), not {_sketch(result)}. "
                 "Split an old done into terminated, for the task's own end, and truncated."
             )
-        obs, reward, terminated, truncated, _ = result
+        obs, reward, terminated, truncated, info = result
         return (
             _observation(self._space, obs, "step's obs"),
             _number(reward, "reward"),
             bool(_number(False if terminated is None else terminated, "terminated")),
             bool(_number(False if truncated is None else truncated, "truncated")),
+            info if isinstance(info, Mapping) else {},
         )
 
 

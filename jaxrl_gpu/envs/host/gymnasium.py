@@ -13,35 +13,40 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import jax
+import mujoco
 import numpy as np
 
-from jaxrl_gpu.envs.drawing.camera import silent_mujoco
+from jaxrl_gpu.envs.drawing.camera import actuator_names, silent_mujoco
+from jaxrl_gpu.envs.episodes import head_starts
 from jaxrl_gpu.envs.host import conversion, tensors
 from jaxrl_gpu.envs.host.base import ApiError, HostTask, Simulator, Step
 from jaxrl_gpu.envs.loading import Options, needs, quiet, respell, traits_of
 from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.spaces import ACTION_MASK
 from jaxrl_gpu.trees import Action, Obs
 
 with needs("gymnasium"):
     import gymnasium
 
-from jaxrl_gpu.envs.host.guard import LENGTH, Guarded
+from jaxrl_gpu.envs.host import masks
+from jaxrl_gpu.envs.host.guard import CUT_SHORT, LENGTH, Guarded
+from jaxrl_gpu.envs.host.wrappers import check_wrappers
 
 _MOST_PROCESSES = 1024
 Factory = Callable[[], gymnasium.Env]
 _Mode = gymnasium.vector.AutoresetMode
 
 
-def _instance(factory: Factory, limit: int | None, repeat: int, apart: bool) -> gymnasium.Env:
+def _instance(factory: Factory, apart: bool, **guard: Any) -> gymnasium.Env:
     if apart and multiprocessing.parent_process() is not None:
         # A terminal or a scheduler signals every process. The trainer saves, and then ends them.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-    return Guarded(factory(), limit, repeat)
+    return Guarded(factory(), **guard)
 
 
 class Vector(Simulator):
-    """A `VectorEnv` in either auto-reset mode."""
+    """A `VectorEnv` in either auto-reset mode. `info` is the latest that it gave."""
 
     def __init__(self, env: Any, owned: bool) -> None:
         self.env, self._owned = env, owned
@@ -52,12 +57,14 @@ class Vector(Simulator):
         kinds = gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv
         each = isinstance(self.env.unwrapped, kinds)
         self._resetting = np.zeros(len(seeds), bool)
-        return self._obs(self.env.reset(seed=seeds if each else seeds[0])[0])
+        obs, self.info = self.env.reset(seed=seeds if each else seeds[0])
+        return self._obs(obs)
 
     def step(self, action: Action) -> Step:
         sent = conversion.actions(self.env.single_action_space, action)
         obs, reward, terminated, truncated, info = self.env.step(sent)
         obs = next_obs = self._obs(obs)
+        self.info, cut_short = info, info.get("final_info", {}).get(CUT_SHORT, False)
         done, length = terminated | truncated, (~self._resetting).astype(np.int32)
         if not self._same_step:
             self._resetting = done
@@ -71,7 +78,8 @@ class Vector(Simulator):
             if LENGTH in part:
                 length = np.maximum(length, part[LENGTH]).astype(np.int32)
         reward = reward.astype(np.float32)
-        return Step(obs, next_obs, reward, terminated.copy(), truncated.copy(), length)
+        ends = terminated.copy(), truncated.copy()
+        return Step(obs, next_obs, reward, *ends, length, cut_short=cut_short)
 
     @property
     def has_workers(self) -> bool:
@@ -87,6 +95,50 @@ class Vector(Simulator):
             _end(self.env.processes, seconds=5)
         elif self._owned:
             self.env.close()
+
+
+class _Maskable(Vector):
+    """A `VectorEnv` that the user built, whose actions are choices that a mask may rule out."""
+
+    def __init__(self, env: Any, masking: masks.Masking) -> None:
+        super().__init__(env, owned=False)
+        self._masking, self._method = masking, _mask_method(env)
+        self.masked = self._method is not None or ACTION_MASK in env.reset()[1]
+
+    def reset(self, seeds: list[int]) -> Obs:
+        return self._with_masks(super().reset(seeds), self.info, np.zeros(len(seeds), bool))
+
+    def step(self, action: Action) -> Step:
+        step = super().step(action)
+        done = np.asarray(step.terminated | step.truncated)
+        obs = self._with_masks(step.obs, self.info, is_last=done & (not self._same_step))
+        if not self.masked or step.next_obs is step.obs:
+            return step._replace(obs=obs, next_obs=obs if self.masked else step.next_obs)
+        # The masks from before the resets are in final_info, or else they are lost.
+        last, known = np.copy(obs[ACTION_MASK]), ~np.asarray(step.truncated)  # type: ignore[index]
+        for row in np.flatnonzero(done).tolist():
+            info: Any = masks.row_of(self.info.get("final_info", {}), row)
+            last[row] = self._masking.flat(info.get(ACTION_MASK), is_last=True)
+            known[row] |= step.terminated[row] or ACTION_MASK in info
+        return step._replace(obs=obs, next_obs=self._masking.join(step.next_obs, last), known=known)
+
+    def _with_masks(self, obs: Obs, info: Options, is_last: np.ndarray) -> Obs:
+        if not self.masked:
+            masks.refuse_late(info)
+            return obs
+        own = {name: info[name] for name in (ACTION_MASK, f"_{ACTION_MASK}") if name in info}
+        rows: Any = [masks.row_of(own, row) for row in range(len(is_last))]
+        given = self._method() if self._method else [row.get(ACTION_MASK) for row in rows]
+        return self._masking.join(obs, np.stack(list(map(self._masking.flat, given, is_last))))
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """What gives every environment's `action_masks()`, if they have that."""
+    if hasattr(inner := env.unwrapped, masks.METHOD):
+        return getattr(inner, masks.METHOD)
+    if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", masks.METHOD)):
+        return functools.partial(inner.call, masks.METHOD)
+    return None
 
 
 def _end(processes: Iterable[BaseProcess], seconds: float) -> None:
@@ -116,10 +168,14 @@ def _open(
     factory: Factory, apart: bool, opened: weakref.WeakSet, task: HostTask, num_envs: int
 ) -> Simulator:
     """`opened` has the task's other batches, such as that for evaluation."""
-    makers = [functools.partial(_instance, factory, task.episode_length, task.action_repeat, apart)]
+    guard = {"limit": task.episode_length, "repeat": task.action_repeat, "masked": bool(task.bare)}
+    makers = [
+        functools.partial(_instance, factory, apart, head_start=int(steps), **guard)
+        for steps in head_starts(task.episode_length if task.stagger else None, num_envs)
+    ]
     options: Options = {"autoreset_mode": _Mode.SAME_STEP, "copy": False}
     if not apart:
-        batch = gymnasium.vector.SyncVectorEnv(makers * num_envs, **options)
+        batch = gymnasium.vector.SyncVectorEnv(makers, **options)
         _require_distinct([batch, *(other for other in opened if not other.closed)])
         opened.add(batch)
         return Vector(batch, owned=True)
@@ -129,7 +185,7 @@ def _open(
         cloudpickle.register_pickle_by_value(config)
     others = set(multiprocessing.active_children())
     try:  # JAX's threads do not survive a fork
-        env = gymnasium.vector.AsyncVectorEnv(makers * num_envs, context="spawn", **options)
+        env = gymnasium.vector.AsyncVectorEnv(makers, context="spawn", **options)
     except BaseException as error:
         _end(set(multiprocessing.active_children()) - others, seconds=0)
         if isinstance(error, EOFError | ConnectionError):
@@ -146,10 +202,26 @@ def from_factory(
         for attribute in ("observation_space", "action_space"):
             if not isinstance(getattr(example, attribute, None), gymnasium.Space):
                 raise UsageError(f"{name} needs an {attribute} from gymnasium.spaces. Set one.")
-        about = conversion.described(example.observation_space, example.action_space)
-        about |= {"traits": traits_of(example)} | ({"most_envs": _MOST_PROCESSES} if apart else {})
+        check_wrappers(example)
+        about: Options = {"traits": traits_of(example), "actuators": _actuators(example)}
+        about |= {"most_envs": _MOST_PROCESSES} if apart else {}
+        guarded, masked = Guarded(example, limit, repeat=1), False
+        with contextlib.suppress(Exception):  # the run meets the same error, and explains it
+            masked = guarded.gives_mask()
+        about |= _described(example.observation_space, example.action_space, masked)
     opener = functools.partial(_open, factory, bool(apart), weakref.WeakSet())
-    return HostTask(name, opener, episode_length=limit, **about)
+    return HostTask(name, opener, episode_length=limit, can_stagger=True, **about)
+
+
+def _described(obs: gymnasium.Space, action: gymnasium.Space, masked: bool) -> Options:
+    if not masked or (masking := masks.Masking.of(obs, action)) is None:
+        return conversion.described(obs, action)
+    return conversion.described(masking.observation_space, action) | {"bare": masking.bare}
+
+
+def _actuators(env: gymnasium.Env) -> tuple[str, ...]:
+    model = getattr(env.unwrapped, "model", None)  # as Gymnasium's MuJoCo tasks have it
+    return actuator_names(model) if isinstance(model, mujoco.MjModel) else ()
 
 
 def names() -> list[str]:
@@ -205,7 +277,9 @@ def adapt(env: Any) -> HostTask:
     if _mode(env) == _Mode.DISABLED:
         raise UsageError("This VectorEnv does not reset itself. Choose another autoreset_mode.")
     _require_distinct([env.unwrapped])
-    about = conversion.described(env.single_observation_space, env.single_action_space)
-    return HostTask(
-        "", lambda *_: Vector(env, owned=False), built=env, traits=traits_of(env), **about
-    )
+    check_wrappers(env)
+    spaces = env.single_observation_space, env.single_action_space
+    masking = masks.Masking.of(*spaces)
+    vector = Vector(env, owned=False) if masking is None else _Maskable(env, masking)
+    about = _described(*spaces, masked=isinstance(vector, _Maskable) and vector.masked)
+    return HostTask("", lambda *_: vector, built=env, traits=traits_of(env), **about)

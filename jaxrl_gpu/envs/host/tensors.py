@@ -27,11 +27,13 @@ def share(tensor: Any) -> jax.Array:
         return jax.dlpack.from_dlpack(tensor.detach().contiguous())
 
 
-def _to_jax(value: Any) -> Obs:
+def _to_jax(value: Any, like: Any = None) -> Obs:
+    """Floats, bytes or booleans. Other integers become floats too, unless `like` has integers."""
     if isinstance(value, Mapping):
-        return {name: _to_jax(part) for name, part in value.items()}
+        return {name: _to_jax(part, like and like.get(name)) for name, part in value.items()}
     torch = sys.modules["torch"]
     dtype = value.dtype if value.dtype in (torch.uint8, torch.bool) else torch.float32
+    dtype = torch.int32 if like is not None and like.dtype == jnp.int32 else dtype
     # The simulator writes into its tensors again, so JAX is handed a copy on the same device.
     copy = value.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
     device = jax.local_devices()[0]  # the agent's, which DLPack reaches directly if it is the same
@@ -49,17 +51,17 @@ def _assemble(obs: Obs, final: Obs | None, reward: Array, *flags: Array) -> Step
 
 
 class _Tensors(Simulator):
-    def __init__(self, env: Any) -> None:
-        self.env, self._torch = env, sys.modules["torch"]
+    def __init__(self, env: Any, obs_shape: Shapes) -> None:
+        self.env, self._obs_shape, self._torch = env, obs_shape, sys.modules["torch"]
 
     def reset(self, seeds: list[int]) -> Obs:
-        return _to_jax(self.env.reset(seed=seeds[0])[0])
+        return _to_jax(self.env.reset(seed=seeds[0])[0], self._obs_shape)
 
     def step(self, action: Action) -> Step:
         obs, *numbers, extras = self.env.step(jax.tree.map(self._to_torch, action))
         final = extras.get("final_obs")
-        final = None if final is None else _to_jax(final)
-        return _assemble(_to_jax(obs), final, *map(_to_jax, numbers))
+        final = None if final is None else _to_jax(final, self._obs_shape)
+        return _assemble(_to_jax(obs, self._obs_shape), final, *map(_to_jax, numbers))
 
     def _to_torch(self, array: Array) -> object:
         tensor = self._torch.from_dlpack(array)
@@ -88,12 +90,12 @@ def adapt(env: Any) -> HostTask:
     obs = spaces["obs_shape"]
     if any(leaf.ndim > 1 for leaf in jax.tree.leaves(obs)):
         # Isaac Lab's spaces are all of floats, also for the images that it gives as bytes.
-        obs = _with_dtypes_of(_to_jax(env.reset()[0]), obs)
+        obs = _with_dtypes_of(_to_jax(env.reset()[0], obs), obs)
     keys = None
     if isinstance(obs, Mapping) and "teacher" in obs:  # what a student must do without
         keys = tuple(k for k in obs if k != "teacher" and not is_privileged(k)) or None
     about: Options = {"built": env, "actor_keys": keys, "traits": traits_of(env)}
-    return HostTask("", lambda *_: _Tensors(env), obs, spaces["action_space"], **about)
+    return HostTask("", lambda *_: _Tensors(env, obs), obs, spaces["action_space"], **about)
 
 
 def _with_dtypes_of(example: Any, shapes: Any) -> Shapes:

@@ -10,6 +10,7 @@ from jaxrl_gpu.kernels.graph.body import Body
 
 class CpuKernel(Kernel):
     trusted = True
+    trial_size = 16  # one vector, whose lanes all run the same code
 
     def target(self) -> object:
         return native.processor().width, handler.ffi_version()

@@ -29,6 +29,7 @@ class CudaKernel(Kernel):
     """Attributes: `ptx` is its code."""
 
     trusted = False
+    trial_size = 200  # which leaves the last block part empty
 
     def emit(self, body: Body) -> str:
         if (count := len(body.read) + len(body.outputs)) > MAX_BUFFERS:

@@ -11,8 +11,8 @@ import numpy as np
 from jax.extend import core
 
 from jaxrl_gpu.kernels.expand.plan import Plans
-from jaxrl_gpu.kernels.graph.nodes import KEY, TYPES, Graph, Unsupported
-from jaxrl_gpu.kernels.graph.scalar import Scalar
+from jaxrl_gpu.kernels.graph.nodes import BOOL, KEY, TYPES, Graph, Unsupported
+from jaxrl_gpu.kernels.graph.scalar import Scalar, convert
 from jaxrl_gpu.kernels.jaxprs import Flat, aval_of, bind, interpret
 from jaxrl_gpu.kernels.keys import is_key
 
@@ -63,6 +63,8 @@ class Expander:
         """Each Cholesky factor's matrix."""
         self.half_solved: dict[tuple[bytes, bytes], Ids] = {}
         """For such a factor L and a y with L·y = b: that b."""
+        self.masks: dict[int, int] = {}
+        """For each float that was converted from a boolean: that boolean."""
 
     def lift(self, array: Any, type_: str | None = None) -> Ids:
         """The nodes of a constant array."""
@@ -119,7 +121,29 @@ class Expander:
         return self.each(self.graph.select, np.asarray(on), yes, no)
 
     def scalar(self, a: Ids | int) -> Scalar:
-        return Scalar(self.graph, int(a))
+        """`a` may be a piece of a table, whose number is a value and names no node."""
+        return Scalar(self.graph, int(self.nodes(a) if isinstance(a, Table) else a))
+
+    def convert(self, a: Ids, type_: str) -> Ids:
+        converted = self.apply(lambda value: convert(value, type_), a)
+        if a.size and self.graph.type(a.flat[0]) == BOOL and type_[0] == "f":
+            pairs = zip(converted.ravel().tolist(), a.ravel().tolist(), strict=True)
+            self.masks.update(pair for pair in pairs if pair[0] not in self.graph.values)
+        return converted
+
+    def is_mask(self, a: Ids) -> bool:
+        return bool(self.masks) and any(node in self.masks for node in a.ravel().tolist())
+
+    def masked(self, mask: Ids, a: Ids) -> Ids:
+        """`mask * a` as XLA compiles it: a select, so that a NaN behind the mask is 0."""
+
+        def product(factor: int, value: int) -> int:
+            type_ = self.graph.type(value)
+            if factor not in self.masks:
+                return self.graph.op("mul", type_, factor, value)
+            return self.graph.select(self.masks[factor], value, self.graph.const(0, type_))
+
+        return self.each(product, mask, a)
 
     def call(self, jaxpr: core.ClosedJaxpr | Flat, args: Sequence[Ids]) -> list[Ids]:
         """Expands a jaxpr on arrays of nodes."""

@@ -140,7 +140,13 @@ def _formula(x: Expander, eqn: JaxprEqn, *args: Ids) -> Ids:
 def _graph_op(x: Expander, eqn: JaxprEqn, *args: Ids) -> Ids:
     type_ = type_of(result_of(eqn).dtype)
     if eqn.params.get("out_dtype") is not None:
-        args = tuple(x.apply(lambda a: convert(a, type_), array) for array in args)
+        args = tuple(x.convert(array, type_) for array in args)
+    if eqn.primitive.name == "mul":
+        for mask, other in (args, args[::-1]):
+            if mask.size == result_of(eqn).size and x.is_mask(
+                mask
+            ):  # XLA sees through no broadcast
+                return x.masked(mask, other)
     return x.map(_GRAPH_OPS[eqn.primitive.name], type_, *args)
 
 
@@ -166,7 +172,7 @@ def _convert(x: Expander, eqn: JaxprEqn, a: Ids) -> Ids:
     type_ = type_of(result_of(eqn).dtype)
     if type_ == type_of(aval_of(eqn.invars[0]).dtype):
         return a
-    return x.apply(lambda value: convert(value, type_), a)
+    return x.convert(a, type_)
 
 
 @rule("bitcast_convert_type")

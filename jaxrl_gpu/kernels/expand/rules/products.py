@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxrl_gpu.kernels.expand import regions
 from jaxrl_gpu.kernels.expand.expander import Expander, Ids, rule, type_of
 from jaxrl_gpu.kernels.graph.nodes import BOOL
-from jaxrl_gpu.kernels.graph.scalar import Scalar, convert
+from jaxrl_gpu.kernels.graph.scalar import Scalar
 from jaxrl_gpu.kernels.jaxprs import aval_of, result_of
 
 LEAST_ROWS = 4
@@ -37,7 +37,7 @@ def _dot_general(x: Expander, eqn: JaxprEqn, a: Ids, b: Ids) -> Ids:
     def matrices(ids: Ids, var: Var | Literal, summed: Sequence[int], batch: Sequence[int]) -> Ids:
         """[batch, free, summed]"""
         if type_of(aval_of(var).dtype) != type_:
-            ids = x.apply(lambda value: convert(value, type_), ids)
+            ids = x.convert(ids, type_)
         free = [axis for axis in range(ids.ndim) if axis not in (*summed, *batch)]
         shape = [math.prod(ids.shape[axis] for axis in axes) for axes in (batch, free, summed)]
         return ids.transpose(*batch, *free, *summed).reshape(shape)
@@ -67,6 +67,9 @@ class _Products:
 
     def times_transpose(self, a: Ids, b: Ids) -> Ids:
         """a·bᵀ. Any loop runs along the longest of its three sides."""
+        if len(a) == len(b) == 1 and (self.x.is_mask(a) or self.x.is_mask(b)):
+            terms = self.x.masked(a, b) if self.x.is_mask(a) else self.x.masked(b, a)
+            return self.x.pack([functools.reduce(self.add, terms.ravel().tolist())], (1, 1))
         small = a.size * len(b) < min(LEAST_LOOPED, LEAST_SKIPPED)
         if small or (self.x.known(a) and self.x.known(b)):
             return self._written_out(a, b)

@@ -1,12 +1,10 @@
-"""Where trials train. A bench has seats, and a trial that leaves one makes room for the next.
-
-So the trials in one population are at different steps, and its program is compiled only once.
-"""
+"""Trials train in batches, as one population, a quarter of their budget at a time."""
 
 import abc
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,84 +16,77 @@ from jaxrl_gpu.loop import LoopState
 from jaxrl_gpu.population import Member, seeds_from
 from jaxrl_gpu.storage import saved
 from jaxrl_gpu.training import metrics
-from jaxrl_gpu.training.launch import launch
+from jaxrl_gpu.training.launch import Launch, launch
 from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.request import Request
 from jaxrl_gpu.tuning.space import Settings, applied
 
 LEGS = 4
 """A trial's budget is divided into this many parts, and it is evaluated after each."""
 
 
-class Bench(abc.ABC):
+class Batch(abc.ABC):
     """Trains trials that share every setting but floats. Each has the seeds that `config` has."""
 
-    seats: int
-
     @abc.abstractmethod
-    def seat(self, trials: dict[int, Settings]) -> None:
-        """Starts a trial with those floats in each of those seats."""
+    def start(self, trials: Sequence[Settings]) -> None:
+        """Begins trials with those floats. It may be called again, for as many others."""
 
     @abc.abstractmethod
     def run_leg(self) -> list[float]:
-        """Each seat's score after it: the interquartile mean over seeds, or -∞ if any has failed."""
+        """Each trial's score after it: the interquartile mean over seeds, or -∞ if any has failed."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
 
 
-class Population(Bench):
-    """All seeds of all seats are the members of one program."""
+class Population(Batch):
+    """All seeds of all trials are the members of one program."""
 
-    def __init__(self, config: Config, floats: Settings, seats: int) -> None:
-        self.seats, self._seeds = seats, seeds_from(config.seed, config.num_seeds)
-        engine = engine_of(applied(config, floats).replace(num_seeds=seats * config.num_seeds))
+    def __init__(self, config: Config, trials: Sequence[Settings]) -> None:
+        self._config, self._seeds = config, seeds_from(config.seed, config.num_seeds)
+        members = len(trials) * config.num_seeds
+        engine = launched(applied(config, trials[0]).replace(num_seeds=members)).engine
         assert isinstance(engine, FusedEngine)
-        self._engine, self._config = engine, config
-        self._weights = _first_weights(engine)
+        self._engine, self._weights = engine, _first_weights(engine)
         self._state: LoopState | None = None
-
-    def seat(self, trials: dict[int, Settings]) -> None:
-        engine, members = self._engine, [*self._engine.members]
-        # The engine has the environment's own spelling of its values' names, in the same order.
-        for seat, floats in trials.items():
-            sweep = applied(self._config, floats).sweep
-            settings = {k: v for k, v in floats.items() if k not in sweep}
-            settings |= {k: v for k, (v,) in zip(engine.config.sweep, sweep.values(), strict=True)}
-            for k, seed in enumerate(self._seeds):
-                members[seat * len(self._seeds) + k] = Member(seed, settings)  # type: ignore[arg-type]
-        if self._state is None:
+        with engine.budget.explaining():
             engine.start(0)
+
+    def start(self, trials: Sequence[Settings]) -> None:
+        engine, members, self._state = self._engine, [], None
+        for floats in trials:
+            # The engine has the environment's own spelling of its values' names, in the same order.
+            sweep = applied(self._config, floats).sweep
+            settings: Any = {k: v for k, v in floats.items() if k not in sweep}
+            settings |= {k: v for k, (v,) in zip(engine.config.sweep, sweep.values(), strict=True)}
+            members += [Member(seed, settings) for seed in self._seeds]
         fresh = engine.recast(members)
-        if self._weights is not None:
-            fresh = engine.transfer(fresh, self._weights)
-        renewed = np.repeat([seat in trials for seat in range(self.seats)], len(self._seeds))
-        self._state = fresh if self._state is None else engine.merge(renewed, fresh, self._state)
+        self._state = fresh if self._weights is None else engine.transfer(fresh, self._weights)
 
     def run_leg(self) -> list[float]:
         assert self._state is not None
         self._state, returns = _leg(self._engine, self._state)
-        return [_score(own) for own in np.reshape(returns, (self.seats, -1))]
+        return [_score(own) for own in np.reshape(returns, (-1, len(self._seeds)))]
 
     def close(self) -> None:
         self._state = None
         self._engine.close()
 
 
-class InTurn(Bench):
+class InTurn(Batch):
     """For environments outside the agent's program: one trial, and one seed after another."""
-
-    seats = 1
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._engines: list[Engine] = []
         self._states: list[LoopState] = []
 
-    def seat(self, trials: dict[int, Settings]) -> None:
+    def start(self, trials: Sequence[Settings]) -> None:
         self.close()
         config = applied(self._config, trials[0])
         for seed in seeds_from(config.seed, config.num_seeds):
-            engine = engine_of(config.replace(seed=seed, num_seeds=1))
+            engine = launched(config.replace(seed=seed, num_seeds=1)).engine
             self._engines.append(engine)
             state, weights = engine.start(0), _first_weights(engine)
             self._states.append(state if weights is None else engine.transfer(state, weights))
@@ -113,16 +104,10 @@ class InTurn(Bench):
         self._engines, self._states = [], []
 
 
-def engine_of(config: Config) -> Engine:
+def launched(config: Config) -> Launch:
     """It writes nothing, and evaluates only when it is asked."""
     config = config.replace(run_dir=None, wandb=None, eval_every=config.total_steps)
-    return launch(config, False, Monitor(), None).engine
-
-
-def in_whole_legs(config: Config) -> Config:
-    """With the budget rounded up, so that every leg has the same number of updates."""
-    unit = LEGS * config.num_envs * config.agent.rollout_length
-    return config.replace(total_steps=math.ceil(config.total_steps / unit) * unit)
+    return launch(Request(config), Monitor())
 
 
 def _first_weights(engine: Engine) -> object | None:
