@@ -57,14 +57,14 @@ def place(file: str, line: int) -> str:
     return f" ({' '.join(cell) if cell else file}, line {line}{': ' * bool(code)}{code})"
 
 
-def _last_own_line(error: BaseException) -> tuple[str, int] | None:
-    def is_own(frame: FrameType) -> bool:
-        generated = frame.f_code.co_filename == "<string>" and frame.f_code.co_name == "__init__"
-        return is_users(frame.f_globals.get("__name__")) and not generated  # as by a dataclass
+def is_users_frame(frame: FrameType) -> bool:
+    generated = frame.f_code.co_filename == "<string>" and frame.f_code.co_name == "__init__"
+    return is_users(frame.f_globals.get("__name__")) and not generated  # as by a dataclass
 
-    lines = [
-        (f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__) if is_own(f)
-    ]
+
+def _last_own_line(error: BaseException) -> tuple[str, int] | None:
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [(frame.f_code.co_filename, line) for frame, line in frames if is_users_frame(frame)]
     return lines[-1] if lines else None
 
 

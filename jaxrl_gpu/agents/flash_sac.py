@@ -19,12 +19,15 @@ from jaxrl_gpu.agents.parts import OffPolicyState
 from jaxrl_gpu.agents.parts.returns import ReturnScale, projected
 from jaxrl_gpu.agents.parts.unit_network import UnitNetwork, to_unit_norms
 from jaxrl_gpu.agents.sac import SAC, temperature
-from jaxrl_gpu.errors import CannotLearn, UsageError, whole, within
+from jaxrl_gpu.errors import UsageError, whole, within
 from jaxrl_gpu.networks import Network
 from jaxrl_gpu.replay import Replay, Sample
 from jaxrl_gpu.trees import Carry, Key, Metrics, Obs, Params, Tree
 
 _LOG_STD_LOW, _LOG_STD_HIGH = -10.0, 2.0
+_LONGEST_HORIZON = 100
+_HEADROOM = 2.0
+"""A value at the very end of the range would be too low, since its distribution has only one side."""
 
 
 class HeldNoise(NamedTuple):
@@ -66,7 +69,7 @@ class FlashSAC(SAC):
     num_bins: int = 101
     """The returns to which a critic gives a probability."""
     max_return: float = 5.0
-    """They span ± this, and rewards are scaled so that any policy's return would fit."""
+    """They span ± this, and rewards are scaled so that the returns and the critics' targets fit."""
     longest_hold: int = 16
     """Exploration noise is held for n steps up to this many, with a chance in proportion to 1 / n²."""
 
@@ -99,7 +102,23 @@ class FlashSAC(SAC):
         loss = mean(-(target * log_chances).sum(-1).mean(0))
         q = mean(jnp.minimum(first, second)) / self._reward_factor(state)
         metrics = {"critic_loss": loss, "q": q, "entropy": -mean(log_prob)}
-        return loss, metrics | {"critics_statistics": cast(Array, statistics)}
+        scale = self._scale_with_room(state, batch, lower)
+        return loss, metrics | {
+            "critics_statistics": statistics,
+            "critics_return_statistics": scale,
+        }
+
+    def _scale_with_room(self, state: OffPolicyState, batch: Sample, next_chances: Array) -> Any:
+        """The range of values grows by what it cuts off a target, summed over the horizon.
+
+        A range that ended at the best return so far would hide every policy that is worth more.
+        """
+        returns = _HEADROOM * batch.reward[:, None] + batch.discount[:, None] * self._bins()
+        cut_off = (next_chances * jnp.maximum(abs(returns) - self.max_return, 0)).sum(-1)
+        lacking = cut_off / jnp.maximum(1 - batch.discount, 1 / _LONGEST_HORIZON)
+        most = jnp.where(batch.valid, lacking, 0).max() / self._reward_factor(state)
+        scale = cast(ReturnScale, state.params["critics_return_statistics"])
+        return scale.widened(self.tau * most, state.spec.axis_name)
 
     def actor_loss(
         self, params: Params, state: OffPolicyState, batch: Sample, key: Key
@@ -161,7 +180,7 @@ class FlashSAC(SAC):
 
     def _reward_factor(self, state: OffPolicyState) -> Array:
         scale = cast(ReturnScale, state.params["critics_return_statistics"])
-        return 1 / scale.unit(self.max_return, deviations=1 / self.reward_scale)
+        return self.reward_scale / scale.unit(self.max_return / jnp.maximum(self.reward_scale, 1))
 
     def _constrained(self, name: str, weights: Any) -> Tree:
         if name not in ("actor", "critics"):
@@ -201,10 +220,6 @@ class FlashSAC(SAC):
         if self.center_entropy:
             raise UsageError(
                 "FlashSAC does not center its entropy bonus. Leave center_entropy off."
-            )
-        if self.gamma == 1:
-            raise CannotLearn(
-                "FlashSAC needs a gamma below 1, or no range of values holds every return. Lower it."
             )
         if self.layer_norm:
             raise UsageError("FlashSAC's networks have their own norms. Leave layer_norm off.")

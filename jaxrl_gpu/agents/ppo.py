@@ -171,7 +171,7 @@ class PPO(OnPolicy[PPOState]):
     # The steps of `learn`.
 
     def _with_first_baseline(self, state: PPOState, rollout: Rollout) -> PPOState:
-        """A new critic says that the first rollout's mean reward goes on for ever.
+        """A new critic says that rewards and terminations go on at the first rollout's rates.
 
         While every step pays the same, that is exact. So the advantages are 0, and the policy keeps
         its entropy until there is something to learn.
@@ -179,10 +179,13 @@ class PPO(OnPolicy[PPOState]):
         if not self.normalize_values:
             return state
         spec, normalizer = state.spec, state.value_normalizer
-        reward = self.reward_scale * spec.mean(spec.masked_mean(rollout.valid)(rollout.reward))
-        gamma = jax.lax.stop_gradient(self.gamma)
-        horizon = jnp.where(gamma < 1, jnp.reciprocal(1.0 - gamma), 0)
-        mean = jnp.where(normalizer.count == 0, reward * horizon, cast(Array, normalizer.mean))
+        rates = map(spec.masked_mean(rollout.valid), (rollout.reward, rollout.terminated))
+        reward, ending = spec.mean(tuple(rates))
+        discount = jax.lax.stop_gradient(self.gamma) * (1 - ending)
+        value = (
+            jnp.where(discount < 1, self.reward_scale, 0) * reward / jnp.maximum(1 - discount, 1e-6)
+        )
+        mean = jnp.where(normalizer.count == 0, value, cast(Array, normalizer.mean))
         return state._replace(value_normalizer=normalizer._replace(mean=mean))
 
     def _following_returns(self, state: PPOState, returns: Array, valid: Array) -> PPOState:

@@ -74,18 +74,20 @@ def _watching(things: Iterable[object]) -> Iterator[Callable[[], object]]:
 def _lines_that_change(states: Callable[[], object]) -> Iterator[list[tuple[str, int]]]:
     """Collects the lines of the user's that run in the block, and after which `states` differs."""
     found: list[tuple[str, int]] = []
-    last_states, last_line = states(), None
+    running: list[tuple[str, int]] = []  # the line of each of the user's frames, the innermost last
+    last_states = states()
 
     def on_event(frame: FrameType, event: str, argument: object) -> Any:
-        nonlocal last_states, last_line
-        if found or not mistakes.is_users(frame.f_globals.get("__name__")):
+        nonlocal last_states
+        if found or not mistakes.is_users_frame(frame):
             return None
-        if (now := states()) != last_states and last_line is not None:
-            found.append(last_line)
-        running = frame.f_back if event == "return" else frame
-        last_states, last_line = now, None
-        if running is not None and mistakes.is_users(running.f_globals.get("__name__")):
-            last_line = running.f_code.co_filename, running.f_lineno
+        if (now := states()) != last_states and running:
+            found.append(running[-1])
+        last_states = now
+        if event != "call":
+            running.pop()
+        if event != "return":
+            running.append((frame.f_code.co_filename, frame.f_lineno))
         return on_event
 
     debugger = sys.gettrace()

@@ -114,7 +114,7 @@ def may_import(module: str, trust: Trust) -> bool:
 def _find(name: str, trust: Trust) -> Any:
     if name in BUILT_IN:
         return BUILT_IN[name]
-    if not may_import(name.partition(":")[0], trust):
+    if not may_import(str(name).partition(":")[0], trust):
         raise untrusted(name)
     try:
         found = pkgutil.resolve_name(name)

@@ -123,7 +123,9 @@ class Resume:
 def _defaults(cls: Any) -> dict[str, object]:
     """Of a dataclass, but for a config's agent."""
     defaults = {field.name: field.default for field in dataclasses.fields(cls)}
-    empty: Record = {field.name: {} for field in dataclasses.fields(cls) if field.default_factory is dict}
+    empty: Record = {
+        field.name: {} for field in dataclasses.fields(cls) if field.default_factory is dict
+    }
     return {k: v for k, v in defaults.items() if v is not dataclasses.MISSING} | empty
 
 

@@ -56,7 +56,7 @@ class ReturnScale(NamedTuple):
 
     Attributes:
         normalizer: Their statistics, over all steps so far.
-        largest: The most, in size, that any policy could collect from the rewards seen so far.
+        largest: The largest in size so far, or more once `widened` has made room for larger ones.
     """
 
     normalizer: Normalizer
@@ -79,17 +79,19 @@ class ReturnScale(NamedTuple):
 
         rows = rollout.reward, rollout.terminated | rollout.truncated, rollout.valid
         sums, seen = jax.lax.scan(add, sums, rows)
-        # A reward that terminates comes once, and any other might come in every step.
-        possible = abs(rollout.reward) / jnp.where(rollout.terminated, 1, 1 - gamma)
-        largest = jnp.maximum(self.largest, jnp.where(rollout.valid, possible, 0).max())
+        largest = jnp.maximum(self.largest, abs(seen).max())
         largest = largest if axis_name is None else jax.lax.pmax(largest, axis_name)
         normalizer = self.normalizer.update(seen, rollout.valid, axis_name)
         return self._replace(normalizer=normalizer, largest=largest), sums
 
-    def unit(self, limit: float, deviations: float = 1.0) -> Array:
-        """So many of their deviations, or more if the largest would lie beyond `limit` units."""
+    def widened(self, amount: Array, axis_name: str | None) -> Self:
+        amount = amount if axis_name is None else jax.lax.pmax(amount, axis_name)
+        return self._replace(largest=self.largest + amount)
+
+    def unit(self, limit: float) -> Array:
+        """Their deviation, or more if the largest would then lie beyond `limit` units."""
         deviation = jnp.sqrt(cast(Array, self.normalizer.variance) + 1e-8)
-        return jnp.maximum(deviations * deviation, self.largest / limit)
+        return jnp.maximum(deviation, self.largest / limit)
 
 
 def gae(

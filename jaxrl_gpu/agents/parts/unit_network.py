@@ -11,6 +11,7 @@ from jax import Array
 from jaxrl_gpu.networks import Activation
 
 _MOMENTUM, _EXPANSION = 0.01, 4
+_ROUNDING = 1e-5
 
 
 class UnitNetwork(nn.Module):
@@ -74,7 +75,10 @@ class _BatchNorm(nn.Module):
             mean = self.row_mean(x)
             variance = self.row_mean((x - mean) ** 2)
             running_mean.value += _MOMENTUM * (mean - running_mean.value)
-            running_variance.value += _MOMENTUM * (variance - running_variance.value)
+            # A feature that does not vary says nothing of its scale. Were its variance to fall to
+            # 0, the running mean's lag would be magnified, and another policy act than was trained.
+            varies = variance > (_ROUNDING * mean) ** 2
+            running_variance.value += _MOMENTUM * varies * (variance - running_variance.value)
         return (x - mean) * (scale * jax.lax.rsqrt(variance + 1e-5)) + bias
 
 
