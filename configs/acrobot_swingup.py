@@ -21,5 +21,4 @@ config = Config(
     action_repeat=4,
     num_envs=1024,
     total_steps=20_000_000,
-    stagger=True,
 )

@@ -17,5 +17,4 @@ config = Config(
     ),
     num_envs=1024,
     total_steps=25_000_000,
-    stagger=True,
 )

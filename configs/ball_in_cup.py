@@ -16,5 +16,4 @@ config = Config(
     action_repeat=2,
     num_envs=512,
     total_steps=6_000_000,
-    stagger=True,
 )

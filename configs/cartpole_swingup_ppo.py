@@ -17,5 +17,4 @@ config = Config(
     action_repeat=4,  # so that it looks 4 s ahead
     num_envs=512,
     total_steps=2_500_000,
-    stagger=True,
 )

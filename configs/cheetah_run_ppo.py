@@ -18,5 +18,4 @@ config = Config(
     action_repeat=2,
     num_envs=512,
     total_steps=12_000_000,
-    stagger=True,
 )

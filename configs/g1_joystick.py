@@ -43,5 +43,4 @@ config = Config(
     num_envs=1024,
     total_steps=36_000_000,
     eval_every=12_000_000,
-    stagger=True,
 )

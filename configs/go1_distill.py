@@ -16,5 +16,4 @@ config = Config(
     total_steps=8_000_000,
     eval_every=4_000_000,
     eval_episodes=256,
-    stagger=True,
 )

@@ -48,5 +48,4 @@ config = Config(
     total_steps=52_000_000,
     eval_every=26_000_000,
     eval_episodes=256,
-    stagger=True,
 )

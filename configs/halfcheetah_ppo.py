@@ -9,5 +9,4 @@ config = Config(
     agent=PPO(num_epochs=3, initial_log_std=0.0, entropy_bonus=0.003),
     num_envs=1024,
     total_steps=8_000_000,
-    stagger=True,
 )

@@ -16,5 +16,4 @@ config = Config(
     action_repeat=4,
     num_envs=512,
     total_steps=5_000_000,
-    stagger=True,
 )

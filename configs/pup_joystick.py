@@ -25,5 +25,4 @@ config = Config(
     agent=PPO(num_epochs=3, gamma=0.97),
     num_envs=1024,
     total_steps=8_000_000,
-    stagger=True,
 )

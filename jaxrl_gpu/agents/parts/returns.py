@@ -88,7 +88,7 @@ class ReturnScale(NamedTuple):
         amount = amount if axis_name is None else jax.lax.pmax(amount, axis_name)
         return self._replace(largest=self.largest + amount)
 
-    def unit(self, limit: float) -> Array:
+    def unit(self, limit: float | Array) -> Array:
         """Their deviation, or more if the largest would then lie beyond `limit` units."""
         deviation = jnp.sqrt(cast(Array, self.normalizer.variance) + 1e-8)
         return jnp.maximum(deviation, self.largest / limit)

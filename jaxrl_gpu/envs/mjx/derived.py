@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 from jax import Array
 from mujoco import mjx
@@ -55,6 +56,21 @@ def _averaging(model: mjx.Model) -> np.ndarray:
     triple = (np.arange(model.nv) - model.jnt_dofadr[joints]) // 3
     together = (joints[:, None] == joints) & (triple[:, None] == triple)
     return together / together.sum(1, keepdims=True)
+
+
+def coupled(model: mujoco.MjModel, data: mjx.Data) -> mjx.Data:
+    """With each joint that an active equality ties to another, or to a value, where that puts it."""
+    qpos, qvel = data.qpos, data.qvel
+    for k in np.flatnonzero((model.eq_type == mujoco.mjtEq.mjEQ_JOINT.value) & model.eq_active0):
+        follower, leader, terms = model.eq_obj1id[k], model.eq_obj2id[k], model.eq_data[k, 4::-1]
+        place, offset, speed = model.jnt_qposadr[follower], terms[-1], 0.0
+        if leader >= 0:
+            moved = qpos[model.jnt_qposadr[leader]] - model.qpos0[model.jnt_qposadr[leader]]
+            offset = jnp.polyval(terms, moved)
+            speed = jnp.polyval(np.polyder(terms), moved) * qvel[model.jnt_dofadr[leader]]
+        qpos = qpos.at[place].set(model.qpos0[place] + offset)
+        qvel = qvel.at[model.jnt_dofadr[follower]].set(speed)
+    return data.replace(qpos=qpos, qvel=qvel)
 
 
 def completed(model: mjx.Model, data: mjx.Data, earlier_qvel: Array) -> mjx.Data:

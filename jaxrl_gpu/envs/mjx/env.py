@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NotRequired, TypedDict
 
@@ -12,11 +13,13 @@ import numpy as np
 from jax import Array
 from mujoco import mjx
 
+from jaxrl_gpu import mistakes
 from jaxrl_gpu.envs.base import Env, Outcome
 from jaxrl_gpu.envs.drawing.camera import Camera, Filmed, Pose, pose_of
 from jaxrl_gpu.envs.mjx import derived, fields
 from jaxrl_gpu.envs.mjx.fields import Fields, Range
 from jaxrl_gpu.envs.mjx.model import Source, content, convert, label, read
+from jaxrl_gpu.envs.mjx.ranges import require_effect, scaled
 from jaxrl_gpu.errors import UsageError, whole
 from jaxrl_gpu.spaces import Box
 from jaxrl_gpu.trees import Key, Obs, T
@@ -57,7 +60,8 @@ class MjxEnv(Filmed, Env[_State]):
         friction_range: Likewise one factor for the sliding friction of all geoms.
         start_noise: The most that is added to each joint's first position and velocity.
         ranges: For other float fields of the model, such as "dof_damping" or "opt.gravity", the
-            range of the factors that scale each of their rows in every episode.
+            range of the factors that scale each of their rows in every episode. What is physically
+            one number gets one factor: a servo's gain in its two fields, and mass with inertia.
 
     Attributes:
         mj_model: MuJoCo's model, to look up names, as in `self.mj_model.body("torso").id`, or to edit.
@@ -157,16 +161,12 @@ class MjxEnv(Filmed, Env[_State]):
             scale = jax.random.uniform(friction_key, (), float, *self.friction_range)
             drawn["geom_friction"] = self.model.geom_friction.at[:, 0].multiply(scale)
             drawn["pair_friction"] = self.model.pair_friction.at[:, :2].multiply(scale)
-        for index, (given, bounds) in enumerate(self._ranges.items(), 2):
-            name, own = fields.field_of(self.model, given)
-            field_key = jax.random.fold_in(key, index)
-            drawn[name] = fields.scaled(field_key, name, drawn.get(name, own), bounds)
-        return drawn
+        return drawn | scaled(key, self.model, self._ranges, drawn)
 
     def start(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
         """Sets `qpos` and `qvel` for a new episode, within the joints' ranges.
 
-        Free and ball joints keep their positions.
+        Free and ball joints keep their positions, and a joint that an equality ties to another follows.
         """
         model = self.mj_model
         scalar = model.jnt_type >= mujoco.mjtJoint.mjJNT_SLIDE.value
@@ -180,7 +180,7 @@ class MjxEnv(Filmed, Env[_State]):
         low, high = np.where(limited, model.jnt_range, [-np.inf, np.inf])[scalar].T
         qpos = jnp.asarray(data.qpos)
         qpos = qpos.at[places].set(jnp.clip(qpos[places] + noise[model.nv :], low, high))
-        return data.replace(qpos=qpos, qvel=data.qvel + noise[: model.nv])
+        return derived.coupled(model, data.replace(qpos=qpos, qvel=data.qvel + noise[: model.nv]))
 
     def reset(self, key: Key) -> tuple[_State, Obs]:
         if not self._keeps_info:
@@ -190,8 +190,10 @@ class MjxEnv(Filmed, Env[_State]):
     def begin_episode(self, key: Key, *info: Any) -> tuple[_State, Obs]:
         """`reset` with a given `info`. A `restart` of your own can end with this."""
         start_key, model_key = jax.random.split(key)
-        drawn = fields.checked(self.model, self.randomize(model_key))
         data = mjx.make_data(self.mj_model, impl="jax")
+        if self._ranges:  # here, since the model may be edited after the constructor
+            require_effect(self.model, self._ranges, data)
+        drawn = fields.checked(self.model, self.randomize(model_key))
         if derived.INERTIAL & drawn.keys():
             drawn = derived.constants(self.model.tree_replace(drawn), data) | drawn
         model = self.model.tree_replace(drawn)
@@ -217,7 +219,19 @@ class MjxEnv(Filmed, Env[_State]):
         if info:
             state["info"] = self.after_step(after_key, data, action, *info)
             info = (state["info"],)
+        elif self._overrides("after_step"):
+            self._after_step_without_info(after_key, data, action)
         return state, Outcome(self.observe(data, *info), reward, terminated, metrics=terms)
+
+    def _after_step_without_info(self, key: Key, data: mjx.Data, action: Array) -> None:
+        hook: Callable[..., object] = self.after_step
+        info = (None,) * (len(inspect.signature(hook).parameters) > 3)
+        if hook(key, data, action, *info) is not None:
+            raise UsageError(
+                f"{type(self).__name__}.after_step returns the next info{mistakes.returned_at(hook)}, "
+                "but the task keeps none. Write initial_info(self, key), or to change data, "
+                "before_step."
+            )
 
     def _simulate(self, model: mjx.Model, data: mjx.Data, action: Array, *info: Any) -> mjx.Data:
         def substep(count: int, before: tuple[mjx.Data, Array]) -> tuple[mjx.Data, Array]:
@@ -238,7 +252,11 @@ class MjxEnv(Filmed, Env[_State]):
 
     @property
     def _keeps_info(self) -> bool:
-        return type(self).initial_info is not MjxEnv.initial_info
+        return self._overrides("initial_info")
+
+    def _overrides(self, hook: str) -> bool:
+        """In its class, or on this very object."""
+        return getattr(getattr(self, hook), "__func__", None) is not getattr(MjxEnv, hook)
 
     def pose(self, state: _State) -> Pose:
         return pose_of(state["data"])

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from mujoco import mjx
 
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.trees import Key
 
 Fields = dict[str, Array]
 """By their names in `mjx.Model`, with a dot for options: "dof_damping", "opt.gravity"."""
@@ -64,10 +63,3 @@ def check_range(name: str, bounds: object, above_zero: bool = True) -> None:
 def varies(bounds: Range | Array) -> bool:
     """An adjustable range is traced, and may come to."""
     return isinstance(bounds, jax.core.Tracer) or tuple(bounds) != (1, 1)
-
-
-def scaled(key: Key, name: str, value: Array, bounds: Range) -> Array:
-    """Each body's, joint's or geom's row by a factor of its own. An option as a whole."""
-    rows = () if "." in name else value.shape[:1]
-    factors = jax.random.uniform(key, rows, value.dtype, *bounds)
-    return value * factors.reshape(rows + (1,) * (value.ndim - len(rows)))

@@ -1,11 +1,8 @@
 """From a file to MuJoCo's model and on to MJX's, with refusals in MJCF's own words."""
 
-import contextlib
 import copy
 import os
 import re
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -53,30 +50,34 @@ _LACKING = {
     r"mjSENS_(?:GEOM)?(\w+)": ("the {0} sensor", "Remove it, and compute its value in observe."),
 }
 """By a pattern in MJX's own message: what the file has, and the mend."""
-
-
-def parse(path: str | os.PathLike[str]) -> mujoco.MjSpec:
-    with _reading(path) as file:
-        return mujoco.MjSpec.from_file(str(file))
+_IGNORED = {
+    "a <plugin>": "nplugin",
+    "delay, interval or nsample": "nhistory",
+    "an actuator's actearly": "actuator_actearly",
+    "an actuator's own damping or armature": "actuator_damping actuator_armature",
+    "polynomial damping": "dof_dampingpoly tendon_dampingpoly actuator_dampingpoly",
+    "polynomial stiffness": "jnt_stiffnesspoly tendon_stiffnesspoly",
+    "a contact's adhesion": "geom_adhesion pair_adhesion",
+    "a geom's surfacevel": "geom_surfacevel",
+}
+"""By MJCF's words: the fields of a model that are 0 without it."""
 
 
 def read(source: Source) -> mujoco.MjModel:
     if isinstance(source, mujoco.MjModel):
         model = copy.copy(source)
     elif isinstance(source, mujoco.MjSpec):
-        try:
-            with silent_mujoco():
-                model = source.compile()
-        except ValueError as error:
-            raise UsageError(f"MuJoCo cannot compile the model: {_one_line(error)}") from error
+        model = compiled(source)
     else:
-        with _reading(source) as file:
-            model = mujoco.MjModel.from_xml_path(str(file))
-        if not model.nu and b"<robot" in file.read_bytes():
-            raise UsageError(
-                f"{source} has no actuator, since URDF has none that MuJoCo reads. In its place, "
-                "pass jaxrl_gpu.envs.mjx.from_urdf(path, kp=...), which adds them."
-            )
+        model = _from_file(existing(source))
+    try:
+        model.names.decode()
+    except UnicodeDecodeError as error:
+        name = model.names[: error.start].rpartition(b"\0")[2] + model.names[error.start :]
+        raise UsageError(
+            f"{label(source)}, or a file that it includes, is not in UTF-8, in the name "
+            f"{name.partition(bytes(1))[0].decode(errors='replace')}. Save it as UTF-8."
+        ) from None
     if not model.nu:
         raise UsageError(
             f"{label(source)} has no actuator, so there is nothing to control. Add one, as in "
@@ -89,13 +90,30 @@ def label(source: Source) -> str:
     return "The model" if isinstance(source, mujoco.MjModel | mujoco.MjSpec) else str(source)
 
 
-@contextlib.contextmanager
-def _reading(given: str | os.PathLike[str]) -> Iterator[Path]:
+def existing(given: str | os.PathLike[str]) -> Path:
     if not (path := Path(given).expanduser()).is_file():
         raise UsageError(f"There is no MJCF or URDF file {path}.")
+    return path
+
+
+def compiled(spec: mujoco.MjSpec) -> mujoco.MjModel:
     try:
         with silent_mujoco():
-            yield path
+            return spec.compile()
+    except ValueError as error:
+        raise UsageError(f"MuJoCo cannot compile the model: {_one_line(error)}") from error
+
+
+def _from_file(path: Path) -> mujoco.MjModel:
+    content = path.read_bytes()
+    if b"<robot" in content and b"<link" in content:
+        raise UsageError(
+            f"{path} has no actuator, since URDF has none that MuJoCo reads. In its place, pass "
+            "jaxrl_gpu.envs.mjx.from_urdf(path, kp=...), which adds them."
+        )
+    try:
+        with silent_mujoco():
+            return mujoco.MjModel.from_xml_path(str(path))
     except ValueError as error:
         cause = _one_line(error)
         raise UsageError(f"MuJoCo cannot read {path} as a model in UTF-8: {cause}") from error
@@ -126,16 +144,26 @@ def convert(model: mujoco.MjModel, name: str, edited: bool) -> mjx.Model:
             jax.eval_shape(lambda: mjx.make_data(model, impl="jax"))  # which refuses some more
     except (NotImplementedError, ValueError) as error:
         raise UsageError(f"{name} uses a feature that MJX lacks: {_in_mjcf(str(error))}") from error
-    ignored = {
-        "noslip_iterations": model.opt.noslip_iterations,
-        "<plugin>": model.nplugin,
-        "delay and nsample": getattr(model, "nhistory", 0),
-    }
-    for feature in filter(ignored.get, ignored):
-        warnings.warn(
-            f"MJX ignores {feature} in {name}, and MuJoCo does not. Remove it.", stacklevel=2
+    if ignored := _ignored(model):
+        raise UsageError(
+            f"{name} uses what MJX would ignore, so it would simulate another robot: "
+            f"{'; '.join(ignored)}. Remove that from the file, or from its MjSpec."
         )
     return converted
+
+
+def _ignored(model: mujoco.MjModel) -> list[str]:
+    """What changes C MuJoCo's results, and what MJX neither models nor refuses."""
+    found = [words for words, fields in _IGNORED.items() if _any_of(model, fields)]
+    groups = model.opt.disableactuator >> model.actuator_group.clip(0, 30) & 1
+    has_fluid = model.opt.density or model.opt.viscosity
+    found += ["noslip_iterations"] * bool(model.opt.noslip_iterations)
+    found += ["actuatorgroupdisable"] * bool(groups.any())
+    return found + ['fluidshape="ellipsoid"'] * bool(has_fluid and model.geom_fluid.any())
+
+
+def _any_of(model: mujoco.MjModel, fields: str) -> bool:
+    return any(np.any(getattr(model, field, 0)) for field in fields.split())
 
 
 def _in_mjcf(message: str) -> str:
