@@ -1,0 +1,93 @@
+"""Scales a model's fields by random factors, with one factor for what is physically one number."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from jax import Array
+from jax.interpreters import partial_eval
+from mujoco import mjx
+
+from jaxrl_gpu.envs.mjx.fields import Fields, Range, field_of
+from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.trees import Key
+
+_GAIN, _BIAS = "actuator_gainprm", "actuator_biasprm"
+_UNIT_LENGTH = "body_quat body_iquat geom_quat site_quat cam_quat jnt_axis".split()
+_MUSCLE_FORCE = slice(2, 4)
+"""The columns of a muscle's parameters that hold its strength. The others are its shape."""
+
+
+def scaled(key: Key, model: mjx.Model, ranges: Mapping[str, Range], drawn: Fields) -> Fields:
+    """The fields that `ranges` names, and those that must follow. They start from those `drawn`.
+
+    Each body, joint or geom has a factor of its own, and an option has one as a whole.
+    """
+    factors = {}
+    for index, (given, bounds) in enumerate(ranges.items(), 2):
+        name, own = field_of(model, given)
+        rows = () if "." in name else own.shape[:1]
+        drawn_factors = jax.random.uniform(jax.random.fold_in(key, index), rows, own.dtype, *bounds)
+        factors[name] = drawn_factors.reshape(rows + (1,) * (own.ndim - len(rows)))
+    if "body_mass" in factors:  # a denser body
+        factors["body_inertia"] = _inertia_factors(model, ranges, factors)
+    if factors.keys() & {_GAIN, _BIAS}:
+        factors |= _actuator_factors(model, factors.get(_GAIN), factors.get(_BIAS))
+    return {
+        name: each * drawn.get(name, field_of(model, name)[1]) for name, each in factors.items()
+    }
+
+
+def _inertia_factors(model: mjx.Model, ranges: Mapping[str, Range], factors: Fields) -> Array:
+    """The masses' own. With a range for each, a body lies at the same place in both."""
+    by_name = {field_of(model, given)[0]: bounds for given, bounds in ranges.items()}
+    (low, high), of_mass = by_name["body_mass"], factors["body_mass"][:, None]
+    least, most = by_name.get("body_inertia", (low, high))
+    if low == high:
+        return factors.get("body_inertia", of_mass)
+    return least + (most - least) * (of_mass - low) / (high - low)
+
+
+def _actuator_factors(model: mjx.Model, of_gain: Array | None, of_bias: Array | None) -> Fields:
+    """A servo's force is kp·ctrl - kp·q, with one kp in each field. So is a muscle's strength."""
+    gain, bias = np.asarray(model.actuator_gainprm), np.asarray(model.actuator_biasprm)
+    is_affine = model.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE.value
+    is_muscle = model.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE.value
+    in_gain, in_bias = np.zeros(gain.shape, bool), np.zeros(bias.shape, bool)
+    in_bias[:, 1] = is_affine & (bias[:, 1] != 0)  # a position servo
+    in_bias[:, 2] = is_affine & (bias[:, 1] == 0) & (bias[:, 2] == -gain[:, 0])  # a velocity servo
+    in_gain[:, 0] = in_bias.any(axis=1)
+    in_gain[is_muscle, _MUSCLE_FORCE] = in_bias[is_muscle, _MUSCLE_FORCE] = True
+    shared: Any = of_bias if of_gain is None else of_gain
+
+    def factors(own: Array | None, tied: np.ndarray) -> Array:
+        others = jnp.where(is_muscle[:, None], 1, 1.0 if own is None else own)
+        return jnp.where(tied, shared, others)
+
+    return {_GAIN: factors(of_gain, in_gain), _BIAS: factors(of_bias, in_bias)}
+
+
+def require_effect(model: mjx.Model, ranges: Mapping[str, Range], blank: mjx.Data) -> None:
+    """Refuses a range that could change nothing."""
+    fields = dict(field_of(model, given) for given in ranges)
+    for name, value in fields.items():
+        if name in _UNIT_LENGTH:
+            raise UsageError(
+                f"{name} is a direction, and no factor turns it. Draw it in randomize."
+            )
+        if not np.asarray(value).any():
+            raise UsageError(
+                f"The range of {name} can have no effect, since it scales a field that is 0 "
+                "throughout this model. Give the model some first, or draw it in randomize."
+            )
+    traced = jax.make_jaxpr(lambda drawn: mjx.step(model.tree_replace(drawn), blank))(fields)
+    _, read = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
+    for name, is_read in zip(sorted(fields), read, strict=True):
+        if not is_read:
+            raise UsageError(
+                f"The range of {name} can have no effect, since this model's physics never reads "
+                "that field. Leave it out."
+            )

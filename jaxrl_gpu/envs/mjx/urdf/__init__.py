@@ -1,0 +1,41 @@
+"""From a URDF file, which has no actuators, to a model that can be controlled.
+
+MuJoCo's own reader invents masses, limits continuous joints and cannot find a ROS package's meshes.
+So `description` reads the file by the format's specification, and `builder` makes the model.
+"""
+
+import os
+
+import mujoco
+
+from jaxrl_gpu.envs.mjx.model import compiled, existing
+from jaxrl_gpu.envs.mjx.urdf.builder import Builder
+from jaxrl_gpu.envs.mjx.urdf.description import read
+from jaxrl_gpu.errors import UsageError, within
+
+
+def from_urdf(
+    path: str | os.PathLike[str], kp: float, kd: float = 0.0, height: float | None = None
+) -> mujoco.MjSpec:
+    """The robot with a position servo on each hinge and slide. Edit it, and pass it to `MjxEnv`.
+
+    A servo has its joint's name and range, and the file's `effort` limits its force. A joint that
+    mimics another has none, and nor has one whose effort or range is 0.
+
+    Args:
+        kp: The servos' stiffness.
+        kd: Their damping.
+        height: Frees the root link, so far above a floor. The robot then collides only with that
+            floor. By default the root is fixed.
+    """
+    within("kp", kp, 0, above=True)
+    within("kd", kd, 0)
+    if height is not None:
+        within("height", height, 0)
+    file = existing(path)
+    try:
+        spec = Builder(read(file), file, kp, kd).build(height)
+        compiled(spec.copy())
+    except UsageError as error:
+        raise UsageError(f"{file}: {error}") from error
+    return spec
