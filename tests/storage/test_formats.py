@@ -1,6 +1,7 @@
 """Runs that earlier releases wrote. They are never written again, and must always open."""
 
 import collections
+import contextlib
 import json
 import shutil
 
@@ -15,6 +16,11 @@ from jaxrl_gpu.storage import migrations, names
 from tests.commands import ROOT, here, rows
 
 RUNS = sorted(path.parent for path in ROOT.glob("tests/fixtures/*/*/config.json"))
+WARNINGS = {
+    "format-2/nested": "trained to read the privileged robot.privileged_wind",
+    "format-2/td3": "trained to read the privileged robot.privileged_wind",
+    "format-2/host": "episodes",
+}
 
 
 def test_every_kind_of_run_is_kept():
@@ -25,6 +31,7 @@ def test_every_kind_of_run_is_kept():
     assert kept >= {
         f"format-2/{name}" for name in "sac recurrent flash_sac pqn distill population".split()
     }
+    assert kept >= {f"format-2/{name}" for name in "nested frames td3 host".split()}
     assert {name.partition("/")[0] for name in kept} == {
         f"format-{version}" for version in range(1, migrations.FORMAT + 1)
     }
@@ -35,23 +42,28 @@ def test_every_kind_of_run_is_kept():
 def test_it_loads_and_resumes(run_dir, tmp_path):
     """expected.json has each member's actions, and the next row, from the release that wrote it."""
     expected = json.loads((run_dir / "expected.json").read_text())
+    has_own_class = run_dir.name in ("td3", "nested")
     for member, actions in enumerate(expected["actions"]):
-        policy = jrl.load_policy(run_dir, member=member, trust=run_dir.name == "td3")
+        policy = jrl.load_policy(run_dir, member=member, trust=has_own_class)
         found = policy.step(policy.initial_carry(), expected["obs"])[1]
         np.testing.assert_allclose(jax.device_get(found), actions, rtol=1e-4, atol=1e-5)
 
-    loaded = jrl.load_run(run_dir, trust=run_dir.name == "td3")
+    loaded = jrl.load_run(run_dir, trust=has_own_class)
     assert loaded.history == rows(run_dir) and len(loaded.table()) == len(loaded.history)
     loaded.members[-1].policy.save(tmp_path / "policy")
-    policy = jrl.load_policy(tmp_path / "policy", trust=run_dir.name == "td3")
+    policy = jrl.load_policy(tmp_path / "policy", trust=has_own_class)
     np.testing.assert_array_equal(policy.step(policy.initial_carry(), expected["obs"])[1], found)
 
     copy, last = shutil.copytree(run_dir, tmp_path / "run"), expected["next_row"]
-    history = jrl.train(resume=copy, total_steps=last["step"]).history
+    warning = WARNINGS.get(f"{run_dir.parent.name}/{run_dir.name}")
+    with pytest.warns(UserWarning, match=warning) if warning else contextlib.nullcontext():
+        history = jrl.train(resume=copy, total_steps=last["step"]).history
     assert history[: len(rows(run_dir))] == rows(run_dir)
     # TD3 draws its random numbers in another order than in format 1, and codes are now standardised.
     if run_dir.name in ("td3", "codes"):
         last = {name: last[name] for name in ("step", "train/episodes", "train/length")}
+    if run_dir.name == "flash_sac":  # whose range of values now grows
+        del last["learn/q"]
     assert {name: history[-1][name] for name in last} == pytest.approx(last, rel=0.01, abs=1e-3)
     assert here("report", copy, "--no-video", "--no-paper")[0] == 0
 
