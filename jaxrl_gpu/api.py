@@ -65,9 +65,9 @@ def _request(
         settings = {"env": env} | settings
     elif env is not None:
         said["env"] = env
-    run_dir: Any = (
-        settings.get("run_dir", said.get("run_dir")) if resume in (True, False, None) else resume
-    )
+    run_dir: Any = settings.get("run_dir", said.get("run_dir"))
+    if resume and resume is not True:
+        run_dir = resume
     if resume is True and run_dir is None:
         raise UsageError("resume=True needs the run_dir to continue.")
     if resume and (resume is not True or RunDirectory(run_dir).holds_run()):

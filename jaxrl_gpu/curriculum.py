@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import partial_eval
 
 from jaxrl_gpu import mistakes
@@ -47,7 +48,7 @@ class Course(NamedTuple):
             return self._values_by(curriculum, progress, means | {"count": count})
 
         traced = jax.make_jaxpr(rule)(means)
-        results = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(means))
+        results = jaxpr_as_fun(traced)(*jax.tree.leaves(means))
         values = {}
         for k, name in enumerate(sorted(self.values)):
             _, read = partial_eval.dce_jaxpr(traced.jaxpr, [j == k for j in range(len(results))])

@@ -7,7 +7,6 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
-from jaxrl_gpu.curriculum import Course
 from tests.commands import here
 
 AGENT = PPO(rollout_length=4, num_minibatches=1, num_epochs=1, hidden_sizes=(4,))
@@ -47,7 +46,7 @@ def test_a_curriculum_moves_training_but_not_evaluation_and_resumes_exactly(tmp_
     assert column(whole.history, "train/return") == [4, 8, 12, 16, 20]
     assert column(whole.history, "env/wage") == [2, 3, 4, 5, 6]
     assert column(whole.history, "env/start/0") == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
-    assert column(whole.history, "env/start/1") == pytest.approx([8, 12, 16, 20, 24])
+    assert column(whole.history, "env/start/1") == pytest.approx([8, 16, 24, 32, 40])
     assert column(whole.history, "eval/return") == [4]
 
     jrl.train(AGENT, Paid, run_dir=tmp_path, callback=lambda row, _: row["step"] == 64, **settings)
@@ -73,18 +72,38 @@ def test_a_curriculum_reaches_environments_on_another_device():
     assert (column(rows, "train/return"), rows[-1]["eval/return"]) == ([4, 8, 12, 16, 20], 28)
 
 
-def test_recent_episodes_displace_older_ones():
-    course = Course.begin({}, ())
-    for ended, each, mean in [
-        (0, 0, 0),
-        (150, 2, 2),
-        (0, 0, 2),
-        (50, 6, 3),
-        (50, 7, 4),
-        (300, 1, 1),
-    ]:
-        course = course.noting({"return": ended * each, "length": 0}, jnp.uint32(ended), 200)
-        assert course.episodes["return"] == pytest.approx(mean)
+class Toll(Paid):
+    """Costs 1 a step, and its episodes last for three updates."""
+
+    episode_length, adjustable = 12, ("level", "demotions", "ended", "clock")
+    level = demotions = ended = clock = 0.0
+
+    def step(self, key, x, action):
+        return x, jrl.Outcome(x + self.level + self.demotions + self.ended + self.clock, -1.0)
+
+
+def promote(values, progress, episodes):
+    return {
+        "level": values["level"] + (episodes["return"] > -20),
+        "demotions": jnp.where(episodes["return"] > -20, 0, values["demotions"] + 1),
+        "ended": values["ended"] + episodes["count"],
+        "clock": progress,
+    }
+
+
+def test_a_rule_hears_of_each_episode_once_and_progress_never_goes_back(tmp_path):
+    settings = SMALL | dict(total_steps=128, eval_every=0, curriculum=promote, stagger=False)
+    jrl.train(AGENT, Toll, run_dir=tmp_path, **settings)
+    rows = jrl.train(resume=tmp_path, total_steps=224).history
+    assert column(rows, "env/level") == [0, 0, 1, 1, 1, 2, 2]
+    assert column(rows, "env/demotions") == [0] * 7
+    assert column(rows, "env/ended") == [0, 0, 8, 8, 8, 16, 16]
+    assert column(rows, "env/clock") == [0.25, 0.5, 0.75, 1, 1, 1, 1]
+
+
+class Counting(Paid):
+    def step(self, key, x, action):
+        return x, jrl.Outcome(x, self.wage, metrics={"count": 1.0})
 
 
 class Baked(Paid):
@@ -103,6 +122,7 @@ class Baked(Paid):
         (Paid(), dict(curriculum=lambda v, p, e: {"wage": jnp.ones(2)}), r"shape \(\)"),
         (Paid(), dict(curriculum=lambda v, p, e: v if p > 0.5 else v), "jnp.where"),
         (Paid(), dict(curriculum=lambda v, p, e: e["reward"]), "have double, length, return"),
+        (Counting(), dict(curriculum=lambda v, p, e: v), "Rename the metric"),
         (Paid(), dict(curriculum=lambda v: v), r"\(values, progress, episodes\)"),
         ("classic/Pendulum-v1", dict(curriculum=raise_wage), "this one has none"),
         (Paid(), dict(sweep={"env.pay": [1, 2]}), "Unknown adjustable value 'pay'"),
@@ -151,10 +171,10 @@ def test_restart_sees_the_last_state_unless_that_diverged(fuse):
     assert seen == [[0, 0], [10.5, 10.5], [10.5, 0], [21, 0], [21, 10.5]]
 
 
-def test_another_method_named_restart_is_left_alone():
+def test_a_restart_that_could_not_be_called_is_refused():
     class Own(Paid):
         def restart(self, key):
             raise AssertionError
 
-    with pytest.warns(UserWarning, match="episodes start with reset"):
+    with pytest.raises(jrl.UsageError, match=r"Write def restart\(self, key, state\)"):
         jrl.Vectorize(Own(), 1)

@@ -1,11 +1,15 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxrl_gpu import Outcome, UsageError, evaluate, evaluation
+from jaxrl_gpu import Box, Outcome, Policy, UsageError, evaluate, evaluation, rollout
 from jaxrl_gpu.agents import PPO
+from jaxrl_gpu.envs.base import Task
+from jaxrl_gpu.training.metrics import evaluation_row
 from tests.probes import Counter, Echo, Fixed, Noise, Remembering, batch, untrained
 
 KEY = jax.random.key(0)
@@ -58,14 +62,43 @@ def test_a_carry_starts_again_with_each_episode():
 
 
 class Unstable(Noise):
-    def step(self, key, start, action):
-        return start, Outcome(jnp.zeros(2), jnp.where(start < 0.5, jnp.nan, 1), True)
+    """Pays 1 for each of three steps. At even odds, its second observation is NaN."""
+
+    def reset(self, key):
+        return (jax.random.bernoulli(key), 0), jnp.zeros(1)
+
+    def step(self, key, state, action):
+        breaks, steps = state[0], state[1] + 1
+        obs = jnp.where(breaks & (steps == 2), jnp.nan, jnp.zeros(1))
+        return (breaks, steps), Outcome(obs, 1.0, steps == 3)
 
 
-def test_diverged_episodes_are_marked():
+def test_a_diverged_episode_is_marked_and_counts_with_what_it_had_earned():
     result = run(Fixed(), batch(Unstable, 64))
-    assert 16 < result.valid.sum() < 48
-    assert_array_equal(result.returns, result.valid)
+    diverged = 64 - result.valid.sum()
+    assert 16 < diverged < 48
+    assert_array_equal(result.returns, np.where(result.valid, 3, 1))
+    row = evaluation_row(result)
+    assert (row["eval/diverged"], row["eval/return"]) == (diverged, 3 - 2 * diverged / 64)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"action_space": Box([-3.0, 0.0], [3.0, 5.0])}, "actions of Echo are"),
+        (
+            {"actuators": ("knee", "hip")},
+            "order hip, knee, and the policy's in the order knee, hip",
+        ),
+    ],
+)
+def test_actions_that_would_mean_something_else_are_refused(changes, message, monkeypatch):
+    monkeypatch.setattr(Task, "actuators", ("hip", "knee"))
+    policy = untrained(Fixed(), envs := batch(Echo, 2))
+    other = Policy(policy.agent, policy.state, dataclasses.replace(policy.spec, **changes))
+    for play in (lambda: evaluate(other, envs, KEY), lambda: rollout(other, envs.env)):
+        with pytest.raises(UsageError, match=message):
+            play()
 
 
 def test_an_episode_that_never_ends_is_cut_off():

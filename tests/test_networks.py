@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu.agents import PPO, SAC
+from jaxrl_gpu.agents import PPO, SAC, Spec
 from jaxrl_gpu.kernels.jaxprs import equations
 from jaxrl_gpu.networks import ConvEncoder
 from jaxrl_gpu.storage.checkpoints import Checkpoints
@@ -101,3 +101,28 @@ def test_bfloat16_is_only_in_the_networks_products():
 def test_networks_that_cannot_work_are_refused(agent, message):
     with pytest.raises(jrl.UsageError, match=message):
         jrl.train(agent, probes.batch(probes.Spot(), 1).env, num_envs=8)
+
+
+def test_a_history_of_images_is_convolved_with_its_frames_as_channels():
+    stack = np.float32(np.random.default_rng(0).normal(size=(2, 3, 6, 6, 2)))
+    encoder, side_by_side = ConvEncoder((4,), (2,), (2,)), np.concatenate(stack.swapaxes(0, 1), -1)
+    weights = encoder.init(jax.random.key(0), stack)
+    np.testing.assert_array_equal(*(encoder.apply(weights, x) for x in (stack, side_by_side)))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32"])
+def test_integers_reach_an_encoder_as_they_are(dtype):
+    seen = []
+
+    class Embedding(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            seen.append(tokens)
+            return nn.Embed(100, 4)(tokens)
+
+    agent, tokens = PPO(encoder=Embedding()), np.array([[7, 99]], dtype)
+    spec = Spec(jax.ShapeDtypeStruct((2,), dtype), jrl.Discrete(2), 1, 1)
+    state = jax.jit(lambda key: agent.init(key, spec)[0])(jax.random.key(0))
+    state = state._replace(normalizer=state.normalizer.update(tokens, np.ones(1, bool)))
+    agent.act(state, jax.random.key(0), None, tokens, False)
+    assert seen[-1].dtype == dtype and seen[-1].tolist() == [[7, 99]]

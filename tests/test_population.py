@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu import population, scores
@@ -52,7 +53,8 @@ def test_failed_members_are_marked_and_the_settings_ranked(run):
         (1e30, [4, 5]),
     ]
     returns = [member.history[-1]["eval/return"] for member in run.members[2:4]]
-    assert run.ranking[0][1:4] == pytest.approx((np.mean(returns), min(returns), max(returns)))
+    interval = stats.ttest_1samp(returns, 0).confidence_interval()
+    assert run.ranking[0][1:4] == pytest.approx((np.mean(returns), *interval))
     assert run.policy is run.members[2 + np.argmax(returns)].policy
 
 

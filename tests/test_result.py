@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import stats
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
@@ -59,8 +60,8 @@ def test_the_plot_has_a_line_and_a_band_for_each_point_of_the_sweep(result):
         axes.lines[0].get_xydata().T, [[128, 256, 384, 512], returns.mean(0)]
     )
     band = axes.collections[0].get_paths()[0].vertices
-    ends = np.unique(band[band[:, 0] == 512, 1])  # three seeds' extremes are drawn 1 time in 27
-    np.testing.assert_allclose(ends, [returns[:, -1].min(), returns[:, -1].max()])
+    ends = np.unique(band[band[:, 0] == 512, 1])
+    np.testing.assert_allclose(ends, stats.ttest_1samp(returns[:, -1], 0).confidence_interval())
 
     assert result.plot("learn/entropy", across="seconds", ax=axes) is axes.figure
     axes.figure.savefig(io.BytesIO())

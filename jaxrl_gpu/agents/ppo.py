@@ -182,9 +182,8 @@ class PPO(OnPolicy[PPOState]):
         rates = map(spec.masked_mean(rollout.valid), (rollout.reward, rollout.terminated))
         reward, ending = spec.mean(tuple(rates))
         discount = jax.lax.stop_gradient(self.gamma) * (1 - ending)
-        value = (
-            jnp.where(discount < 1, self.reward_scale, 0) * reward / jnp.maximum(1 - discount, 1e-6)
-        )
+        horizon = jnp.where(discount < 1, 1 / jnp.maximum(1 - discount, 1e-6), 0)
+        value = self.reward_scale * reward * horizon
         mean = jnp.where(normalizer.count == 0, value, cast(Array, normalizer.mean))
         return state._replace(value_normalizer=normalizer._replace(mean=mean))
 

@@ -184,10 +184,8 @@ def _search(search: Search, study: Study, trials: int, path: Path, display: Disp
     from jaxrl_gpu.tuning.batch import LEGS
 
     shown, table = {trial.number for trial in study.ended()}, path / "trials.csv"
-    if (
-        table.exists()
-        and len([*csv.reader(table.read_text(errors="replace").splitlines())]) > len(shown) + 1
-    ):
+    lines = table.read_text(errors="replace").splitlines() if table.exists() else []
+    if len([*csv.reader(lines[1:])]) > len(shown):
         _set_aside(table, display)  # it has trials that a study.db from a backup lacks
 
     def show() -> None:

@@ -58,11 +58,8 @@ class FusedEngine(Engine):
         if jax.process_count() > 1 and devices.largest([not envs.fused]) == [1] and envs.fused:
             envs.choice.refuse("another process could not use its kernel")  # all must run the same
         choices = [envs.choice]
-        if (
-            self.config.eval_every
-            and isinstance(self._eval_envs, Vectorize)
-            and devices.is_leader()
-        ):
+        evaluates = self.config.eval_every and devices.is_leader()
+        if evaluates and isinstance(self._eval_envs, Vectorize):
             choices.append(self._eval_envs.choice)
         with contextlib.ExitStack() as stack:
             checks = [stack.enter_context(c.checking(self._device)) for c in dict.fromkeys(choices)]

@@ -161,10 +161,9 @@ class Episodes:
             step(envs._replace(sound=jnp.zeros(trial.size, bool)), "resets", _unsound)
         if self.traced.restarts and self.task.episode_length is not None:
             last = jnp.full(trial.size, min(self.task.episode_length, 2**31 - 1) - 1, jnp.int32)
+            ending = envs._replace(episode=envs.episode._replace(length=last))
             for _ in trial.rounds("restarts"):
-                step(
-                    envs._replace(episode=envs.episode._replace(length=last)), "restarts", _unsound
-                )
+                step(ending, "restarts", _unsound)
 
     def _start(self, key: Key, values: Values) -> tuple[EnvState, Obs]:
         return self._begun(*self.traced.reset(key, values))
@@ -183,9 +182,8 @@ class Episodes:
         zero, sound = jnp.zeros((), jnp.float32), _finite(obs)
         metrics = dict.fromkeys(self.traced.outcome.metrics or (), zero)
         episode = Episode(zero, jnp.zeros((), jnp.int32), metrics)
-        return EnvState(state, episode, sound, head_start=jnp.zeros((), jnp.int32)), masked(
-            sound, obs
-        )
+        env = EnvState(state, episode, sound, head_start=jnp.zeros((), jnp.int32))
+        return env, masked(sound, obs)
 
     def _once(
         self, key: Key, env: EnvState, action: Action, values: Values

@@ -49,9 +49,8 @@ class Fingerprint:
 def forget_traces(things: Iterable[object]) -> None:
     """A method under `jax.jit` would answer from its cache, with the attributes that it saw before."""
     for thing in things:
-        if isinstance(thing, jax.stages.Wrapped) and is_own_code(
-            getattr(thing, "__module__", None)
-        ):
+        is_jitted = isinstance(thing, jax.stages.Wrapped)
+        if is_jitted and is_own_code(getattr(thing, "__module__", None)):
             getattr(thing, "clear_cache", lambda: None)()
 
 
@@ -102,9 +101,8 @@ def _attributes(thing: object) -> list[object]:
     found = []
     for name, value in [*getattr(thing, "__dict__", {}).items()]:
         declared = getattr(type(thing), name, None)
-        if not isinstance(declared, functools.cached_property) or is_own_code(
-            declared.func.__module__
-        ):
+        cached = declared.func if isinstance(declared, functools.cached_property) else None
+        if cached is None or is_own_code(cached.__module__):
             found += [name, value]
     slots = (vars(cls).values() for cls in type(thing).__mro__ if "__slots__" in vars(cls))
     members = (m for each in slots for m in each if isinstance(m, types.MemberDescriptorType))

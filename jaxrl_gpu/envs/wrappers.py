@@ -244,9 +244,8 @@ class ObservationNoise(Wrapper):
         if isinstance(self.scale, Mapping):
             names = _spelled(list(self.scale), obs)
             return dict(zip(names, self.scale.values(), strict=True)).get(_entry(keys))
-        return (
-            None if any(is_privileged(_entry((k,))) for k in keys) or _is_mask(keys) else self.scale
-        )
+        is_spared = _is_mask(keys) or any(is_privileged(_entry((key,))) for key in keys)
+        return None if is_spared else self.scale
 
 
 def _noise(key: Key, like: jax.Array, scale: ArrayLike) -> jax.Array:

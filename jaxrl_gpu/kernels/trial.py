@@ -188,9 +188,8 @@ def differences(
             worst = np.maximum(worst, (ours != theirs).any(1))
             continue
         finite = np.isfinite(theirs)
-        worst[
-            (finite != np.isfinite(ours)).any(1) | (np.isinf(theirs) & (ours != theirs)).any(1)
-        ] = np.inf
+        unlike = (finite != np.isfinite(ours)) | (np.isinf(theirs) & (ours != theirs))
+        worst[unlike.any(1)] = np.inf
         ours, theirs = (np.where(finite, a, 0).astype(float) for a in (ours, theirs))
         scale = 10 * (1 + abs(theirs).max(1, keepdims=True)) if k < state_size else 1 + abs(theirs)
         worst = np.fmax(worst, (abs(ours - theirs) / scale).max(1))

@@ -82,3 +82,19 @@ def test_the_critics_look_past_a_time_limit_and_the_weights_keep_their_norms():
         )
         scale, bias = layers["block_0_in_norm"]["scale"], layers["block_0_in_norm"]["bias"]
         np.testing.assert_allclose((scale**2 + bias**2).sum(-1), 32, rtol=1e-5)
+
+
+def test_a_feature_that_never_varies_keeps_its_running_variance():
+    x = np.float32([[3, 1], [3, 5]])
+    network = UnitNetwork((4,), 1, 2, row_mean=lambda x: x.mean(0))
+    _, after = network.apply(variables := network.init(KEY, x), x, mutable="statistics")
+    before, now = (each["statistics"]["input_norm"]["variance"] for each in (variables, after))
+    assert now[0] == before[0] and now[1] > before[1]
+
+
+@pytest.mark.slow
+def test_a_value_may_pass_every_return_that_was_seen():
+    """Episodes of five steps earn 4.1, and the task, which goes on after them, is worth 10."""
+    settings = dict(gamma=0.9, tau=0.1, warmup_steps=0, learning_rate=1e-2, initial_alpha=1e-6)
+    state, _ = trained(agent := SMALL.replace(**settings), Steady(5), 3000)
+    np.testing.assert_allclose(q_values(agent, state, [[0.0]]), 10, atol=0.5)

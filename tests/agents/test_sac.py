@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 import jaxrl_gpu as jrl
+from agents.td3 import TD3
 from jaxrl_gpu.agents import SAC, Spec
 from jaxrl_gpu.replay import Sample
 from tests import probes
@@ -171,3 +172,19 @@ def test_the_rate_falls_along_a_cosine_and_then_stays(fraction, steps):
     for _ in steps:
         found.append((state := update(state)).agent.params["log_alpha"])
     np.testing.assert_allclose(np.diff(found, prepend=0), 0.01 * np.array(steps), rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [SAC, pytest.param(TD3, marks=pytest.mark.slow)])
+def test_weights_from_another_run_start_their_own_schedule(kind):
+    sizes = {name: getattr(SMALL, name) for name in ("hidden_sizes", "batch_size", "buffer_size")}
+    agent, envs = kind(warmup_steps=0, final_rate_fraction=0.0, **sizes), probes.batch(Steady(5), 4)
+
+    def run(key):
+        fresh = jrl.init(agent, envs, key, 10)
+        spent = jrl.train_steps(agent, envs, fresh, 10)[0].agent
+        again = fresh._replace(agent=agent.transfer(fresh.agent, spent))
+        return spent.params["critics"], jrl.train_steps(agent, envs, again, 10)[0].agent.params
+
+    before, after = jax.jit(run)(jax.random.key(0))
+    bias = [each["params"]["head"]["output"]["bias"] for each in (before, after["critics"])]
+    assert (bias[1] > 1.5 * bias[0]).all()

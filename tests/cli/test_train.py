@@ -3,11 +3,12 @@ import os
 import pty
 import re
 import sys
+import time
 
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu.cli import flags, train
+from jaxrl_gpu.cli import display, flags, train
 from jaxrl_gpu.project import bundled_configs
 from tests.commands import ROOT, TINY, elsewhere, here, rows, spawn
 
@@ -178,3 +179,15 @@ def test_an_options_name_keeps_its_letter_case():
     )
     assert flags.take_options(words) == {"Kp": 5, "kp": "A_b", "fuse": False}
     assert jrl.make("gymnasium/FrozenLake-v1", Map_Name="8x8").obs_shape.shape == (64,)
+
+
+def test_a_long_silence_is_broken_with_what_is_going_on(monkeypatch, capsys):
+    monkeypatch.setattr(display, "_SILENT_SECONDS", 0)
+    shown, printed = display.Display(time.monotonic()), ""
+    with shown.beating("Starting"):
+        shown.stage("Compiling")
+        for _ in range(6000):
+            if (printed := printed + capsys.readouterr().out).count("Compiling ...") > 1:
+                break
+            time.sleep(0.01)
+    assert printed.count("Compiling ...") > 1

@@ -101,7 +101,7 @@ def test_half_of_the_cluster_flags_is_refused():
 
 
 def test_running_out_of_memory_names_the_setting(monkeypatch):
-    def start(self, step):
+    def start(self, step, stage):
         return jax.numpy.zeros(2**50).block_until_ready()
 
     monkeypatch.setattr(FusedEngine, "start", start)

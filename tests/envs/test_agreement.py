@@ -7,6 +7,7 @@ import pytest
 
 from jaxrl_gpu import FuseWarning, Outcome, UsageError, Vectorize, check_fused, make, train
 from jaxrl_gpu.agents import PPO
+from jaxrl_gpu.kernels.trial import differences
 from tests.commands import rows, saved_arrays, untimed
 from tests.probes import Counter, Noise, play
 
@@ -73,7 +74,7 @@ def test_a_kernel_that_disagrees_is_dropped_with_a_warning_every_time(comparison
 
 @pytest.mark.slow
 def test_nothing_learned_from_a_wrong_kernel_is_kept(comparisons, tmp_path):
-    """On a CPU, training begins while the trial runs."""
+    """The training step is compiled around the kernel while that is still being checked."""
     seen, agent = [], PPO(hidden_sizes=(8,), num_minibatches=1)
     sizes = {"agent": agent, "num_envs": 8, "total_steps": 640, "log_every": 1, "eval_every": 0}
     first, second = tmp_path / "fused", tmp_path / "unfused"
@@ -93,6 +94,31 @@ def test_no_score_from_a_wrong_kernel_is_kept(comparisons):
         result = train(agent, Noise, eval_env=ChaoticStep, **sizes)
     expected = train(agent, Noise, eval_env=make(ChaoticStep, fuse=False), **sizes)
     assert untimed(result.history) == untimed(expected.history)
+
+
+class SeldomWrong(Noise):
+    """A kernel drops a product with 0, which XLA makes NaN in one step of ten."""
+
+    def step(self, key, start, action):
+        return start, Outcome(jnp.zeros(2), 0.0 * jnp.sqrt(jax.random.uniform(key) - 0.1))
+
+
+class NeverFinite(Noise):
+    def step(self, key, start, action):
+        return start, Outcome(jnp.zeros(2), jnp.log(-1 - start))
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"), [(SeldomWrong, r"differs.* in \d+% of"), (NeverFinite, "inconclusive")]
+)
+def test_a_kernel_that_is_seldom_wrong_or_cannot_be_compared_is_not_used(comparisons, env, cause):
+    with pytest.warns(FuseWarning, match=cause):
+        assert not Vectorize(env, 8).fused
+
+
+def test_a_number_does_not_agree_with_a_nan():
+    ours, theirs = np.float32([[1, np.nan, np.inf, np.inf, 1], [np.nan, 1, -np.inf, np.inf, 1]])
+    assert differences([ours], [theirs], 0, 5).tolist() == [np.inf] * 3 + [0, 0]
 
 
 def test_resets_are_compared_too():

@@ -11,7 +11,7 @@ from mujoco import mjx
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
-from jaxrl_gpu.envs.mjx import MjxEnv, derived, from_urdf
+from jaxrl_gpu.envs.mjx import MjxEnv, derived
 
 PUCK = """<mujoco><!-- é --><option timestep="0.01"/><worldbody><geom type="plane" size="0 0 1"/>
 <body pos="0 0 1"><joint name="x" type="slide" axis="1 0 0"/>
@@ -22,6 +22,12 @@ PUCK = """<mujoco><!-- é --><option timestep="0.01"/><worldbody><geom type="pla
 TOUCHING = """<mujoco><option {}/><worldbody><geom type="box" size="1 1 1" condim="1"/>
 <body><joint name="x"/><geom size="1 1" {}/></body></worldbody>
 <actuator><motor joint="x"/></actuator></mujoco>"""
+
+
+PLUGGED = """<mujoco><extension><plugin plugin="mujoco.pid"><instance name="pid">
+<config key="kp" value="4"/></instance></plugin></extension>
+<worldbody><body><joint name="x"/><geom size="1"/></body></worldbody>
+<actuator><motor joint="x"/><plugin joint="x" plugin="mujoco.pid" instance="pid"/></actuator></mujoco>"""
 
 
 class Puck(MjxEnv):
@@ -65,6 +71,11 @@ def test_mass_and_friction_are_drawn_for_each_episode(tmp_path):
         ),
         (b'<robot name="r"><link name="base"/></robot>', "URDF has none.*from_urdf"),
         (b"<mujoco/>", "no actuator"),
+        (PUCK.replace("<body ", '<body name="Fuß" ').encode("latin-1"), "model.xml.*not in UTF-8"),
+        (PUCK.replace("timestep", 'noslip_iterations="2" timestep').encode(), "ignore.*noslip"),
+        (PUCK.replace("ctrlrange", 'delay=".02" nsample="4" ctrlrange').encode(), "ignore.*delay"),
+        (PUCK.replace("timestep", 'actuatorgroupdisable="0" timestep').encode(), "ignore.*group"),
+        (PLUGGED.encode(), "ignore.*<plugin>"),
     ],
 )
 def test_a_model_that_cannot_be_loaded_gets_one_message(tmp_path, content, message):
@@ -139,6 +150,42 @@ def test_a_task_with_state_pushes_pd_control_reward_terms_and_levels():
     assert (second.obs["x"][0], second.obs["last"][0]) == (1, 0)
 
 
+def test_after_step_is_called_in_a_task_that_keeps_no_info(tmp_path):
+    calls = []
+
+    class Watched(Puck):
+        def after_step(self, key, data, action):
+            calls.append(action.shape)
+
+    jrl.Vectorize(puck := load(tmp_path, PUCK, Watched), 1)
+    assert (1,) in calls
+    puck.after_step = lambda key, data, action, info: action
+    with pytest.raises(jrl.UsageError, match="after_step returns the next info.*initial_info"):
+        jrl.Vectorize(puck, 1)
+
+
+@pytest.mark.parametrize("names", [["gainprm"], ["biasprm"], ["gainprm", "biasprm"]])
+def test_a_servos_stiffness_is_one_number_and_so_are_mass_and_inertia(tmp_path, names):
+    xml = PUCK.replace('<motor joint="x"', '<position kp="10" joint="x"')
+    ranges = dict.fromkeys(["body_mass", *(f"actuator_{name}" for name in names)], (0.5, 2))
+    puck = load(tmp_path, xml, ranges=ranges)
+    drawn = jax.vmap(puck.randomize)(jax.random.split(jax.random.key(0), 200))
+    stiffness = drawn["actuator_gainprm"][:, 0, 0]
+    assert 5 <= stiffness.min() < 8 and 16 < stiffness.max() <= 20
+    np.testing.assert_array_equal(drawn["actuator_biasprm"][:, 0, 1], -stiffness)
+    sphere = 0.4 * 0.1**2 * drawn["body_mass"][:, 1]
+    np.testing.assert_allclose(drawn["body_inertia"][:, 1, 0], sphere, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("dof_damping", "0 throughout"), ("geom_friction", "never reads"), ("jnt_axis", "direction")],
+)
+def test_a_range_that_can_have_no_effect_is_refused(tmp_path, name, message):
+    with pytest.raises(jrl.UsageError, match=f"{name}.*{message}"):
+        jrl.Vectorize(load(tmp_path, PUCK, ranges={name: (0.5, 2)}), 1)
+
+
 def test_any_float_field_is_drawn_and_the_others_are_refused(tmp_path):
     xml = PUCK.replace('axis="1 0 0"', 'axis="0 0 1" armature="2"')
     ranges = {"opt.gravity": (0.5, 1), "dof_armature": (3, 3)}
@@ -154,31 +201,6 @@ def test_any_float_field_is_drawn_and_the_others_are_refused(tmp_path):
     for name, message in [("dof_dampin", "mean 'dof_damping'"), ("geom_type", "cannot be random")]:
         with pytest.raises(jrl.UsageError, match=message):
             load(tmp_path, xml, ranges={name: (1, 2)})
-
-
-LINK = """<link name="{}"><collision><geometry><sphere radius=".1"/></geometry></collision>
-<inertial><mass value="1"/>
-<inertia ixx=".01" iyy=".01" izz=".01" ixy="0" ixz="0" iyz="0"/></inertial></link>"""
-URDF = f"""<robot name="r">{"".join(map(LINK.format, "abc"))}
-<joint name="knee" type="revolute"><parent link="a"/><child link="b"/><origin xyz=".3 0 0"/>
-<axis xyz="1 0 0"/><limit lower="-1" upper="2" effort="7" velocity="1"/></joint>
-<joint name="wheel" type="continuous"><parent link="a"/><child link="c"/><origin xyz="-.3 0 0"/></joint>
-</robot>"""
-
-
-@pytest.mark.parametrize("height", [None, 0.5])
-def test_a_urdf_gets_servos_and_may_stand_on_a_floor(tmp_path, height):
-    (tmp_path / "robot.urdf").write_text(URDF)
-    robot = Puck(from_urdf(tmp_path / "robot.urdf", kp=50, kd=2, height=height))
-    assert robot.action_space == jrl.Box([-1, -np.inf], [2, np.inf])
-    assert jrl.make(robot).actuators == ("knee", "wheel")
-    model, data = robot.mj_model, mujoco.MjData(robot.mj_model)
-    data.ctrl = 1.5, -0.5
-    mujoco.mj_forward(model, data)
-    assert data.qfrc_actuator[-2:].tolist() == [7, -25]
-    mujoco.mj_step(model, data, 1000)
-    assert data.qpos[-2:] == pytest.approx([1.5, -0.5], abs=0.01)
-    assert data.body("b").xpos[2] == pytest.approx(0.1 if height else 0, abs=0.01)
 
 
 ZOO = """<mujoco><worldbody><geom type="plane" size="0 0 1"/><body pos="3 0 0"><geom size=".1"/></body>

@@ -33,6 +33,7 @@ def having(step, space=jrl.Box(-1.0, 1.0, (1,)), limit=10):  # noqa: B008
         (lambda s: {"x": s}, "after reset but missing"),
         (lambda s: s if s[0] > 0 else -s, r"traced value.*test_own.py, line \d+"),
         (lambda s: s.at[1].set(jnp.log(s[1] + 0.5)), r"obs\[1\] of nan at step 4"),
+        (lambda s: s * np.random.rand(), r"NumPy's generator.*test_own.py, line \d+"),
     ],
 )
 def test_mistakes_are_named(step, message):
@@ -45,7 +46,6 @@ def test_mistakes_are_named(step, message):
     [
         (having(jnp.sin, space=jrl.Box(0, np.inf, (1,))), "unbounded actions"),
         (having(jnp.sin, limit=None), "no episode ended"),
-        (having(lambda s: s * np.random.rand()), "draw random numbers from the key"),
         (having(lambda s: jnp.fft.fft(s).real / 2), "cannot be fused because .*complex64"),
     ],
 )

@@ -9,7 +9,7 @@ from jaxrl_gpu.kernels import fuse
 from jaxrl_gpu.kernels.platforms import default_platform
 from jaxrl_gpu.kernels.primitive import Program
 
-QUICK_COMPILE = {"xla_backend_optimization_level": 0}
+QUICK_COMPILE = {"xla_backend_optimization_level": 1}  # at 0, XLA itself has given NaNs
 
 
 def normal(*shape, seed=0):

@@ -154,3 +154,13 @@ def test_structural_zeros_cost_nothing_inside_a_loop():
     assert operations(power(20), 3, 1.0) < 100
     result = on_kernel(power(20), np.int32([0, 3]), np.float32([5, 2]))
     np.testing.assert_array_equal(result, [np.eye(20), 8 * np.eye(20)])
+
+
+def test_a_product_with_a_mask_hides_a_nan_wherever_it_does_in_xla():
+    def function(x):
+        root, mask = jnp.sqrt(x), x > 0
+        weights = mask.astype(float)
+        return root * mask, mask * root, weights * root, root @ weights, root * mask[0]
+
+    assert_matches_vmap(function, x := normal(37, 3))
+    assert np.isfinite(on_kernel(function, x)[0]).all()

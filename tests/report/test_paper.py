@@ -62,7 +62,8 @@ def test_seeds_are_pooled_by_method_and_scored_across_tasks(tmp_path):
     assert [float(row["iqm"]) for row in found.values()] == [25, 5, 500, 100]
     first = found["a", "PPO, gamma=0.9"]
     assert (first["seeds"], first["step"], first["metric"]) == ("4", "200", "eval/return")
-    assert 10 <= float(first["low"]) < 25 < float(first["high"]) <= 100
+    yuen = stats.ttest_ind([10, 20, 30, 100], [0] * 4, trim=0.25, equal_var=False)
+    assert (float(first["low"]), float(first["high"])) == pytest.approx(yuen.confidence_interval())
     # Of 0.1 0.2 0.3 0.4 0.4 0.6 1 1, and of four times each of 0.05 and 0.1.
     assert [float(r["iqm"]) for r in table(paper / "across-tasks.csv")] == pytest.approx(
         [0.425, 0.075]

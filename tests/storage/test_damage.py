@@ -20,6 +20,7 @@ from jaxrl_gpu.storage import checkpoints, saved
 from jaxrl_gpu.storage.checkpoints import Checkpoints, Progress
 from jaxrl_gpu.training.launch import launch
 from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.request import Request
 from tests import probes
 from tests.commands import here, rows, weights
 
@@ -85,7 +86,7 @@ def test_a_passing_error_sets_no_checkpoint_aside(run, monkeypatch):
 
 
 def test_a_flipped_format_in_an_old_manifest_and_unreadable_rows_block_nothing(run):
-    edit(run / "checkpoints/16/manifest.json", b'"format": 2', b'"format": 3')
+    edit(run / "checkpoints/16/manifest.json", b'"format": 3', b'"format": 7')
     edit(run / "metrics.jsonl", b'"step": 32,', b'"step": 32;')
     broken = (run / "metrics.jsonl").read_bytes().splitlines(keepends=True)[1]
     assert "Line 2 of" in here("report", run, "--no-video", "--no-paper")[2]
@@ -205,11 +206,11 @@ class Paying(probes.Echo):
 def test_a_resume_notices_a_changed_environment_object(tmp_path, change):
     config = jrl.Config(env=Paying(1.0), agent=AGENT, run_dir=tmp_path, **SIZES)
     monitor = Monitor()
-    first = launch(config, False, monitor, None)
+    first = launch(Request(config), monitor)
     first.directory.write_settings(first.settings)
     env = Paying(2.0 if "pay" in str(change) else 1.0)
     env.hidden[0] += "code" in str(change)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        launch(config.replace(env=env), True, monitor, None)
+        launch(Request(config.replace(env=env), resume=True), monitor)
     expected = [f"The run goes on in a changed environment: {change}."] if change else []
     assert [str(warning.message) for warning in caught] == expected

@@ -21,6 +21,10 @@ WARNINGS = {
     "format-2/td3": "trained to read the privileged robot.privileged_wind",
     "format-2/host": "episodes",
 }
+SINCE_CHANGED = {
+    "format-2/flash_sac": ["learn/q"],  # its range of values grows
+    "format-2/nested": ["train/return", "learn/value_loss"],  # its progress does not go back
+}
 
 
 def test_every_kind_of_run_is_kept():
@@ -55,15 +59,15 @@ def test_it_loads_and_resumes(run_dir, tmp_path):
     np.testing.assert_array_equal(policy.step(policy.initial_carry(), expected["obs"])[1], found)
 
     copy, last = shutil.copytree(run_dir, tmp_path / "run"), expected["next_row"]
-    warning = WARNINGS.get(f"{run_dir.parent.name}/{run_dir.name}")
+    warning = WARNINGS.get(label := f"{run_dir.parent.name}/{run_dir.name}")
     with pytest.warns(UserWarning, match=warning) if warning else contextlib.nullcontext():
         history = jrl.train(resume=copy, total_steps=last["step"]).history
     assert history[: len(rows(run_dir))] == rows(run_dir)
     # TD3 draws its random numbers in another order than in format 1, and codes are now standardised.
     if run_dir.name in ("td3", "codes"):
         last = {name: last[name] for name in ("step", "train/episodes", "train/length")}
-    if run_dir.name == "flash_sac":  # whose range of values now grows
-        del last["learn/q"]
+    for name in SINCE_CHANGED.get(label, ()):
+        del last[name]
     assert {name: history[-1][name] for name in last} == pytest.approx(last, rel=0.01, abs=1e-3)
     assert here("report", copy, "--no-video", "--no-paper")[0] == 0
 

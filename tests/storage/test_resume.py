@@ -295,5 +295,5 @@ def test_a_config_with_closures_is_run_again_to_resume_and_to_evaluate(tmp_path,
     )
     assert here("train", "--resume", run_dir, "--total-steps", 64)[::2] == (0, "")
     assert jrl.load_policy(run_dir, trust=True).agent.gamma == 0.5
-    err = here("train", *flags, "--resume", run_dir, "--total-steps", 64)[2]
-    assert "other settings: agent.gamma from 0.5 to 0.98" in err
+    assert here("train", *flags, "--resume", run_dir, "--total-steps", 96)[::2] == (0, "")
+    assert jrl.load_policy(run_dir, trust=True).agent.gamma == 0.5

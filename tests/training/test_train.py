@@ -62,7 +62,7 @@ def test_the_directory_holds_the_history_and_the_resolved_settings(run):
         assert row["seconds"] > 0 and row["steps_per_second"] > 0
         assert row["train/length"] == row["eval/length"] == 10
     record = json.loads((run.run_dir / "config.json").read_text())
-    assert record["format"] == 2
+    assert record["format"] == 3
     assert record["versions"]["jax"] == jax.__version__
     assert record["physics_precision"] == "highest"
     assert record["path"] == run.path == "fused kernel on the CPU"

@@ -1,6 +1,7 @@
 """`jaxrl-gpu tune`, with an agent whose return is a known function of its settings."""
 
 import csv
+import json
 import math
 import shutil
 import subprocess
@@ -11,8 +12,10 @@ import pytest
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.engines.fused import FusedEngine
-from jaxrl_gpu.tuning import bench, winner
+from jaxrl_gpu.errors import OutOfMemory
+from jaxrl_gpu.tuning import batch, winner
 from tests.commands import here, wait_for
+from tests.storage.test_damage import full_disk
 
 pytest.importorskip("optuna")
 
@@ -58,15 +61,15 @@ RATE = "--search.rate", "0:1"
 STUCK_IN_THE_FIFTH_LEG = """
 import itertools, pathlib, sys, time
 from jaxrl_gpu import cli
-from jaxrl_gpu.tuning import bench
+from jaxrl_gpu.tuning import batch
 
-def leg(*args, original=bench._leg, count=itertools.count()):
+def leg(*args, original=batch._leg, count=itertools.count()):
     if next(count) == 4:
         pathlib.Path("stuck").touch()
         time.sleep(999)
     return original(*args)
 
-bench._leg = leg
+batch._leg = leg
 cli.main(sys.argv[1:])
 """
 
@@ -103,7 +106,7 @@ def test_a_study_compiles_once_stops_bad_trials_and_writes_its_winner(project, m
         FusedEngine, "start", lambda *a: starts.append(len(a[0].members)) or start(*a)
     )
     status, out, err = tune(
-        "--search.Rate", "0:1.2", "--trials", 20, "--confirm-seeds", 3, "--seed", 4
+        *"--search.Rate 0:1.2 --trials 20 --together 4 --confirm-seeds 3 --seed 4".split()
     )
     assert (status, err) == (0, "") and starts == [8, 3, 3]
     assert_each_scored_as_it_would_alone(rows := trials(project))
@@ -124,6 +127,57 @@ def test_a_study_compiles_once_stops_bad_trials_and_writes_its_winner(project, m
     assert "only --trials" in here("tune", "--resume", "my study?", "--seeds", 3)[2]
     (project / "climb.py").write_text(CONFIG.replace("total_steps=32", "total_steps=64"))
     assert "total_steps was 32 and is now 64" in here("tune", "--resume", "my study?")[2]
+    (project / "climb.py").write_text(CONFIG.replace("action[0] +", "2 * action[0] +"))
+    assert "environment has changed" in here("tune", "--resume", "my study?")[2]
+
+
+@pytest.mark.slow
+def test_no_setting_is_tried_twice_and_a_study_of_format_2_goes_on(project):
+    status, _, err = tune("--search.rate", 0.1, 0.5, 0.9, "--trials", 2, "--confirm-seeds", 0)
+    assert (status, err) == (0, "")
+    record = json.loads((file := project / "my study?/study.json").read_text())
+    del record["task"]
+    record["settings"]["stagger"] = "false"
+    file.write_text(json.dumps(record | {"format": 2}))
+    assert "only 3 settings" in here("tune", "--resume", "my study?", "--trials", 9)[1]
+    assert sorted(row["rate"] for row in trials(project)) == ["0.1", "0.5", "0.9"]
+
+
+@pytest.mark.slow
+def test_a_batch_that_does_not_fit_is_halved_and_no_trial_is_lost(project, monkeypatch):
+    def start(engine, step, original=FusedEngine.start):
+        if len(engine.members) > 4:
+            raise OutOfMemory("The device ran out of memory.")
+        return original(engine, step)
+
+    monkeypatch.setattr(FusedEngine, "start", start)
+    status, out, _ = tune(*RATE, *"--trials 8 --together 8 --confirm-seeds 0 --no-prune".split())
+    assert status == 0 and "4 trials do not fit in memory together, so trying 2" in out
+    assert_each_scored_as_it_would_alone(rows := trials(project))
+    assert [(row["trial"], row["state"]) for row in rows] == [
+        (f"{k}", "finished") for k in range(8)
+    ]
+
+
+@pytest.mark.slow
+def test_a_full_disk_and_a_damaged_database_each_get_one_message(project):
+    flags = *RATE, "--trials", 1, "--confirm-seeds", 0
+    with full_disk():
+        status, _, err = tune(*flags)
+    assert status and "study.db cannot be written" in err and err.count("\n") == 1
+    assert tune(*flags)[0] == 0
+    database, table = project / "my study?/study.db", trials(project)
+    whole = database.read_bytes()
+    for damaged in (
+        b"",
+        b"no database" * 99,
+        whole[:5000],
+        whole[:4096] + bytes(len(whole) - 4096),
+    ):
+        database.write_bytes(damaged)
+        status, _, err = here("tune", "--resume", "my study?", "--trials", 2)
+        assert status == 2 and "study.db is damaged" in err and err.count("\n") == 1
+        assert (database.read_bytes(), trials(project)) == (damaged, table)
 
 
 def test_a_config_that_fails_gets_no_return():
@@ -155,9 +209,9 @@ def test_a_study_that_is_killed_continues_with_the_trials_that_it_had_begun(proj
         shutil.copy(project / "my study?/study.db", project / "copy.db")
         return optuna.load_study(study_name="tune", storage="sqlite:///copy.db").trials
 
-    flags = "--config climb.py --search.rate 0:1 --trials 20 --confirm-seeds 0 --study-dir".split()
+    flags = "--config climb.py --search.rate 0:1 --trials 20 --together 4 --confirm-seeds 0".split()
     process = subprocess.Popen(
-        [sys.executable, "-c", STUCK_IN_THE_FIFTH_LEG, "tune", *flags, "my study?"]
+        [sys.executable, "-c", STUCK_IN_THE_FIFTH_LEG, "tune", *flags, "--study-dir", "my study?"]
     )
     try:
         wait_for((project / "stuck").exists, process)
@@ -167,26 +221,29 @@ def test_a_study_that_is_killed_continues_with_the_trials_that_it_had_begun(proj
     before, begun = trials(project), {t.params["rate"] for t in kept() if t.state.name == "RUNNING"}
     assert before and len(begun) == 4
 
-    assert here("tune", "--resume", "my study?", "--trials", 22)[::2] == (0, "")
+    assert here("tune", "--resume", "my study?", "--trials", 22, "--together", 3)[::2] == (0, "")
     assert_each_scored_as_it_would_alone(rows := trials(project))
     rates = {float(row["rate"]) for row in rows}
     assert len(rows) == len(rates) == 22 and begun <= rates and all(row in rows for row in before)
 
 
 @pytest.mark.slow
-def test_ppo_in_a_seat_that_was_taken_learns_as_it_does_in_a_run_of_its_own():
+def test_ppo_in_a_later_batch_learns_as_it_does_in_a_run_of_its_own():
     agent, env = PPO(hidden_sizes=(8,), num_minibatches=2), jrl.make("classic/Pendulum-v1")
     config = jrl.Config(
         env=env, agent=agent, num_envs=8, total_steps=1024, num_seeds=2, eval_episodes=4
     )
-    seats = bench.Population(config, {"learning_rate": 0.1}, seats=2)
-    seats.seat({0: {"learning_rate": 0.1}, 1: {"learning_rate": 0.01}})
-    seats.run_leg()
-    seats.seat({0: {"learning_rate": 0.003}})
-    legs = [seats.run_leg() for _ in range(4)]
+    first, second = (
+        [{"learning_rate": rate} for rate in pair] for pair in ((0.1, 0.2), (0.003, 0.01))
+    )
+    population = batch.Population(config, first)
+    population.start(first)
+    population.run_leg()
+    population.start(second)
+    *_, last = [population.run_leg() for _ in range(4)]
     alone = jrl.train(config, sweep={"learning_rate": [0.003, 0.01]}).ranking
     expected = {rank.settings["learning_rate"]: rank.iqm for rank in alone}
-    assert {0.003: legs[3][0], 0.01: legs[2][1]} == pytest.approx(expected, rel=1e-4)
+    assert {0.003: last[0], 0.01: last[1]} == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.slow
@@ -217,6 +274,7 @@ def test_a_simulator_on_the_host_is_tuned_one_seed_after_another(project):
         (("--search.size", "1:2.5"), "whole number"),
         (("--search.num-envs", "0", "4"), "num_envs must be a positive"),
         (("--search.env.bonsu", "0:1"), "Did you mean 'bonus'"),
+        (("--search.num-envs", "3", "7"), "same budget"),
         ((*RATE, "--trails", 3), "Did you mean '--trials'"),
         ((*RATE, "--trials", 0), "trials must be a positive"),
         ((*RATE, "--sweep.rate", 1), "takes the place of a sweep"),

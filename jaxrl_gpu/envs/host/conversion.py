@@ -61,11 +61,8 @@ def actions(space: spaces.Space, action: Any) -> Any:
 
 def observations(space: spaces.Space, obs: Any) -> Obs:
     """A copy of one observation or of a batch, in float32, int32, uint8 or bool. Choices are one-hot."""
-    if (
-        isinstance(space, spaces.Box)
-        and np.dtype(space.dtype).kind in "iu"
-        and space.dtype != np.uint8
-    ):
+    is_integer = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "iu"
+    if is_integer and space.dtype != np.uint8:
         return _int32(np.asarray(obs))
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return np.array(obs, space.dtype if space.dtype in (np.uint8, bool) else np.float32)

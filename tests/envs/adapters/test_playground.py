@@ -157,6 +157,8 @@ def test_a_task_steps_as_it_does_in_playground():
 def test_options_are_checked_and_the_reachers_load():
     with pytest.raises(jrl.UsageError, match="Did you mean 'ctrl_dt'"):
         jrl.make("playground/PointMass", ctl_dt=0.1)
+    with pytest.raises(jrl.UsageError, match="vision=True.*not supported"):
+        jrl.make("playground/CartpoleBalance", vision=True)
     assert jrl.make("playground/ReacherEasy").action_space.shape == (2,)
 
 

@@ -33,6 +33,11 @@ class Counter(gymnasium.Env):
         return self.obs, 1.0, False, bool(self.obs[0] >= 3), {}
 
 
+class Endless(Counter):
+    def step(self, action):
+        return *super().step(action)[:3], False, {}
+
+
 class TorchCounter(gymnasium.Env):
     """Counters in Isaac Lab's convention, which write into the same tensors in every step.
 

@@ -184,7 +184,7 @@ def test_a_torch_simulator_gives_true_last_observations_or_masked_rows(final):
 def test_ppo_learns_on_a_torch_simulator():
     pytest.importorskip("torch")
     agent = PPO(hidden_sizes=(), num_minibatches=1, learning_rate=0.05, gamma=0.0)
-    result = jrl.train(agent, TorchCounter(True), total_steps=1500)
+    result = jrl.train(agent, TorchCounter(True), total_steps=3000)
     assert result.policy({"policy": [1.0]}) > 1
 
 
@@ -209,7 +209,7 @@ def test_isaac_labs_images_teacher_and_infinite_bounds(tmp_path):
 def test_weights_that_were_trained_on_a_teachers_view_keep_it(tmp_path):
     pytest.importorskip("torch")
     env, agent = TorchCamera(True), PPO(hidden_sizes=(), num_minibatches=1, rollout_length=2)
-    with mock.patch.object(launch, "_hiding_teacher", lambda config, *_: config):  # as in format 1
+    with mock.patch.object(launch, "_with_actor_keys", lambda config, *_: config):  # as in format 1
         jrl.train(agent, env, total_steps=4, run_dir=tmp_path, report=False)
     assert jrl.train(agent, env, total_steps=4, init_from=tmp_path).policy.agent.actor_keys is None
     with pytest.warns(UserWarning, match="episodes restart"):

@@ -1,5 +1,7 @@
 """An index that depends on data is a load, from a constant table or from an array on the stack."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from hypothesis import strategies as st
 from jax import lax
 
+from jaxrl_gpu import fuse
 from tests.kernels.compare import assert_matches_vmap, normal, on_kernel, operations
 from tests.kernels.properties import for_all
 
@@ -56,6 +59,46 @@ def test_random_lookups_match_vmap(examples):
         st.integers(0, 1000),
     )
     for_all(lookups, examples, _check_lookups)
+
+
+USES_OF_AN_INDEX = [
+    lambda row, i: row[i],
+    lambda row, i: row[i + 1],
+    lambda row, i: row.at[i].set(9)[2:5].sum(),
+    lambda row, i: row.at[i].add(9)[3],
+    lambda row, i: lax.dynamic_slice(row, (i,), (2,), allow_negative_indices=False)[1],
+    lambda row, i: lax.dynamic_update_slice(row, row[:2], (i,), allow_negative_indices=False)[4],
+    lambda row, i: lax.cond(i > 3, lambda: row[i], lambda: row[0]),
+    lambda row, i: lax.select_n((i % 2).astype(int), row[0], row[1]),
+    lambda row, i: (row[0] << i.astype(int)) + i.astype(int),
+]
+WALKS_OF_A_TABLE = [
+    lambda use, table: lax.map(use, table),
+    lambda use, table: lax.scan(lambda total, i: (total + use(i), None), use(table[3]), table)[0],
+    lambda use, table: jax.vmap(fuse(use))(table),
+    lambda use, table: lax.fori_loop(0, 5, lambda k, total: total + use(table[k]), 0),
+    lambda use, table: jnp.stack([use(table[k]) for k in (0, 7, -1)]),
+]
+
+
+def _check_table_of_indices(example):
+    pairs, size, dtype = example
+    table = np.random.default_rng(size).integers(8, size=size).astype(dtype)
+
+    def function(row):
+        return [walk(functools.partial(use, row), jnp.asarray(table)) for walk, use in pairs]
+
+    assert_matches_vmap(function, (30 * normal(19, 8)).astype(np.int32), rtol=0, atol=0)
+
+
+def test_indices_that_come_from_a_constant_table_match_vmap(examples):
+    pair = st.tuples(st.sampled_from(WALKS_OF_A_TABLE), st.sampled_from(USES_OF_AN_INDEX))
+    programs = st.tuples(
+        st.lists(pair, min_size=3, max_size=3, unique=True),
+        st.sampled_from([1024, 1100, 40]),
+        st.sampled_from(["uint8", "uint32", "int32"]),
+    )
+    for_all(programs, examples // 2, _check_table_of_indices)
 
 
 def test_a_height_field_of_a_million_points_takes_a_few_operations():

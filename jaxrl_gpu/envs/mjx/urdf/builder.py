@@ -73,9 +73,7 @@ class Builder:
             geom = self._add_geom(body, shape)
             geom.contype, geom.conaffinity, geom.density, geom.group = 0, 0, 0, 1
         for joint in self.robot.joints_below(link.name):
-            is_free = (
-                joint.type == "floating" and anchored
-            )  # which only the world's children can be
+            is_free = joint.type == "floating" and anchored  # as only the world's children can be
             parent = self.spec.worldbody if is_free else body
             child = parent.add_body(name=joint.child, pos=joint.origin.pos, quat=joint.origin.quat)
             self._add_joint(child, joint, is_free)

@@ -143,9 +143,8 @@ def _graph_op(x: Expander, eqn: JaxprEqn, *args: Ids) -> Ids:
         args = tuple(x.convert(array, type_) for array in args)
     if eqn.primitive.name == "mul":
         for mask, other in (args, args[::-1]):
-            if mask.size == result_of(eqn).size and x.is_mask(
-                mask
-            ):  # XLA sees through no broadcast
+            is_broadcast = mask.size < result_of(eqn).size  # which hides a mask from XLA
+            if x.is_mask(mask) and not is_broadcast:
                 return x.masked(mask, other)
     return x.map(_GRAPH_OPS[eqn.primitive.name], type_, *args)
 

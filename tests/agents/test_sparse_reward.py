@@ -1,0 +1,75 @@
+"""Every agent keeps exploring until its first reward, which is ten steps away."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_gpu as jrl
+from agents.td3 import TD3
+from jaxrl_gpu.agents import PPO, PQN, SAC, FlashSAC
+from tests.probes import Constant, batch
+
+
+@dataclass(frozen=True)
+class Corridor(jrl.Env):
+    continuous: bool = False
+    step_cost: float = 0.0
+    episode_length = 50
+
+    @property
+    def action_space(self):
+        return jrl.Box(-1.0, 1.0, (1,)) if self.continuous else jrl.Discrete(3)
+
+    def reset(self, key):
+        return jnp.zeros(()), jnp.zeros(1)
+
+    def step(self, key, x, action):
+        x = x + (1.5 * action[0] if self.continuous else action - 1)
+        there = x >= 10
+        return x, jrl.Outcome(x[None] / 40, there - self.step_cost, there, metrics={"goal": there})
+
+
+OFF_POLICY = dict(buffer_size=50_000, hidden_sizes=(64, 64))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("agent", "env", "num_envs", "steps"),
+    [
+        (PPO(), Corridor(), 128, 100_000),
+        (PPO(), Corridor(continuous=True, step_cost=0.01), 128, 100_000),
+        (PQN(), Corridor(), 128, 300_000),
+        (SAC(**OFF_POLICY), Corridor(continuous=True), 16, 160_000),
+        (FlashSAC(buffer_size=50_000), Corridor(continuous=True), 16, 40_000),
+        (TD3(**OFF_POLICY), Corridor(continuous=True), 16, 40_000),
+    ],
+    ids=["PPO", "PPO with a cost", "PQN", "SAC", "FlashSAC", "TD3"],
+)
+def test_every_seed_finds_the_goal(agent, env, num_envs, steps):
+    seeds = 16 if num_envs > 16 else 4
+    sizes = dict(total_steps=steps, eval_every=steps, eval_episodes=2, num_envs=num_envs)
+    result = jrl.train(agent, env, num_seeds=seeds, **sizes)
+    assert [member.history[-1]["eval/metrics/goal"] for member in result.members] == [1] * seeds
+
+
+class Treadmill(Constant):
+    """Its observation wanders with the actions, and every step pays the same."""
+
+    def reset(self, key):
+        return (x := jax.random.normal(key, (1,))), x
+
+    def step(self, key, x, action):
+        return x + action - 0.5, jrl.Outcome(x + action - 0.5, 0.0)
+
+
+def test_ppo_learns_nothing_before_its_first_reward():
+    agent, envs = PPO(hidden_sizes=(8,), num_minibatches=2), batch(Treadmill(), 16)
+
+    def run(key):
+        first = jrl.init(agent, envs, key, 20)
+        return first.agent.params, jrl.train_steps(agent, envs, first, 20)[0].agent.params
+
+    jax.tree.map(np.testing.assert_array_equal, *jax.jit(run)(jax.random.key(0)))
