@@ -45,6 +45,14 @@ def is_data(record: Json) -> bool:
     return not isinstance(record, dict) or "$float" in record
 
 
+def code_in(record: Json) -> set[str]:
+    """The classes and functions that it names."""
+    if isinstance(record, dict):
+        named = {str(record[key]) for key in record.keys() & {"$class", "$import"}}
+        return named | code_in(list(record.values()))
+    return set().union(*map(code_in, record)) if isinstance(record, list) else set()
+
+
 def _name(thing: Any) -> str:
     known = (name for name, built_in in BUILT_IN.items() if built_in is thing)
     return next(known, None) or f"{thing.__module__}:{thing.__qualname__}"

@@ -251,8 +251,11 @@ class Settings:
         except records.Unavailable:
             if source is None or not source.is_file():
                 raise
-        # A lambda or a closure cannot be imported, but the config file builds it again.
-        found = getattr(project.load_config(source), name)
+            # A lambda or a closure cannot be imported, but the config file builds it again.
+            found = getattr(project.load_config(source), name)
+            is_same = records.code_in(value) <= records.code_in(records.encode(found))
+            if not (is_same or trust is True):
+                raise
         if name == "agent":  # flags may have overridden what the file says
             for field in value.keys() - {"$class"}:
                 with contextlib.suppress(UsageError):
