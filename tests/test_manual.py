@@ -10,7 +10,7 @@ import pytest
 
 from tests.commands import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 # The tutorial runs as a notebook.
 WITH_EXAMPLES = [p for p in PAGES if "```python" in p.read_text() and p.name != "tutorial.md"]
 

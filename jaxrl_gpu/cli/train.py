@@ -147,6 +147,8 @@ def _overridden(base: Config, args: list[str], also: Sequence[str]) -> Config:
     from jaxrl_gpu.loop import check_settings
 
     check_settings(base.agent)
+    if "--agent.teacher" in args and hasattr(base.agent, "teacher"):
+        base = base.replace(agent=base.agent.replace(teacher=None))
     agent = flags.for_flags(base.agent, field_types(type(base.agent)))
     paths = {name: getattr(base, name) for name in ("run_dir", "init_from")}
     shown = base.replace(agent=agent, **{k: path and os.fspath(path) for k, path in paths.items()})

@@ -135,13 +135,11 @@ class Stepper:
         if self._mode == "Disabled":
             return
         unsound = state._replace(env=state.env._replace(sound=jnp.zeros(trial.size, bool)))
+        if state.waiting is not None:  # a step that only reveals a reset makes none
+            unsound = unsound._replace(waiting=(unsound.env.sound, state.waiting[1]))
         for _ in trial.rounds("resets"):
             after, _ = trial.compare(
-                step,
-                unsound,
-                action,
-                group="resets",
-                diverged=lambda results: ~results[0].env.sound,
+                step, unsound, action, group="resets", diverged=lambda r: ~r[0].env.sound
             )
             unsound = unsound._replace(key=after.key)
 

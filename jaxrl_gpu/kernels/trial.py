@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -25,7 +26,7 @@ MOST_WRONG = 0.03
 FEWEST_COMPARED = 200
 """Enough that one wrong result in ten shows as more than that share, in all but 1 trial of 5,000."""
 _PATIENCE = 5
-"""To compare that many, a trial goes on for up to this many times the rounds that it planned."""
+"""To compare that many, a trial goes on for up to this many times the rounds that would do."""
 _WIDEST_MEDIAN = 100
 """In tolerances. Rounding alone moves a robot's step on a height field by up to 30. Where it moves
 results further than this, a trial shows too little to pass."""
@@ -109,10 +110,10 @@ class Trial:
         on_kernel, _ = self._both_ways(program)
         return program.unflatten(on_kernel(jax.tree.leaves(args)))
 
-    def rounds(self, group: str = "", planned: int | None = None) -> Iterator[int]:
+    def rounds(self, group: str = "", planned: int = 1) -> Iterator[int]:
         """Counts the `planned` comparisons, and then more while that group has too few results."""
-        planned = planned or -(-FEWEST_COMPARED // self.size)
-        for number in range(_PATIENCE * planned):
+        needed = math.ceil(FEWEST_COMPARED / self.size)
+        for number in range(max(planned, _PATIENCE * needed)):
             if number >= planned and len(self._wrong[group]) >= FEWEST_COMPARED:
                 return
             yield number

@@ -153,7 +153,10 @@ def load_task(
     config = settings.to_config(trust, **given)
     config = config.replace(eval_env_options={**config.eval_env_options, **(options or {})})
     task = task_again(config, settings, make_evaluation_task)
-    check_playable(settings.spec, task)
+    try:
+        check_playable(settings.spec, task)
+    except UsageError as error:
+        raise UsageError(f"{error} See {settings.path}.") from error
     return task
 
 

@@ -8,7 +8,7 @@ from jaxrl_gpu import control
 from jaxrl_gpu.agents import FlashSAC, Rollout, Spec
 from jaxrl_gpu.agents.parts import returns
 from jaxrl_gpu.agents.parts.unit_network import UnitNetwork
-from tests.agents.test_sac import Steady, q_values, trained
+from tests.agents.test_sac import Steady, trained
 
 SMALL = FlashSAC(hidden_sizes=(8,), critic_hidden_sizes=None, batch_size=32, buffer_size=1000)
 KEY = jax.random.key(0)
@@ -69,12 +69,17 @@ def test_noise_is_held_for_n_steps_with_a_chance_like_one_over_n_squared():
     np.testing.assert_allclose(shares, np.array([0, 36, 9, 4, 0]) / 49, atol=0.02)
 
 
+def value_of_policy(agent, state):
+    obs = np.zeros((1, 1), np.float32)
+    return agent.q_values(state.agent, obs, state.policy(agent)(obs))
+
+
 @pytest.mark.slow
 def test_the_critics_look_past_a_time_limit_and_the_weights_keep_their_norms():
     settings = dict(gamma=0.5, tau=0.1, warmup_steps=0, learning_rate=1e-2, initial_alpha=1e-6)
     agent = SMALL.replace(max_return=8.0, **settings)
     state, _ = trained(agent, Steady(5), 1000)
-    np.testing.assert_allclose(q_values(agent, state, [[0.0]]), 2, atol=0.1)
+    np.testing.assert_allclose(value_of_policy(agent, state), 2, atol=0.1)
     for name in ("actor", "critics"):
         layers = state.agent.params[name]["params"]["head"]
         np.testing.assert_allclose(
@@ -97,4 +102,4 @@ def test_a_value_may_pass_every_return_that_was_seen():
     """Episodes of five steps earn 4.1, and the task, which goes on after them, is worth 10."""
     settings = dict(gamma=0.9, tau=0.1, warmup_steps=0, learning_rate=1e-2, initial_alpha=1e-6)
     state, _ = trained(agent := SMALL.replace(**settings), Steady(5), 3000)
-    np.testing.assert_allclose(q_values(agent, state, [[0.0]]), 10, atol=0.5)
+    np.testing.assert_allclose(value_of_policy(agent, state), 10, atol=0.5)

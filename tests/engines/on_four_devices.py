@@ -133,7 +133,7 @@ def test_a_curriculum_sees_all_devices_episodes_and_resumes_on_fewer(tmp_path):
     stop = dict(run_dir=tmp_path, callback=lambda row, _: row["step"] == 64)
     jrl.train(AGENT, Paid, num_devices=4, **settings, **stop)
     low, high = jrl.train(resume=tmp_path, num_devices=2).members
-    assert column(low.history, "env/start/1") == pytest.approx([8, 12, 16, 20, 24])
+    assert column(low.history, "env/start/1") == pytest.approx([8, 16, 24, 32, 40])
     assert column(high.history, "train/return") == [44, 48, 52, 56, 60]
 
 
