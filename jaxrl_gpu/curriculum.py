@@ -1,5 +1,6 @@
 """An environment's adjustable values during a run, and the function that moves them."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -19,18 +20,36 @@ Curriculum = Callable[[dict[str, jax.Array], jax.Array, Metrics], Values]
 
 
 class Course(NamedTuple):
-    """Where a curriculum stands. `progress` is kept so that extending the run does not lower it."""
+    """Where a curriculum stands.
+
+    Attributes:
+        progress: The highest so far, so that extending the run does not lower it.
+        at_level: How many episodes have ended since a level last moved, up to one per environment.
+    """
 
     values: dict[str, jax.Array]
     progress: jax.Array
+    at_level: jax.Array
+
+    @classmethod
+    def begin(cls, values: dict[str, jax.Array]) -> Self:
+        return cls(values, progress=jnp.zeros((), jnp.float32), at_level=jnp.zeros((), jnp.float32))
 
     def following(
-        self, curriculum: Curriculum, progress: jax.Array, sums: Metrics, count: jax.Array
+        self,
+        curriculum: Curriculum,
+        progress: jax.Array,
+        sums: Metrics,
+        count: jax.Array,
+        num_envs: int,
     ) -> Self:
         """One call of `curriculum`, on the `count` episodes that have ended since the last.
 
         Without an episode there is no mean, so the values that it computes from one stay as they
         are. That holds for a rule of any form, also one that would take NaN for a failure.
+
+        A level also waits until `num_envs` episodes have ended since the last move. The first to
+        end were mostly played at the level before, and short ones come before long ones.
 
         Args:
             sums: Of those episodes' "return", "length" and metrics.
@@ -42,40 +61,70 @@ class Course(NamedTuple):
             )
         progress = jnp.maximum(self.progress, progress.astype(jnp.float32))
         count = count.astype(jnp.float32)
-        means = {name: total / count for name, total in sums.items()}
+        at_level = jnp.minimum(self.at_level + count, num_envs)
+        episodes = {name: total / count for name, total in sums.items()} | {"count": count}
+        proposed, inputs = _call(curriculum, self.values, progress, episodes)
 
-        def rule(means: Metrics) -> dict[str, jax.Array]:
-            return self._values_by(curriculum, progress, means | {"count": count})
+        values, moved = dict(proposed), jnp.zeros((), bool)
+        for name, before in self.values.items():
+            if inputs[name].means:
+                values[name] = jnp.where(count > 0, values[name], before)
+            if inputs[name].is_level:
+                values[name] = jnp.where(at_level >= num_envs, values[name], before)
+                moved |= (values[name] != before).any()
+        return self._replace(
+            values=values, progress=progress, at_level=jnp.where(moved, 0, at_level)
+        )
 
-        traced = jax.make_jaxpr(rule)(means)
-        results = jaxpr_as_fun(traced)(*jax.tree.leaves(means))
-        values = {}
-        for k, name in enumerate(sorted(self.values)):
-            _, read = partial_eval.dce_jaxpr(traced.jaxpr, [j == k for j in range(len(results))])
-            waits = any(read) & (count == 0)
-            values[name] = jnp.where(waits, self.values[name], results[k])
-        return self._replace(values=values, progress=progress)
 
-    def _values_by(
-        self, curriculum: Curriculum, progress: jax.Array, episodes: Metrics
-    ) -> dict[str, jax.Array]:
-        with mistakes.explained("The curriculum"):
-            try:
-                result = curriculum(dict(self.values), progress, dict(episodes))
-            except KeyError as error:
-                raise UsageError(
-                    f"The curriculum reads {error}, which is not there{mistakes.raised_at(error)}. Its "
-                    f"values are {', '.join(self.values)}, and its episodes have "
-                    f"{', '.join(episodes)}."
-                ) from error
+class _Inputs(NamedTuple):
+    """What a curriculum computes one value from."""
+
+    itself: bool
+    means: bool
+    count_of_episodes: bool
+
+    @property
+    def is_level(self) -> bool:
+        """It steps by the means however few episodes they have, as in `level + (return > bar)`."""
+        return self.itself and self.means and not self.count_of_episodes
+
+
+def _call(
+    curriculum: Curriculum, values: dict[str, jax.Array], progress: jax.Array, episodes: Metrics
+) -> tuple[dict[str, jax.Array], dict[str, _Inputs]]:
+    """The values that `curriculum` proposes, and the inputs of each."""
+    rule = functools.partial(_checked_values, curriculum)
+    args, structure = jax.tree.flatten((values, progress, episodes))
+    traced = jax.make_jaxpr(rule)(values, progress, episodes)
+    names, inputs = sorted(values), {}  # in the order in which JAX flattens a dict
+    for name in names:
+        _, is_read = partial_eval.dce_jaxpr(traced.jaxpr, [each == name for each in names])
+        read_values, _, read_episodes = jax.tree.unflatten(structure, is_read)
+        reads_count = read_episodes.pop("count")
+        inputs[name] = _Inputs(read_values[name], any(read_episodes.values()), reads_count)
+    return dict(zip(names, jaxpr_as_fun(traced)(*args), strict=True)), inputs
+
+
+def _checked_values(
+    curriculum: Curriculum, values: dict[str, jax.Array], progress: jax.Array, episodes: Metrics
+) -> dict[str, jax.Array]:
+    with mistakes.explained("The curriculum"):
         try:
-            return changed(self.values, result)
-        except UsageError as error:
-            place, name = mistakes.returned_at(curriculum), next(iter(self.values))
+            result = curriculum(dict(values), progress, dict(episodes))
+        except KeyError as error:
             raise UsageError(
-                f"The curriculum's result does not fit{place}. {error} Write for example "
-                f"return values | {{{name!r}: new}}."
-            ) from None
+                f"The curriculum reads {error}, which is not there{mistakes.raised_at(error)}. Its "
+                f"values are {', '.join(values)}, and its episodes have {', '.join(episodes)}."
+            ) from error
+    try:
+        return changed(values, result)
+    except UsageError as error:
+        place, name = mistakes.returned_at(curriculum), next(iter(values))
+        raise UsageError(
+            f"The curriculum's result does not fit{place}. {error} Write for example "
+            f"return values | {{{name!r}: new}}."
+        ) from None
 
 
 def checked_course(curriculum: Curriculum, course: Course | None) -> Course:

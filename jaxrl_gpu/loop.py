@@ -108,7 +108,7 @@ def spec_of(
 def first_course(task: Task, values: Values | None = None) -> Course | None:
     """`values` take the place of the environment's own."""
     first = changed(Episodes.of(task).traced.values, values or {})
-    return Course(first, progress=jnp.zeros((), jnp.float32)) if first else None
+    return Course.begin(first) if first else None
 
 
 def init(
@@ -205,11 +205,13 @@ def follow(curriculum: Curriculum | None, state: LoopState, totals: Totals) -> L
     """Lets the curriculum move the values, after the update that gave `totals`."""
     if curriculum is None:
         return state
-    course = checked_course(curriculum, state.course)
+    course, spec = checked_course(curriculum, state.course), state.spec
     metrics = {name.removeprefix("metrics/"): total for name, total in totals.episode.items()}
     sums = metrics | {name: totals.episode[name] for name in ("return", "length")}
-    progress = jnp.minimum(state.updates / state.spec.num_updates, 1)
-    return state._replace(course=course.following(curriculum, progress, sums, totals.episodes))
+    progress = jnp.minimum(state.updates / spec.num_updates, 1)
+    num_envs = spec.num_envs * spec.num_devices
+    course = course.following(curriculum, progress, sums, totals.episodes, num_envs)
+    return state._replace(course=course)
 
 
 def train_steps(

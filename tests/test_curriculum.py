@@ -101,6 +101,38 @@ def test_a_rule_hears_of_each_episode_once_and_progress_never_goes_back(tmp_path
     assert column(rows, "env/clock") == [0.25, 0.5, 0.75, 1, 1, 1, 1]
 
 
+class Steep(Paid):
+    """Pays 1 a step at level 0, and nothing above it. An episode lasts for ten updates."""
+
+    episode_length, adjustable, level = 40, ("level",), 0.0
+
+    def step(self, key, x, action):
+        return x, jrl.Outcome(x, self.level < 0.5)
+
+
+class Lucky(Steep):
+    """One episode in eight succeeds at once, and the others run out of time."""
+
+    def reset(self, key):
+        return jax.random.bernoulli(key, 1 / 8), jnp.zeros(1)
+
+    def step(self, key, succeeds, action):
+        return succeeds, jrl.Outcome(jnp.full(1, self.level), 40.0 * succeeds, succeeds)
+
+
+@pytest.mark.parametrize("env, level", [(Steep, 1), (Lucky, 0)])
+def test_a_level_is_judged_by_a_fair_sample_of_its_own_episodes(env, level):
+    """With staggered episodes, of which some end in every update."""
+
+    def next_level(values, progress, episodes):
+        return {"level": values["level"] + (episodes["return"] > 20)}
+
+    settings = SMALL | dict(num_envs=512, total_steps=512 * 160, log_every=None, eval_every=0)
+    assert (
+        jrl.train(AGENT, env, curriculum=next_level, **settings).history[-1]["env/level"] == level
+    )
+
+
 class Counting(Paid):
     def step(self, key, x, action):
         return x, jrl.Outcome(x, self.wage, metrics={"count": 1.0})
@@ -121,7 +153,11 @@ class Baked(Paid):
         (Paid(), dict(curriculum=lambda v, p, e: None), "must come as a dict"),
         (Paid(), dict(curriculum=lambda v, p, e: {"wage": jnp.ones(2)}), r"shape \(\)"),
         (Paid(), dict(curriculum=lambda v, p, e: v if p > 0.5 else v), "jnp.where"),
-        (Paid(), dict(curriculum=lambda v, p, e: e["reward"]), "have double, length, return"),
+        (
+            Paid(),
+            dict(curriculum=lambda v, p, e: e["reward"]),
+            "have count, double, length, return",
+        ),
         (Counting(), dict(curriculum=lambda v, p, e: v), "Rename the metric"),
         (Paid(), dict(curriculum=lambda v: v), r"\(values, progress, episodes\)"),
         ("classic/Pendulum-v1", dict(curriculum=raise_wage), "this one has none"),

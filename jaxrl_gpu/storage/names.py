@@ -59,7 +59,7 @@ _FIELDS: dict[type, str] = {
     Rows: "obs action reward next_obs terminated truncated valid",
     EnvState: "state episode sound head_start",
     Episode: "reward length metrics",
-    Course: "values progress",
+    Course: "values progress at_level",
     Totals: "updates episodes episode diverged learner",
 }
 """In the order of each class's fields. Those of other classes are stored under their own names."""

@@ -103,11 +103,12 @@ def _read_older_episodes(checkpoint: Checkpoint, like: T, fresh: T) -> T:
     return _assemble(like, arrays | added)
 
 
-def _read_older_course(checkpoint: Checkpoint, like: Course, progress: float) -> Course:
-    """Formats 1 and 2 kept recent episodes, and not the `progress`."""
+def _read_course(checkpoint: Checkpoint, like: Course, progress: float) -> Course:
+    """Beside the values, format 2 kept recent episodes, and not the `progress`."""
     saved = checkpoint.read("course", dict.fromkeys(checkpoint.shapes["course"]))
     arrays = {name: array for name, array in saved.items() if name.startswith("values/")}
-    arrays["progress"] = np.full(like.progress.shape, progress, np.float32)
+    for name, default in (("progress", progress), ("at_level", 0)):
+        arrays[name] = saved.get(name, np.full(like.progress.shape, default, np.float32))
     return _placed("course", arrays, like)
 
 
@@ -191,8 +192,8 @@ def restore(
                 parts[item] = read_agent(checkpoint, like)
             elif item == "episodes" and checkpoint.format < migrations.FORMAT:
                 parts[item] = _read_older_episodes(checkpoint, like, fresh=parts[item])
-            elif item == "course" and "progress" not in checkpoint.shapes[item]:
-                parts[item] = _read_older_course(checkpoint, like, progress)
+            elif item == "course":
+                parts[item] = _read_course(checkpoint, like, progress)
             else:
                 parts[item] = _read(checkpoint, like, item)
         except Misfit as error:

@@ -152,7 +152,7 @@ def _check_adjustments(config: Config, task: Task | HostTask) -> None:
         # A mistake in it then shows before anything is compiled or written.
         metrics = Episodes.of(task).traced.outcome.metrics or ()
         sums = dict.fromkeys([*metrics, "return", "length"], course.progress)
-        follow = functools.partial(course.following, config.curriculum)
+        follow = functools.partial(course.following, config.curriculum, num_envs=config.num_envs)
         jax.eval_shape(follow, course.progress, sums, course.progress)
         if unread:
             warnings.warn(f"{task.name} {never_read(unread)}", stacklevel=2)
