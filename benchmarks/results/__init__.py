@@ -1,4 +1,4 @@
-"""What the bundled configs learn. It trains those that have no record yet, and writes docs/results.md.
+"""What the bundled configs learn. It trains those without a current record, and writes docs/results.md.
 
     python -m benchmarks results [CONFIG ...] [--seeds N ...] [--page-only] [FLAGS FOR train.py]
 
@@ -16,6 +16,7 @@ from benchmarks import runs
 from benchmarks.results import page, records
 from benchmarks.results.goals import GOALS
 from benchmarks.timing import verdict
+from jaxrl_gpu import __version__
 from jaxrl_gpu.errors import choose
 
 _FIRST_SEED, _SEEDS = 3, 3
@@ -50,9 +51,9 @@ def _trial(name: str, seed: int, flags: list[str]) -> records.Record:
 
 
 def _kept(name: str, seed: int) -> records.Record:
-    if (record := records.read(name).get(seed)) is None:
+    if (record := records.read(name).get(seed)) is None or record.version != __version__:
         digest = records.digest(name)  # now, since the config may be edited while it trains
-        run_dir = runs.ROOT / f"runs/results/{name}-{digest}-{seed}"
+        run_dir = runs.ROOT / f"runs/results/{name}-{digest}-{__version__}-{seed}"
         with tempfile.TemporaryDirectory() as folder:
             run = runs.train(folder, name, "--seed", seed, run_dir=run_dir)
         records.add(name, record := records.of(name, seed, run)._replace(config=digest))

@@ -17,7 +17,8 @@ DOCS = ROOT / "docs"
 _HEAD = """# Results
 
 `python -m benchmarks results` writes this page. It trains each config that has no record of its present
-settings, and can be stopped and continued. With configs' names after it, it trains only those.
+settings with the present version, and can be stopped and continued. With configs' names after it, it trains
+only those. A row of an earlier version has not been run again since the [changes](../CHANGELOG.md) to learning.
 
 A return is the last evaluation's: the mean over deterministic episodes. No config was tuned on a
 seed that is listed. A target holds for every seed, unless it
@@ -43,8 +44,8 @@ _NOTES = {
     "Brax's tasks": "They differ from Gymnasium's tasks of the same names, and by back end.",
     "Small tasks": "The rocket's figure is its share of landings.",
 }
-_TABLE = """| Config | Return by seed | Target | Steps | Minutes | Published |
-|---|---|---|--:|--:|---|"""
+_TABLE = """| Config | Version | Return by seed | Target | Steps | Minutes | Published |
+|---|---|---|---|--:|--:|---|"""
 
 
 def write() -> None:
@@ -80,6 +81,7 @@ def _row(name: str, goal: Goal, kept: list[records.Record]) -> str:
     seeds = ", ".join(str(record.seed) for record in kept)
     cells = (
         f"[`{name}`](../configs/{name}.py)",
+        ", ".join(dict.fromkeys(record.version for record in kept)),
         f"{', '.join(map(_score, scores))} (seed{'s' * (len(kept) > 1)} {seeds})",
         f"{target}: {verdict}",
         number(float(f"{steps:.2g}")),

@@ -14,6 +14,7 @@ import psutil
 
 from benchmarks.results.goals import GOALS
 from benchmarks.runs import ROOT, Run
+from jaxrl_gpu import __version__
 from jaxrl_gpu.files import write_whole
 from jaxrl_gpu.kernels.cpu.native import processor
 
@@ -24,6 +25,8 @@ class Record(NamedTuple):
     seed: int
     config: str
     """Its `digest`."""
+    version: str
+    """The release of this package that trained it."""
     machine: str
     seconds: float
     steps: list[int]
@@ -45,6 +48,7 @@ def of(name: str, seed: int, run: Run) -> Record:
     return Record(
         seed=seed,
         config=digest(name),
+        version=__version__,
         machine=f"{device}, JAX {importlib.metadata.version('jax')}",
         seconds=round(run.earlier_seconds + (run.processor_seconds if cores == 1 else run.seconds)),
         steps=[row["step"] for row in rows],
