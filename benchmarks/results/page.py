@@ -18,7 +18,7 @@ _HEAD = """# Results
 
 `python -m benchmarks results` writes this page. It trains each config that has no record of its present
 settings with the present version, and can be stopped and continued. With configs' names after it, it trains
-only those. A row of an earlier version has not been run again since the [changes](../CHANGELOG.md) to learning.
+only those. A row of an earlier version has not been run with the present one.
 
 A return is the last evaluation's: the mean over deterministic episodes. No config was tuned on a
 seed that is listed. A target holds for every seed, unless it
