@@ -1,7 +1,8 @@
 """Statistics over seeds: the interquartile mean of Agarwal et al. (2021), and its 95% interval.
 
-The interval is Student's t for a trimmed mean (Yuen, 1974). A bootstrap never reaches past the
-seeds' own range, which with two seeds holds the true value only half of the time.
+The interval is Student's t for a trimmed mean (Yuen, 1974), and no narrower than that for the plain
+mean. A bootstrap never reaches past the seeds' own range, which with two seeds holds the true value
+only half of the time.
 """
 
 from collections.abc import Sequence
@@ -56,8 +57,8 @@ def estimate(tasks: Sequence[ArrayLike]) -> Estimate:
     highest = np.where(kept > 1e-9, ordered, -np.inf).max(-1, keepdims=True)
     winsorised = [np.clip(sample, lowest, highest) for sample in samples]
     margin = _margin(winsorised, trimmed=2 * (len(weights) // 4))
-    if len(samples) > 1:  # clipping may leave one value of each task, and so no spread
-        margin = np.maximum(margin, _margin(samples, trimmed=0))
+    # Clipping hides a few seeds that failed, though another draw might have more than are trimmed.
+    margin = np.maximum(margin, _margin(samples, trimmed=0))
     return Estimate(centre, centre - margin, centre + margin)
 
 

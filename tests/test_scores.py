@@ -24,7 +24,18 @@ def test_coverage_on_one_task(name):
     random, draw = np.random.default_rng(0), DISTRIBUTIONS[name]
     truth = scores.iqm(draw(random, 400_000))
     for seeds in (2, 3, 4, 5, 8, 16):
-        assert 0.91 < coverage([draw(random, (EXPERIMENTS, seeds))], truth) < 0.98, seeds
+        assert 0.91 < coverage([draw(random, (EXPERIMENTS, seeds))], truth) < 0.995, seeds
+
+
+@pytest.mark.parametrize(("seeds", "least"), [(5, 0.78), (8, 0.91), (10, 0.91), (16, 0.91)])
+def test_coverage_when_three_seeds_in_ten_fail(seeds, least):
+    """Of five seeds, none fails in 17% of experiments, and then nothing shows that any can."""
+    random = np.random.default_rng(0)
+
+    def draw(size):
+        return 100 * (random.random(size) > 0.3) + random.normal(0, 3, size)
+
+    assert coverage([draw((EXPERIMENTS, seeds))], truth=scores.iqm(draw(400_000))) > least
 
 
 @pytest.mark.parametrize(
