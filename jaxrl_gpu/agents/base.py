@@ -179,8 +179,17 @@ class Agent(abc.ABC, Generic[State, Memory]):
         return self.initial_carry(spec.num_envs)
 
     def transfer(self, fresh: State, trained: State) -> State:
-        """The state that a run starts with when it is given another run's, to fine-tune."""
-        return trained
+        """The state that a run starts with when it is given another run's, to fine-tune.
+
+        By default, lone integers count steps or updates, and start again, as do their schedules.
+        """
+
+        def is_counter(leaf: jax.Array) -> bool:
+            return jnp.ndim(leaf) == 0 and jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
+
+        if not any(map(is_counter, jax.tree.leaves(trained))):
+            return trained
+        return jax.tree.map(lambda new, old: new if is_counter(old) else old, fresh, trained)
 
     @abc.abstractmethod
     def init(self, key: Key, spec: Spec) -> tuple[State, Memory]:

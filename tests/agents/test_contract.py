@@ -11,7 +11,7 @@ import pytest
 import jaxrl_gpu as jrl
 from agents.td3 import TD3
 from jaxrl_gpu import export, interop, loop
-from jaxrl_gpu.agents import PPO, PQN, SAC, Distill, FlashSAC, Rollout, Spec
+from jaxrl_gpu.agents import PPO, PQN, SAC, Agent, Distill, FlashSAC, Rollout, Spec
 from jaxrl_gpu.networks import flatten
 from tests import probes
 from tests.commands import saved_arrays, weights
@@ -138,6 +138,16 @@ def test_learning_keeps_the_types_and_follows_the_float_settings(agent):
     other = learn(agent.replace(learning_rate=0.5), *before, KEY, rollout)[0]
     assert learn._cache_size() == compiled
     assert not jax.tree.all(jax.tree.map(np.array_equal, other, after[0]))
+
+
+def test_by_default_a_new_run_keeps_an_agents_weights_and_starts_its_counts_again():
+    def state(steps):
+        adam = optax.adam(optax.linear_schedule(1, 0, 9)).init(jnp.zeros(2))
+        return jax.tree.map(lambda a: a + steps, {"adam": adam, "table": jnp.zeros(2, int)})
+
+    started = Agent.transfer(None, fresh=state(0), trained=state(9))
+    moments, schedule = started["adam"]
+    assert (moments.count, schedule.count, moments.mu[0], started["table"][0]) == (0, 0, 9, 9)
 
 
 def test_nothing_is_learned_from_an_invalid_row(agent):
