@@ -141,6 +141,36 @@ def test_a_mesh_is_found_in_its_package(load, tmp_path, monkeypatch, file, place
     assert sorted(np.ptp(model.mesh_vert, axis=0)) == pytest.approx([0.1, 0.2, 0.3])
 
 
+def test_a_mesh_comes_from_the_package_that_is_named(load, tmp_path, monkeypatch):
+    for folder, name, size in (("arm", "arm", 1.0), ("src/repo/v2", "gripper", 0.05)):
+        (package := tmp_path / folder).mkdir(parents=True)
+        (package / "package.xml").write_text(f"<package><name>{name}</name></package>")
+        trimesh.creation.box([size] * 3).export(package / "base.stl")
+    shape = '<mesh filename="package://gripper/base.stl"/>'
+    parts = link("a", None), link("b", shape), joint("a", "b")
+    with pytest.raises(jrl.UsageError, match="no mesh package://gripper"):
+        load(*parts, place="arm/r.urdf")
+    monkeypatch.setenv("ROS_PACKAGE_PATH", str(tmp_path / "src"))
+    assert np.ptp(load(*parts, place="arm/r.urdf").mesh_vert) == pytest.approx(0.05)
+
+
+def test_the_mujoco_elements_settings_apply(load):
+    settings = '<option integrator="RK4"/><default><joint damping="3"/></default>'
+    damped = link("c"), joint("b", "c", inside=LIMIT + '<dynamics damping="0"/>')
+    model = load(*ARM, *damped, f"<mujoco>{settings}</mujoco>")
+    assert model.opt.integrator == mujoco.mjtIntegrator.mjINT_RK4
+    assert model.dof_damping.tolist() == [3, 0]
+
+
+@pytest.mark.parametrize("height", [None, 1.0])
+@pytest.mark.parametrize("self_collisions", [False, True])
+def test_self_collisions_can_be_chosen(load, height, self_collisions):
+    folded = link("c"), joint("b", "c", x=-0.25)
+    model = load(*ARM, *folded, height=height, self_collisions=self_collisions)
+    mujoco.mj_forward(model, data := mujoco.MjData(model))
+    assert data.ncon == self_collisions
+
+
 @pytest.mark.parametrize(
     ("head", "encoding"),
     [
@@ -163,6 +193,7 @@ def test_a_file_loads_as_people_save_it(tmp_path, head, encoding):
         (INERTIAL, "", "joint 'b' moves no mass"),
         ('izz=".01"', 'izz="5"', "No body can have the inertia of the link 'a'"),
         ('upper="2"', 'upper="${pi}"', "xacro"),
+        (INERTIAL, '<xacro:inertial mass="1"/>', "xacro template"),
         ('upper="2"', 'upper="2,5"', 'upper="2,5"> must be a number'),
         ('upper="2"', 'upper="-2"', "lower limit of the joint 'b'"),
         ('<child link="b"/>', '<child link="c"/>', "names 'c', which is no link"),

@@ -15,7 +15,11 @@ from jaxrl_gpu.errors import UsageError, within
 
 
 def from_urdf(
-    path: str | os.PathLike[str], kp: float, kd: float = 0.0, height: float | None = None
+    path: str | os.PathLike[str],
+    kp: float,
+    kd: float = 0.0,
+    height: float | None = None,
+    self_collisions: bool | None = None,
 ) -> mujoco.MjSpec:
     """The robot with a position servo on each hinge and slide. Edit it, and pass it to `MjxEnv`.
 
@@ -25,16 +29,18 @@ def from_urdf(
     Args:
         kp: The servos' stiffness.
         kd: Their damping.
-        height: Frees the root link, so far above a floor. The robot then collides only with that
-            floor. By default the root is fixed.
+        height: Frees the root link, so far above a floor. By default the root is fixed.
+        self_collisions: Links that no joint connects collide with each other. By default they do
+            if the root is fixed, and a free robot collides only with its floor.
     """
     within("kp", kp, 0, above=True)
     within("kd", kd, 0)
     if height is not None:
         within("height", height, 0)
     file = existing(path)
+    self_collisions = height is None if self_collisions is None else self_collisions
     try:
-        spec = Builder(read(file), file, kp, kd).build(height)
+        spec = Builder(read(file), file, kp, kd).build(height, self_collisions)
         compiled(spec.copy())
     except UsageError as error:
         raise UsageError(f"{file}: {error}") from error

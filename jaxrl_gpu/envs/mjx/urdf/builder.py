@@ -36,13 +36,14 @@ class Builder:
         except ValueError as error:
             raise UsageError(f"MuJoCo cannot read its <mujoco> element: {error}") from error
         self.spec.modelname, self.spec.compiler.degree = robot.name, False
-        self.spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # stable when stiff
+        if extension.find("option[@integrator]") is None:
+            self.spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # stable if stiff
         # MuJoCo's own defaults for URDF
         self.spec.compiler.fusestatic = extension.find("compiler[@fusestatic='false']") is None
         self._draws_visuals = extension.find("compiler[@discardvisual='false']") is not None
         self._meshes: dict[object, str] = {}
 
-    def build(self, height: float | None) -> mujoco.MjSpec:
+    def build(self, height: float | None, self_collisions: bool) -> mujoco.MjSpec:
         spec, root = self.spec, self.robot.links[self.robot.root]
         if root.name == _WORLD and height is not None:
             raise UsageError("height needs a root link that no joint ties to a link named world.")
@@ -53,11 +54,12 @@ class Builder:
             body.pos[2] = height
         self._add_link(body, root, moves=height is not None, anchored=height is None)
         self._add_couplings()
-        if height is None:
-            self._exclude_neighbours(self._welded(root.name), fixed_in_place=True)
+        if self_collisions:
+            self._exclude_neighbours(self._welded(root.name), fixed_in_place=height is None)
         else:
             for geom in spec.geoms:
                 geom.conaffinity = 0
+        if height is not None:
             spec.worldbody.add_geom(name="floor", type=_GEOM.mjGEOM_PLANE, size=(0, 0, 1))
         return spec
 
@@ -152,7 +154,8 @@ class Builder:
             return
         for suffix, kind, axis in _degrees_of_freedom(joint):
             added = body.add_joint(name=joint.name + suffix, type=kind, axis=axis)
-            added.damping[0], added.frictionloss = joint.damping, joint.friction
+            if joint.dynamics is not None:  # or else the <mujoco> element's defaults apply
+                added.damping[0], added.frictionloss = joint.dynamics
             is_locked = joint.limits is not None and joint.limits[0] == joint.limits[1]
             if joint.limits is not None and not is_locked:
                 added.range = joint.limits

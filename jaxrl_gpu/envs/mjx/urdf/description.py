@@ -46,6 +46,11 @@ class Mimic(NamedTuple):
     offset: float
 
 
+class Dynamics(NamedTuple):
+    damping: float
+    friction: float
+
+
 class Joint(NamedTuple):
     """`limits` and `effort` are None where there is no limit."""
 
@@ -57,8 +62,7 @@ class Joint(NamedTuple):
     axis: np.ndarray
     limits: tuple[float, float] | None
     effort: float | None
-    damping: float
-    friction: float
+    dynamics: Dynamics | None
     mimic: Mimic | None
 
 
@@ -81,7 +85,8 @@ def read(file: Path) -> Description:
         raise UsageError(
             f"It holds a <{robot.tag}>, and not a <robot>. Give MJCF to MjxEnv itself."
         )
-    if any(element.tag.startswith("xacro:") for element in robot):
+    read_here = [*robot, *robot.iterfind("link//*"), *robot.iterfind("joint//*")]
+    if any(element.tag.startswith("xacro:") for element in read_here):
         raise UsageError("It is a xacro template. Expand it first: xacro FILE > robot.urdf")
     links = list(map(_link, robot.findall("link")))
     joints = list(map(_joint, robot.findall("joint")))
@@ -108,6 +113,8 @@ def _parse(file: Path) -> Element:
 
 
 def _root(links: dict[str, Link], joints: list[Joint]) -> str:
+    if not links:
+        raise UsageError("It has no <link>.")
     parents: dict[str, str] = {}
     for joint in joints:
         for name in (joint.parent, joint.child):
@@ -120,9 +127,9 @@ def _root(links: dict[str, Link], joints: list[Joint]) -> str:
     reached = roots[:1]
     for name in reached:
         reached += [child for child, parent in parents.items() if parent == name]
-    if not links or len(reached) < len(links):
+    if len(reached) < len(links):
         apart = ", ".join(name for name in links if name not in reached)
-        raise UsageError(f"Its links must form one tree. No joint leads to: {apart or 'any'}.")
+        raise UsageError(f"Its links must form one tree. No joint leads to: {apart}.")
     return roots[0]
 
 
@@ -161,6 +168,7 @@ def _joint(element: Element) -> Joint:
         if limits[0] > limits[1]:
             raise UsageError(f"The lower limit of the joint '{name}' is above its upper one.")
     has_effort = limit is not None and "effort" in limit.attrib
+    losses = Dynamics(number(dynamics, "damping", 0), number(dynamics, "friction", 0))
     followed = None
     if mimic is not None and kind != "fixed":
         factors = number(mimic, "multiplier", 1), number(mimic, "offset", 0)
@@ -174,8 +182,7 @@ def _joint(element: Element) -> Joint:
         axis=axis / (np.linalg.norm(axis) or 1),
         limits=limits,
         effort=abs(number(limit, "effort", 0)) if has_effort else None,
-        damping=number(dynamics, "damping", 0),
-        friction=number(dynamics, "friction", 0),
+        dynamics=None if dynamics is None else losses,
         mimic=followed,
     )
 

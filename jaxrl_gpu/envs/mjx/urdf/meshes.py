@@ -1,29 +1,32 @@
 """Finds and reads the mesh files that a URDF names."""
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
 from jaxrl_gpu.errors import UsageError
 
-_PACKAGE = "package://"
+_PACKAGE, _MANIFEST = "package://", "package.xml"
 
 
 def find(name: str, urdf: Path, folder: str, strip_path: bool) -> Path:
     """`folder` and `strip_path` are MuJoCo's `meshdir` and `strippath`."""
     path, beside = name.replace("\\", "/").removeprefix("file://"), urdf.absolute().parent
-    places = [beside / folder / Path(path).name] if strip_path else []
+    stripped = [beside / folder / Path(path).name] if strip_path else []
+    places: Iterable[Path]
     if path.startswith(_PACKAGE):
         package, _, inside = path.removeprefix(_PACKAGE).partition("/")
-        places += [each / inside for each in _package_folders(package, beside)]
+        places = (each / inside for each in _package_folders(package, beside))
         mend = f"Put the package {package} around or beside the file, or on ROS_PACKAGE_PATH."
     else:
-        places += [beside / folder / path, beside / path]
+        places = beside / folder / path, beside / path
         mend = f"It is looked for from {beside}."
-    if (found := next((place for place in places if place.is_file()), None)) is None:
+    if (found := next(filter(Path.is_file, itertools.chain(stripped, places)), None)) is None:
         raise UsageError(f"There is no mesh {name}. {mend}")
     return found
 
@@ -31,12 +34,25 @@ def find(name: str, urdf: Path, folder: str, strip_path: bool) -> Path:
 def _package_folders(package: str, beside: Path) -> Iterator[Path]:
     """The nearest first. A download's folder may have another name, such as NAME-main."""
     above = [Path(os.path.abspath(beside)), *Path(os.path.abspath(beside)).parents]
-    yield from (folder for folder in above if folder.name == package)
+    yield from (folder for folder in above if package in (folder.name, _declared_name(folder)))
     yield from (folder / package for folder in above)
-    for variable, inside in (("ROS_PACKAGE_PATH", ""), ("AMENT_PREFIX_PATH", "share")):
-        for entry in map(Path, filter(None, os.environ.get(variable, "").split(os.pathsep))):
-            yield entry if entry.name == package else entry / inside / package
-    yield from (f for f in above if (f / "package.xml").is_file() or f.name.startswith(package))
+    yield from (entry / "share" / package for entry in _entries_of("AMENT_PREFIX_PATH"))
+    for entry in _entries_of("ROS_PACKAGE_PATH"):
+        yield entry if entry.name == package else entry / package
+        below = (manifest.parent for manifest in entry.rglob(_MANIFEST))
+        yield from (folder for folder in below if _declared_name(folder) == package)
+    yield from (f for f in above if f.name.startswith(package) and _declared_name(f) is None)
+
+
+def _entries_of(variable: str) -> list[Path]:
+    return [Path(entry) for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
+
+
+def _declared_name(folder: Path) -> str | None:
+    try:
+        return ElementTree.parse(folder / _MANIFEST).findtext("name", "").strip()
+    except (OSError, ElementTree.ParseError):
+        return None
 
 
 def read(file: Path) -> tuple[np.ndarray, np.ndarray]:
