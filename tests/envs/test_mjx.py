@@ -75,6 +75,7 @@ def test_mass_and_friction_are_drawn_for_each_episode(tmp_path):
         (PUCK.replace("timestep", 'noslip_iterations="2" timestep').encode(), "ignore.*noslip"),
         (PUCK.replace("ctrlrange", 'delay=".02" nsample="4" ctrlrange').encode(), "ignore.*delay"),
         (PUCK.replace("timestep", 'actuatorgroupdisable="0" timestep').encode(), "ignore.*group"),
+        (PUCK.replace('01"/>', '01"><flag spring="disable"/></option>').encode(), "ignore.*spring"),
         (PLUGGED.encode(), "ignore.*<plugin>"),
     ],
 )
@@ -179,11 +180,43 @@ def test_a_servos_stiffness_is_one_number_and_so_are_mass_and_inertia(tmp_path, 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("dof_damping", "0 throughout"), ("geom_friction", "never reads"), ("jnt_axis", "direction")],
+    [
+        ("dof_damping", "0 throughout"),
+        ("geom_friction", "never reads"),
+        ("jnt_axis", "direction"),
+        ("qpos_spring", "no jnt_stiffness"),
+    ],
 )
 def test_a_range_that_can_have_no_effect_is_refused(tmp_path, name, message):
+    xml = PUCK.replace('type="slide"', 'type="slide" springref="1"')
     with pytest.raises(jrl.UsageError, match=f"{name}.*{message}"):
-        jrl.Vectorize(load(tmp_path, PUCK, ranges={name: (0.5, 2)}), 1)
+        jrl.Vectorize(load(tmp_path, xml, ranges={name: (0.5, 2)}), 1)
+
+
+@pytest.mark.parametrize("options", [{"mass_range": (1, 2)}, {"ranges": {"body_mass": (1, 2)}}])
+def test_a_range_that_ones_own_randomize_leaves_out_is_refused(tmp_path, options):
+    puck = load(tmp_path, PUCK, **options)
+    puck.randomize = lambda key: {"opt.gravity": jnp.zeros(3)}
+    with pytest.raises(jrl.UsageError, match="randomize does not draw body_mass"):
+        jrl.Vectorize(puck, 1)
+
+
+def test_a_ball_joints_damping_is_one_number(tmp_path):
+    xml = ZOO.replace('type="ball"', 'type="ball" damping="1"')
+    zoo = load(tmp_path, xml, ranges={"dof_damping": (0.5, 2)})
+    assert len({1.0, *zoo.randomize(jax.random.key(0))["dof_damping"][6:9].tolist()}) == 2
+
+
+def test_a_servo_at_its_force_limit_pushes_with_all_of_that_force(tmp_path):
+    xml = PUCK.replace("timestep", 'integrator="implicitfast" timestep')
+    xml = xml.replace("<motor", '<position kp="500" kv="200" forcerange="-1 1"')
+    puck, key = load(tmp_path, xml, substeps=10, start_noise=0), jax.random.key(0)
+    speed = jax.jit(lambda target: puck.step(key, puck.reset(key)[0], target[None])[1].obs[0])
+    assert speed(4.0) == pytest.approx(1 / 2 * 0.1)  # force / mass × time
+    data = mujoco.MjData(puck.mj_model)
+    data.ctrl = 0.001  # within the limit
+    mujoco.mj_step(puck.mj_model, data, 10)
+    assert speed(0.001) == pytest.approx(data.qvel[0], rel=1e-4)
 
 
 def test_any_float_field_is_drawn_and_the_others_are_refused(tmp_path):
@@ -196,6 +229,7 @@ def test_any_float_field_is_drawn_and_the_others_are_refused(tmp_path):
 
     shares = jax.jit(jax.vmap(fall))(jax.random.split(jax.random.key(0), 50))
     assert 0.5 <= shares.min() < 0.6 and 0.9 < shares.max() <= 1
+    puck = load(tmp_path, xml, start_noise=0)
     puck.randomize = lambda key: {"opt": puck.model.opt.replace(gravity=jnp.array([0, 0, 9.81]))}
     assert jax.jit(fall)(jax.random.key(0)) == pytest.approx(-2)
     for name, message in [("dof_dampin", "mean 'dof_damping'"), ("geom_type", "cannot be random")]:

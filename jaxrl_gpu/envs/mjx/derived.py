@@ -1,4 +1,4 @@
-"""What C MuJoCo derives from a model or a state, and MJX leaves stale or empty."""
+"""What C MuJoCo derives from a model or a state, and MJX leaves stale, empty or wrong."""
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +71,24 @@ def coupled(model: mujoco.MjModel, data: mjx.Data) -> mjx.Data:
         qpos = qpos.at[place].set(model.qpos0[place] + offset)
         qvel = qvel.at[model.jnt_dofadr[follower]].set(speed)
     return data.replace(qpos=qpos, qvel=qvel)
+
+
+def step(source: mujoco.MjModel, model: mjx.Model, data: mjx.Data) -> mjx.Data:
+    """`mjx.step`, in which an actuator that is at its force limit does not damp, as in C.
+
+    MJX's `implicitfast` treats its kv implicitly all the same, which adds kv·dt of inertia.
+    """
+    is_implicit = source.opt.integrator == mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+    if not (is_implicit and source.actuator_forcelimited.any()):
+        return mjx.step(model, data)
+    data, (low, high) = mjx.forward(model, data), model.actuator_forcerange.T
+    at_limit = (data.actuator_force <= low) | (data.actuator_force >= high)
+    damps = ~(at_limit & source.actuator_forcelimited.astype(bool))
+    undamped = model.replace(
+        actuator_gainprm=model.actuator_gainprm.at[:, 2].multiply(damps),
+        actuator_biasprm=model.actuator_biasprm.at[:, 2].multiply(damps),
+    )
+    return mjx.implicit(undamped, data)
 
 
 def completed(model: mjx.Model, data: mjx.Data, earlier_qvel: Array) -> mjx.Data:

@@ -194,6 +194,7 @@ class MjxEnv(Filmed, Env[_State]):
         if self._ranges:  # here, since the model may be edited after the constructor
             require_effect(self.model, self._ranges, data)
         drawn = fields.checked(self.model, self.randomize(model_key))
+        self._require_ranges_in(drawn)
         if derived.INERTIAL & drawn.keys():
             drawn = derived.constants(self.model.tree_replace(drawn), data) | drawn
         model = self.model.tree_replace(drawn)
@@ -203,6 +204,17 @@ class MjxEnv(Filmed, Env[_State]):
         if info:
             state["info"] = info[0]
         return state, self.observe(data, *info)
+
+    def _require_ranges_in(self, drawn: Fields) -> None:
+        """A `randomize` of the user's own replaces the one that applies them."""
+        named = [("body_mass", self.mass_range), ("geom_friction", self.friction_range)]
+        for given, bounds in [*named, *self._ranges.items()]:
+            name, _ = fields.field_of(self.model, given)
+            if fields.varies(bounds) and not {name, name.partition(".")[0]} & drawn.keys():
+                raise UsageError(
+                    f"{type(self).__name__}.randomize does not draw {name}, so its range would have "
+                    "no effect. Return super().randomize(key) | your own fields, or drop the range."
+                )
 
     def step(self, key: Key, state: _State, action: Array) -> tuple[_State, Outcome]:
         before_key, after_key = jax.random.split(key)
@@ -248,7 +260,7 @@ class MjxEnv(Filmed, Env[_State]):
         return derived.completed(model, data, earlier_qvel)
 
     def _integrate(self, model: mjx.Model, data: mjx.Data) -> mjx.Data:
-        return mjx.step(model, data)
+        return derived.step(self.mj_model, model, data)
 
     @property
     def _keeps_info(self) -> bool:

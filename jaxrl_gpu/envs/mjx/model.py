@@ -38,7 +38,8 @@ _LACKING = {
     ),
     r"mjGEOM_(\w+).*mjGEOM_(\w+)": (
         "collisions between a {0} and a {1} geom",
-        'Change one to type="capsule" or "sphere", or keep the two apart with contype and conaffinity.',
+        'Change one to type="capsule" or "sphere", or keep the two apart with contype and conaffinity. '
+        "For a URDF, pass self_collisions=False to from_urdf.",
     ),
     r"mjINT_(\w+)": ('integrator="{0}"', 'Set it to "implicitfast", "Euler" or "RK4".'),
     r"mjSOL_PGS": ('solver="PGS"', 'Set it to "Newton" or "CG".'),
@@ -159,6 +160,9 @@ def _ignored(model: mujoco.MjModel) -> list[str]:
     has_fluid = model.opt.density or model.opt.viscosity
     found += ["noslip_iterations"] * bool(model.opt.noslip_iterations)
     found += ["actuatorgroupdisable"] * bool(groups.any())
+    flags = mujoco.mjtDisableBit.mjDSBL_SPRING.value, mujoco.mjtDisableBit.mjDSBL_DAMPER.value
+    springs_off, dampers_off = (bool(model.opt.disableflags & flag) for flag in flags)
+    found += ["a flag that disables only one of spring and damper"] * (springs_off != dampers_off)
     return found + ['fluidshape="ellipsoid"'] * bool(has_fluid and model.geom_fluid.any())
 
 

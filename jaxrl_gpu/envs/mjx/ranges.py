@@ -1,6 +1,7 @@
 """Scales a model's fields by random factors, with one factor for what is physically one number."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -11,12 +12,22 @@ from jax import Array
 from jax.interpreters import partial_eval
 from mujoco import mjx
 
-from jaxrl_gpu.envs.mjx.fields import Fields, Range, field_of
+from jaxrl_gpu.envs.mjx.fields import Fields, Range, field_of, varies
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.trees import Key
 
 _GAIN, _BIAS = "actuator_gainprm", "actuator_biasprm"
 _UNIT_LENGTH = "body_quat body_iquat geom_quat site_quat cam_quat jnt_axis".split()
+_ACTS_ONLY_WITH = {
+    "opt.wind": ("opt.density", "opt.viscosity"),
+    "qpos_spring": ("jnt_stiffness",),
+    "tendon_lengthspring": ("tendon_stiffness",),
+    "jnt_actfrcrange": ("jnt_actfrclimited",),
+    "actuator_ctrlrange": ("actuator_ctrllimited",),
+    "actuator_forcerange": ("actuator_forcelimited",),
+    "actuator_actrange": ("actuator_actlimited",),
+}
+"""Fields that the physics always reads, but ignores while those others are all 0."""
 _MUSCLE_FORCE = slice(2, 4)
 """The columns of a muscle's parameters that hold its strength. The others are its shape."""
 
@@ -29,8 +40,12 @@ def scaled(key: Key, model: mjx.Model, ranges: Mapping[str, Range], drawn: Field
     factors = {}
     for index, (given, bounds) in enumerate(ranges.items(), 2):
         name, own = field_of(model, given)
+        if name in (_GAIN, _BIAS) and not varies(bounds):  # which leaves it to follow the other
+            continue
         rows = () if "." in name else own.shape[:1]
         drawn_factors = jax.random.uniform(jax.random.fold_in(key, index), rows, own.dtype, *bounds)
+        if name.startswith("dof_"):  # a ball joint has one damping
+            drawn_factors = drawn_factors[model.dof_jntid]
         factors[name] = drawn_factors.reshape(rows + (1,) * (own.ndim - len(rows)))
     if "body_mass" in factors:  # a denser body
         factors["body_inertia"] = _inertia_factors(model, ranges, factors)
@@ -82,6 +97,12 @@ def require_effect(model: mjx.Model, ranges: Mapping[str, Range], blank: mjx.Dat
             raise UsageError(
                 f"The range of {name} can have no effect, since it scales a field that is 0 "
                 "throughout this model. Give the model some first, or draw it in randomize."
+            )
+        needed = _ACTS_ONLY_WITH.get(name, ())
+        if needed and not any(np.asarray(attrgetter(each)(model)).any() for each in needed):
+            raise UsageError(
+                f"The range of {name} can have no effect, since this model has no "
+                f"{' or '.join(needed)}. Leave it out."
             )
     traced = jax.make_jaxpr(lambda drawn: mjx.step(model.tree_replace(drawn), blank))(fields)
     _, read = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
