@@ -18,6 +18,7 @@ import mujoco
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxrl_gpu.envs.actuators import actuator_names
 from jaxrl_gpu.envs.drawing.canvas import HEIGHT, WIDTH
 from jaxrl_gpu.errors import UsageError, choose
 
@@ -40,15 +41,6 @@ def silent_mujoco() -> Iterator[None]:
 
 def pose_of(data: object) -> Pose:
     return {name: getattr(data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
-
-
-def actuator_names(model: mujoco.MjModel) -> tuple[str, ...]:
-    """In the order of the controls. One without a name goes by that of its joint, if it has one."""
-    names = []
-    for each in map(model.actuator, range(model.nu)):
-        on_joint = each.trntype[0] == mujoco.mjtTrn.mjTRN_JOINT.value
-        names.append(each.name or (model.joint(each.trnid[0]).name if on_joint else ""))
-    return tuple(names)
 
 
 class Camera:

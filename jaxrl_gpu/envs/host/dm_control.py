@@ -36,6 +36,7 @@ class _Control(gymnasium.Env):
     def __init__(self, env: Any) -> None:
         self.env, actions, box = env, env.action_spec(), gymnasium.spaces.Box
         low, high = (np.broadcast_to(a, actions.shape) for a in (actions.minimum, actions.maximum))
+        self.model = env.physics.model.ptr  # as Gymnasium's MuJoCo tasks have it
         self.action_space = box(low, high, dtype=np.float64)
         self._shapes = {name: spec.shape for name, spec in env.observation_spec().items()}
         boxes = {k: box(-np.inf, np.inf, shape, np.float64) for k, shape in self._shapes.items()}

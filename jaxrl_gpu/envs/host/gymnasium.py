@@ -16,7 +16,8 @@ import jax
 import mujoco
 import numpy as np
 
-from jaxrl_gpu.envs.drawing.camera import actuator_names, silent_mujoco
+from jaxrl_gpu.envs.actuators import actuator_names
+from jaxrl_gpu.envs.drawing.camera import silent_mujoco
 from jaxrl_gpu.envs.episodes import head_starts
 from jaxrl_gpu.envs.host import conversion, tensors
 from jaxrl_gpu.envs.host.base import ApiError, HostTask, Simulator, Step
@@ -30,7 +31,7 @@ with needs("gymnasium"):
 
 from jaxrl_gpu.envs.host import masks
 from jaxrl_gpu.envs.host.guard import CUT_SHORT, LENGTH, Guarded
-from jaxrl_gpu.envs.host.wrappers import check_wrappers
+from jaxrl_gpu.envs.host.wrappers import check_wrappers, layers_of
 
 _MOST_PROCESSES = 1024
 Factory = Callable[[], gymnasium.Env]
@@ -134,10 +135,12 @@ class _Maskable(Vector):
 
 def _mask_method(env: Any) -> Callable[[], Any] | None:
     """What gives every environment's `action_masks()`, if they have that."""
-    if hasattr(inner := env.unwrapped, masks.METHOD):
-        return getattr(inner, masks.METHOD)
-    if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", masks.METHOD)):
-        return functools.partial(inner.call, masks.METHOD)
+    while isinstance(env, gymnasium.vector.VectorWrapper) and not hasattr(env, masks.METHOD):
+        env = env.env
+    if hasattr(env, masks.METHOD):
+        return getattr(env, masks.METHOD)
+    if hasattr(env, "call") and all(env.call("has_wrapper_attr", masks.METHOD)):
+        return functools.partial(env.call, masks.METHOD)
     return None
 
 
@@ -202,7 +205,7 @@ def from_factory(
         for attribute in ("observation_space", "action_space"):
             if not isinstance(getattr(example, attribute, None), gymnasium.Space):
                 raise UsageError(f"{name} needs an {attribute} from gymnasium.spaces. Set one.")
-        check_wrappers(example)
+        check_wrappers(layers_of(example))
         about: Options = {"traits": traits_of(example), "actuators": _actuators(example)}
         about |= {"most_envs": _MOST_PROCESSES} if apart else {}
         guarded, masked = Guarded(example, limit, repeat=1), False
@@ -277,9 +280,10 @@ def adapt(env: Any) -> HostTask:
     if _mode(env) == _Mode.DISABLED:
         raise UsageError("This VectorEnv does not reset itself. Choose another autoreset_mode.")
     _require_distinct([env.unwrapped])
-    check_wrappers(env)
+    check_wrappers(layers := list(layers_of(env)))
     spaces = env.single_observation_space, env.single_action_space
     masking = masks.Masking.of(*spaces)
     vector = Vector(env, owned=False) if masking is None else _Maskable(env, masking)
     about = _described(*spaces, masked=isinstance(vector, _Maskable) and vector.masked)
-    return HostTask("", lambda *_: vector, built=env, traits=traits_of(env), **about)
+    about |= {"traits": traits_of(env), "actuators": _actuators(layers[-1])}
+    return HostTask("", lambda *_: vector, built=env, **about)

@@ -1,26 +1,24 @@
 """Refuses those of Gymnasium's wrappers under which a run's results would be wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gymnasium
-from gymnasium import wrappers
+from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from jaxrl_gpu.envs.host import conversion
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.spaces import without_privileged
+from jaxrl_gpu.spaces import ACTION_MASK, without_privileged
 from jaxrl_gpu.trees import by_name
 
 _WRAPPERS = gymnasium.Wrapper | VectorWrapper
 _NORMALIZE_OBS = wrappers.NormalizeObservation | wrappers.vector.NormalizeObservation
 _NORMALIZE_REWARD = wrappers.NormalizeReward | wrappers.vector.NormalizeReward
-_FLATTEN = wrappers.FlattenObservation | wrappers.vector.FlattenObservation
 
 
-def check_wrappers(env: Any) -> None:
-    """For one environment, or for a `VectorEnv`."""
-    for layer in _layers(env):
+def check_wrappers(layers: Iterable[Any]) -> None:
+    for layer in layers:
         name = type(layer).__name__
         if isinstance(layer, _NORMALIZE_OBS) and layer.update_running_mean:
             raise UsageError(
@@ -34,26 +32,47 @@ def check_wrappers(env: Any) -> None:
                 "in a scale that drifts. Remove it: PPO and FlashSAC scale returns themselves, and "
                 "other agents have reward_scale."
             )
-        if isinstance(layer, _FLATTEN) and (hidden := _privileged_in(layer.env)):
+        if _flattens(layer) and (harm := _harm_of_flattening(_space(layer.env))):
             raise UsageError(
-                f"{name} would show the actor {', '.join(hidden)}, which only a critic may see. "
-                "Remove it: agents take a Dict of observations as it is."
+                f"{name} flattens the observation, and so would {harm}. Remove it, or turn its "
+                "flattening off: agents take a Dict of observations as it is."
             )
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def layers_of(env: Any) -> Iterator[Any]:
+    """Its wrappers from the outside in, and what they wrap. Of a `VectorEnv`, its instances' too."""
     while isinstance(env, _WRAPPERS):
         yield env
         env = env.env
+    yield env
     if isinstance(env, SyncVectorEnv):
         for instance in env.envs:
-            yield from _layers(instance)
+            yield from layers_of(instance)
     elif isinstance(env, AsyncVectorEnv):  # whose instances are in other processes
         with env.env_fns[0]() as instance:
-            yield from _layers(instance)
+            yield from layers_of(instance)
 
 
-def _privileged_in(env: Any) -> list[str]:
-    space = getattr(env, "single_observation_space", env.observation_space)
+def _space(env: Any) -> spaces.Space:
+    is_batch = isinstance(env, gymnasium.vector.VectorEnv)
+    return env.single_observation_space if is_batch else env.observation_space
+
+
+def _flattens(layer: Any) -> bool:
+    """Whether it makes one vector of a whole Dict or Tuple, as `TimeAwareObservation` does too."""
+    if not isinstance(layer, _WRAPPERS):
+        return False
+    inner, outer = _space(layer.env), _space(layer)
+    is_vector = isinstance(outer, spaces.Box) and len(outer.shape) == 1
+    has_entries = isinstance(inner, spaces.Dict | spaces.Tuple) and inner.is_np_flattenable
+    return is_vector and has_entries and spaces.flatdim(outer) >= spaces.flatdim(inner)
+
+
+def _harm_of_flattening(space: spaces.Space) -> str | None:
     parts = conversion.parts_of(space)
-    return [name for name in by_name(parts) if name not in by_name(without_privileged(parts))]
+    public = by_name(without_privileged(parts))
+    if hidden := [name for name in by_name(parts) if name not in public]:
+        return f"show the actor {', '.join(hidden)}, which only a critic may see"
+    if any(ACTION_MASK in name.split(".") for name in public):
+        return f"hide its {ACTION_MASK}"
+    return None

@@ -1,5 +1,7 @@
 """Gymnasium's action masks are obeyed, and its wrappers that would falsify a run are refused."""
 
+from operator import itemgetter
+
 import gymnasium
 import numpy as np
 import pytest
@@ -64,6 +66,15 @@ def test_each_observation_comes_with_its_own_mask(env, mode):
     assert pairs[:4] == [(0, 1), (1, 2), *[(2, 3)] * (not is_lost), (0, 1), (1, 2)][:4]
 
 
+def test_a_batchs_wrapper_may_give_the_masks():
+    class Guide(gymnasium.vector.VectorWrapper):
+        def action_masks(self):
+            return np.eye(4, dtype=bool)[[3, 1]]
+
+    _, obs = HostVectorize(jrl.make(Guide(SyncVectorEnv([AskedDoors] * 2))), 2).reset(KEY)
+    assert obs["action_mask"].argmax(1).tolist() == [3, 1]
+
+
 @pytest.mark.parametrize(
     ("space", "mask", "flat"),
     [
@@ -96,12 +107,26 @@ class Spied(Counter):
     observation_space = spaces.Dict(policy=spaces.Box(0, 1), critic=spaces.Box(0, 1))
 
 
+class Masked(Counter):
+    observation_space = spaces.Dict(observation=spaces.Box(0, 1), action_mask=spaces.MultiBinary(2))
+
+
+def test_flattening_is_known_by_the_spaces_and_a_filter_is_none():
+    with pytest.raises(jrl.UsageError, match="TimeAwareObservation flattens.*actor critic"):
+        jrl.make(lambda: wrappers.TimeAwareObservation(wrappers.TimeLimit(Spied(), 5)))
+    pick, space = itemgetter("policy"), spaces.Box(0, 1)
+    assert jrl.make(
+        lambda: wrappers.TransformObservation(Spied(), pick, space)
+    ).obs_shape.shape == (1,)
+
+
 @pytest.mark.parametrize(
     ("name", "inner"),
     [
         ("NormalizeObservation", Counter),
         ("NormalizeReward", Counter),
         ("FlattenObservation", Spied),
+        ("FlattenObservation", Masked),
     ],
 )
 def test_a_wrapper_that_would_falsify_a_run_is_refused_by_name(name, inner):

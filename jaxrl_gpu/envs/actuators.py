@@ -1,0 +1,37 @@
+"""Names for a MuJoCo model's actuators, by which a policy can tell that their order has changed."""
+
+import mujoco
+import numpy as np
+
+_TRANSMISSION, _OBJECT = mujoco.mjtTrn, mujoco.mjtObj
+_TARGETS = {
+    _TRANSMISSION.mjTRN_JOINT.value: _OBJECT.mjOBJ_JOINT,
+    _TRANSMISSION.mjTRN_JOINTINPARENT.value: _OBJECT.mjOBJ_JOINT,
+    _TRANSMISSION.mjTRN_SLIDERCRANK.value: _OBJECT.mjOBJ_SITE,
+    _TRANSMISSION.mjTRN_TENDON.value: _OBJECT.mjOBJ_TENDON,
+    _TRANSMISSION.mjTRN_SITE.value: _OBJECT.mjOBJ_SITE,
+    _TRANSMISSION.mjTRN_BODY.value: _OBJECT.mjOBJ_BODY,
+}
+
+
+def actuator_names(model: mujoco.MjModel) -> tuple[str, ...]:
+    """In the order of the controls. One without a name goes by that of the joint or site it acts on.
+
+    Where several such share that, their kind and the axis of their gear follow: "hip/position0".
+    """
+    names = [model.actuator(k).name or _target(model, k) for k in range(model.nu)]
+    return tuple(
+        f"{name}/{_kind(model, k)}" if name and names.count(name) > 1 else name
+        for k, name in enumerate(names)
+    )
+
+
+def _target(model: mujoco.MjModel, actuator: int) -> str:
+    kind = _TARGETS.get(model.actuator_trntype[actuator], _OBJECT.mjOBJ_UNKNOWN)
+    return mujoco.mj_id2name(model, kind, model.actuator_trnid[actuator, 0]) or ""
+
+
+def _kind(model: mujoco.MjModel, actuator: int) -> str:
+    _, stiffness, damping = model.actuator_biasprm[actuator, :3]
+    kind = "position" if stiffness else "velocity" if damping else "motor"
+    return f"{kind}{np.abs(model.actuator_gear[actuator]).argmax()}"
