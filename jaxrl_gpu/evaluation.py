@@ -1,7 +1,6 @@
 """Whole episodes of a deterministic policy."""
 
 import dataclasses
-import functools
 import warnings
 from typing import NamedTuple, Self, TypeVar
 
@@ -92,12 +91,13 @@ def note_cuts(evaluation: Evaluation, task: Task) -> None:
         warn_of_cut(task.name, ENDLESS)
 
 
-@functools.partial(jax.jit, static_argnames=("envs", "episodes_per_env"))
 def evaluate(policy: Policy, envs: Vectorize, key: Key, episodes_per_env: int = 1) -> Evaluation:
     """Plays a fixed number of whole episodes in every environment, so short ones get no more say."""
+    envs.check_current()
     fit = with_actions_of(policy.spec, envs.env)
     policy.spec.check_actions(fit.action_space, fit.actuators, fit.name)
-    return play_episodes(policy, envs, key, whole("episodes_per_env", episodes_per_env, most=2**20))
+    quota = whole("episodes_per_env", episodes_per_env, most=2**20)
+    return _play_compiled(policy, envs, key, quota)
 
 
 def play_episodes(policy: Policy, envs: Vectorize, key: Key, quota: int) -> Evaluation:
@@ -121,3 +121,6 @@ def play_episodes(policy: Policy, envs: Vectorize, key: Key, quota: int) -> Eval
     results = jax.tree.map(lambda a: jnp.zeros((quota, size), a.dtype), empty)
     start = _Progress(jnp.int32(0), playing, jnp.zeros(size, jnp.int32), results)
     return jax.tree.map(jnp.ravel, jax.lax.while_loop(unfinished, step, start).results)
+
+
+_play_compiled = jax.jit(play_episodes, static_argnames=("envs", "quota"))

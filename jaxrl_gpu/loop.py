@@ -127,6 +127,7 @@ def init(
         values: Adjustable values to start from, in place of the environment's own.
         stagger: Cut the first episodes short by different amounts, as `train` does by default.
     """
+    envs.check_current()
     devices = 1 if axis_name is None else jax.lax.axis_size(axis_name)
     spec = spec_of(envs, num_updates, axis_name, devices)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(agent)):

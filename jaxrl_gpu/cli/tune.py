@@ -129,6 +129,8 @@ def _run(args: list[str], path: Path, before: Command | None, display: Display) 
     output = output_file(options.output or path / "best.py", [".py"])
     if before is not None:
         folder.check_unchanged(before, command)
+        if before.format < 3:
+            search.check_older_budgets()
     elif (path / folder.FILE).exists() or (path / "trials.csv").exists():
         raise UsageError(
             f"{path} already holds a study. Continue it with --resume, or choose another."

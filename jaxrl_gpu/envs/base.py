@@ -123,7 +123,9 @@ class Task(Env[State]):
     """The test suite compares this environment's kernel with XLA, so a run on a CPU need not."""
     source: object = field(default=None, repr=False)
     options: Mapping[str, object] = field(default_factory=dict, repr=False)
-    """`make(source, **options)` builds the environment again."""
+    """`make(source, **options)` builds the environment again, without any edits since."""
+    as_made: object = field(default=None, repr=False)
+    """A fingerprint of the attributes of an `env` that `make` has built, to tell of such edits."""
     action_space: Space = field(default=None, repr=False)  # type: ignore[assignment]
     older_inputs: bool = field(default=False, repr=False)
     """As in `Spec`, for a run that goes on from older weights."""
@@ -133,7 +135,8 @@ class Task(Env[State]):
         object.__setattr__(self, "action_space", self.action_space or self.env.action_space)
         if isinstance(self.env, Adapter):
             object.__setattr__(self, "env", self.env._held_for(self.action_repeat))
-        object.__setattr__(self, "dt", float(getattr(self.env, "dt", Env.dt)))
+        dt = getattr(self.env, "dt", None)
+        object.__setattr__(self, "dt", Env.dt if dt is None else float(dt))
         self.cache["declared"] = self._declared()
 
     def _declared(self) -> dict[str, object]:
@@ -173,7 +176,7 @@ class Task(Env[State]):
     def pose(self, state: State) -> Any:
         if not can_render(self.env):
             return None
-        return self.env.pose(state) if hasattr(self.env, "pose") else state
+        return self.env.pose(state) if callable(getattr(self.env, "pose", None)) else state
 
     def render(self, pose: Any) -> np.ndarray:
         if not can_render(self.env):

@@ -5,6 +5,7 @@ its generator, whatever the line that made it looks like.
 """
 
 import contextlib
+import itertools
 import pickle
 import random
 import sys
@@ -22,6 +23,16 @@ from jaxrl_gpu.trees import T
 
 _GENERATORS = np.random.Generator | np.random.RandomState | np.random.BitGenerator | random.Random
 _ONE_AT_A_TIME = threading.RLock()
+_PART_OF_CACHE_KEYS = jax.make_user_context()
+_UNUSED_KEYS = itertools.count()
+
+
+def uncached() -> contextlib.AbstractContextManager[object]:
+    """In the block, functions under `jit`, `scan` and the like run again, and JAX forgets nothing.
+
+    Its caches would answer with the attributes, globals and draws of an earlier trace.
+    """
+    return _PART_OF_CACHE_KEYS(next(_UNUSED_KEYS))
 
 
 def without_draws(trace: Callable[[], T], subject: str, things: Iterable[object]) -> T:
@@ -34,8 +45,7 @@ def without_draws(trace: Callable[[], T], subject: str, things: Iterable[object]
         before, result = states(), trace()
         if (after := states()) == before:
             return result
-        jax.clear_caches()  # or a function under `jit` or `scan` would not run again
-        with _lines_that_change(states) as lines:
+        with uncached(), _lines_that_change(states) as lines:
             result = trace()
         if states() == after or not lines:
             return result

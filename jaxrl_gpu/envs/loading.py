@@ -84,7 +84,7 @@ def spell(constructor: Callable[..., object], options: Options, label: str) -> O
 
 
 def traits_of(env: object) -> Options:
-    """The plain attributes that its constructor names, and those of what it wraps.
+    """The plain attributes that its constructor names, those of what it wraps, and that one's class.
 
     Other attributes may be the state of an episode.
     """
@@ -97,6 +97,8 @@ def traits_of(env: object) -> Options:
             )
             if all(isinstance(a, numbers.Real | str) for a in jax.tree.leaves([value], _is_opaque)):
                 traits.setdefault(name, value)
+        if hasattr(env, "step"):
+            traits["its class"] = type(env).__name__
         inner = own.get("envs")
         env = inner[0] if isinstance(inner, list) and inner else own.get("env")
     return traits

@@ -20,38 +20,36 @@ from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.imports import is_own_code
 
 _PLAIN = types.NoneType, bool, int, float, complex, str, bytes, np.generic
+_CODE = type | types.FunctionType | types.ModuleType
 
 
-def reachable(root: object) -> list[object]:
+def reachable(root: object, through_code: bool = True) -> list[object]:
     """In an order that stays the same while they do. Plain values are listed wherever they occur."""
     found, waiting, seen = [], [root], set()
     while waiting:
         found.append(thing := waiting.pop())
         if not isinstance(thing, _PLAIN) and id(thing) not in seen:
             seen.add(id(thing))
-            waiting.extend(_held_by(thing))
+            if through_code or not isinstance(thing, _CODE):
+                waiting.extend(_held_by(thing))
     return found
 
 
 class Fingerprint:
-    """Of all that is reachable from an object. An edit makes it unequal to a later one."""
+    """Of all that is reachable from an object. An edit makes it unequal to a later one.
 
-    def __init__(self, root: object) -> None:
-        self._things = reachable(root)  # kept, so that their ids stay their own
+    Args:
+        through_code: Includes what other instances share: classes, functions and their globals.
+    """
+
+    def __init__(self, root: object, through_code: bool = True) -> None:
+        self._things = reachable(root, through_code)  # kept, so that their ids stay their own
         contents = {id(t): t for t in self._things if not isinstance(t, _PLAIN)}
         self._marks = [t if isinstance(t, _PLAIN) else id(t) for t in self._things]
         self._marks += map(_checksum, contents.values())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fingerprint) and self._marks == other._marks
-
-
-def forget_traces(things: Iterable[object]) -> None:
-    """A method under `jax.jit` would answer from its cache, with the attributes that it saw before."""
-    for thing in things:
-        is_jitted = isinstance(thing, jax.stages.Wrapped)
-        if is_jitted and is_own_code(getattr(thing, "__module__", None)):
-            getattr(thing, "clear_cache", lambda: None)()
 
 
 def _checksum(thing: object) -> int | None:

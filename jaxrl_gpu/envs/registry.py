@@ -14,8 +14,11 @@ import jax
 from jaxrl_gpu import mistakes
 from jaxrl_gpu.envs import adjustable
 from jaxrl_gpu.envs.base import Adapter, Env, Task
+from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.loading import Options, build, unpin_mjx
+from jaxrl_gpu.envs.reachable import Fingerprint
+from jaxrl_gpu.envs.trace import Traced
 from jaxrl_gpu.errors import UsageError, choose, whole
 from jaxrl_gpu.spaces import Space
 
@@ -74,9 +77,9 @@ def make(
 
     unpin_mjx()
     if isinstance(env, str):
-        task = _from_name(env, options)
+        task = _noting_attributes(_from_name(env, options))
     elif isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
-        task = _from_function(env, options)
+        task = _noting_attributes(_from_function(env, options))
     else:
         task = _with_values(_from_object(env), options)
     changed = any(getattr(task, name) != value for name, value in settings.items())
@@ -91,6 +94,23 @@ def make_pure(env: object) -> Task:
             "train accepts both kinds."
         )
     return task
+
+
+def recipe(task: Task | HostTask) -> tuple[object, Options]:
+    """The arguments of `make` that give the task as it stands. After an edit, only its object does."""
+    if isinstance(task, Task) and task.as_made is not None:
+        if Fingerprint(task.env, through_code=False) != task.as_made:
+            options: dict[str, Any] = dict(task.options)
+            again = make(task.source, action_repeat=task.action_repeat, fuse=task.fuse, **options)
+            if not Episodes.of(task).traced.computes_as(Traced(again)):
+                return task.env, {}
+    return task.source, dict(task.options)
+
+
+def _noting_attributes(task: Task | HostTask) -> Task | HostTask:
+    if isinstance(task, HostTask):
+        return task
+    return dataclasses.replace(task, as_made=Fingerprint(task.env, through_code=False))
 
 
 def _from_name(full: str, options: Options) -> Task | HostTask:

@@ -19,8 +19,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxrl_gpu import mistakes
 from jaxrl_gpu.envs.adjustable import Values, adjusted, values_of
 from jaxrl_gpu.envs.base import Outcome, Task, defines, layers
-from jaxrl_gpu.envs.draws import without_draws
-from jaxrl_gpu.envs.reachable import Fingerprint, forget_traces, reachable
+from jaxrl_gpu.envs.draws import uncached, without_draws
+from jaxrl_gpu.envs.reachable import Fingerprint, reachable
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.digest import digest
 from jaxrl_gpu.kernels.jaxprs import equations
@@ -57,14 +57,19 @@ class Traced:
         if self.restarts:
             mistakes.require_arguments(task.name, _own(task, "restart"), ["key", "state"])
         self._env, self._reachable = task.env, reachable(task.env)
-        forget_traces(self._reachable)
-        self._trace(task)
+        with uncached():
+            self._trace(task)
         self._trim()
         self._fingerprint = Fingerprint(task.env)
 
     def is_current(self) -> bool:
         """False once the environment, or something that it reads, has been edited."""
         return Fingerprint(self._env) == self._fingerprint
+
+    def computes_as(self, other: "Traced") -> bool:
+        """Whether the two have the same functions, constants and adjustable values."""
+        values = [{k: v.tolist() for k, v in each.values.items()} for each in (self, other)]
+        return values[0] == values[1] and self.digest() == other.digest()
 
     def _trace(self, task: Task) -> None:
         promoted: dict[int, DTypeLike] = {}

@@ -64,6 +64,14 @@ class Vectorize:
 
     path = stepping  # another name for it
 
+    def check_current(self) -> None:
+        """Refuses an edit since this batch was built, which its compiled step would not have."""
+        traced = self._episodes.traced
+        if not (traced.is_current() or traced.computes_as(Episodes.of(self.env).traced)):
+            raise UsageError(
+                f"{self.env.name} has been edited since this Vectorize was built. Build it again."
+            )
+
     def reset(self, key: Key, values: Values | None = None) -> tuple[EnvState, Obs]:
         """Returns `(state, obs)`."""
         reset = jax.vmap(self._episodes.reset, (None, 0, None))

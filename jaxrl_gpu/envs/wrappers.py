@@ -81,7 +81,7 @@ class Wrapper(Layer):
 
     def pose(self, state: Any) -> Any:
         inner = self.inner_state(state)
-        return self.env.pose(inner) if hasattr(self.env, "pose") else inner
+        return self.env.pose(inner) if callable(getattr(self.env, "pose", None)) else inner
 
     def render(self, pose: Any) -> np.ndarray:
         return self.env.render(pose)

@@ -1,5 +1,7 @@
 """Which settings a resumed run may change, and which changes it is told of."""
 
+from typing import Literal
+
 from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.agents.base import float_fields
 from jaxrl_gpu.errors import UsageError
@@ -11,6 +13,7 @@ _FIXED = (
     *("num_envs", "seed", "num_seeds"),
 )
 """With the agent's settings other than floats, these cannot change in a resumed run."""
+_NAMING_CODE = "agent", "$class", "$import", "$opaque"
 
 
 def check_resumable(before: Settings, now: Settings, agent: Agent) -> None:
@@ -19,12 +22,12 @@ def check_resumable(before: Settings, now: Settings, agent: Agent) -> None:
     current = _fixed(now, floats)
     # A setting that a later release added is absent from the saved ones.
     for name, value in _fixed(before, floats).items():
-        if not _agrees(value, current.get(name)):
+        if not _agrees(value, current.get(name), name):
             raise UsageError(
                 f"{name} was {value!r} and is now {current.get(name)!r}, which a resumed run "
                 f"cannot change. Set it back as in {before.path}, or start a new run with init_from."
             )
-    if changed := "; ".join(differences(before.record["evaluation"], now.record["evaluation"])):
+    if changed := "; ".join(changes_to("evaluation", before.record, now.record)):
         raise UsageError(
             f"eval_env has changed ({changed}), so its returns could not be compared with the "
             "earlier ones. Set it back, or start a new run with init_from."
@@ -32,10 +35,12 @@ def check_resumable(before: Settings, now: Settings, agent: Agent) -> None:
     before.spec.check_actions(now.spec.action_space, now.spec.actuators, "the environment")
 
 
-def changed_environment(before: Record, now: Record) -> list[str]:
-    """How a user's own environment differs between two records, in words."""
-    then, here = before["environment"], now["environment"]
-    if named := differences(then.get("traits", {}), here.get("traits", {})):
+def changes_to(
+    part: Literal["environment", "evaluation"], before: Record, now: Record
+) -> list[str]:
+    """How a user's own environment, for training or for evaluation, differs between two records."""
+    then, here = before[part], now[part]
+    if named := _differences(then.get("traits", {}), here.get("traits", {})):
         return named
     # Other versions of the libraries trace the same code into other operations.
     comparable = before.get("versions") == now["versions"]
@@ -43,7 +48,7 @@ def changed_environment(before: Record, now: Record) -> list[str]:
     return ["its code or its data"] if comparable and len(digests) > 1 else []
 
 
-def differences(before: Record, now: Record) -> list[str]:
+def _differences(before: Record, now: Record) -> list[str]:
     changed = [name for name in before if name in now and not _agrees(before[name], now[name])]
     return [f"{name} from {before[name]} to {now[name]}" for name in changed]
 
@@ -63,9 +68,9 @@ def _fixed(settings: Settings, floats: list[str]) -> Record:
     }
 
 
-def _agrees(before: Json, now: Json) -> bool:
-    """Whether two records may stand for the same thing."""
-    if isinstance(before, str) and isinstance(now, str):
+def _agrees(before: Json, now: Json, key: str = "") -> bool:
+    """Whether two records, each an entry under that `key`, may stand for the same thing."""
+    if key in _NAMING_CODE and isinstance(before, str) and isinstance(now, str):
         # Classes count by name alone: a script's are in `__main__` only when it is run.
         return before.rpartition(":")[2] == now.rpartition(":")[2]
     if not (isinstance(before, dict) and isinstance(now, dict)):
@@ -74,4 +79,4 @@ def _agrees(before: Json, now: Json) -> bool:
         return "$partial" in now or before == now
     # A class may have gained a field since.
     names = (before.keys() | (set() if "$class" in before else now.keys())) - {"subprocesses"}
-    return all(k in before and k in now and _agrees(before[k], now[k]) for k in names)
+    return all(k in before and k in now and _agrees(before[k], now[k], k) for k in names)

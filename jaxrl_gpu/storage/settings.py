@@ -91,7 +91,7 @@ class Settings:
             "project": str(folder),
             "git": git.versions_of(folder),
             "spec": records.encode_spec(spec),
-            "environment": {} if task is None or isinstance(task.source, str) else _described(task),
+            "environment": {} if task is None or isinstance(config.env, str) else _described(task),
             "evaluation": {},
             "overridden": {},
             "overridden_known": True,
@@ -125,8 +125,9 @@ class Settings:
         """Uses every part that needs no import, so that damage shows here and not midway."""
         for part in (self.record["project"], self.record["config_file"] or ""):
             os.fspath(part)
-        dict(self.record["environment"].get("traits", {}))
-        dict(self.record["evaluation"]), dict(self.record["overridden"])
+        for part in ("environment", "evaluation"):
+            dict(self.record[part].get("traits", {}))
+        dict(self.record["overridden"])
         bool(self.record["overridden_known"])
         _require_fields(Config, [*self.config, "run_dir"])
         plain = {k: v for k, v in self.config.items() if k not in ("env", "agent")}
@@ -164,8 +165,8 @@ class Settings:
 
     def note_evaluation(self, task: Task | HostTask) -> None:
         """For an `eval_env` of the user's own, whose settings do not say how it was built."""
-        if not isinstance(task.source, str):
-            self.record["evaluation"] = _traits(task)
+        if not isinstance(self.config["eval_env"], str):
+            self.record["evaluation"] = _described(task)
 
     def keep_commits(self, earlier: Self) -> None:
         """A resumed run lists each version of the project that has trained it."""
@@ -292,12 +293,9 @@ def _require_fields(cls: Any, names: Iterable[str]) -> None:
 def _described(task: Task | HostTask) -> Record:
     """What tells whether an environment that its settings cannot describe is still the same."""
     if isinstance(task, HostTask):
-        return {"traits": _traits(task)}
-    return {"traits": _traits(task), "digest": Episodes.of(task).traced.digest()}
-
-
-def _traits(task: Task | HostTask) -> Json:
-    if isinstance(task, HostTask):
-        return records.encode(task.traits)
+        return {"traits": records.encode(task.traits)}
     values = {name: value.tolist() for name, value in values_of(task.env).items()}
-    return records.encode(values | traits_of(task.env))
+    return {
+        "traits": records.encode(values | traits_of(task.env)),
+        "digest": Episodes.of(task).traced.digest(),
+    }

@@ -19,6 +19,7 @@ from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.purity import impurities
+from jaxrl_gpu.envs.registry import recipe
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.evaluation import as_trained
 from jaxrl_gpu.storage import resuming, saved, trust
@@ -78,7 +79,7 @@ def _prepare(request: Request, monitor: Monitor) -> Launch:
     if directory and before:
         resuming.check_resumable(before, settings, config.agent)
         settings.keep_commits(before)
-        if changed := "; ".join(resuming.changed_environment(before.record, settings.record)):
+        if changed := "; ".join(resuming.changes_to("environment", before.record, settings.record)):
             warnings.warn(f"The run goes on in a changed environment: {changed}.", stacklevel=2)
         if config_file is None:
             settings.keep_source(before)
@@ -110,12 +111,18 @@ def build(
         engine = Collector(config, task, eval_task, num_updates)
     else:
         engine = FusedEngine(config, task, eval_task, num_updates)
-    _warn_of_older_leak(config.agent, engine.spec)
+    _warn_of_older_inputs(config.agent, engine.spec, task)
     return task, engine
 
 
-def _warn_of_older_leak(agent: Agent, spec: Spec) -> None:
+def _warn_of_older_inputs(agent: Agent, spec: Spec, task: Task | HostTask) -> None:
     """Weights of formats 1 and 2 must act as they did, so they go on reading what they learned by."""
+    if spec.older_inputs and isinstance(task, HostTask) and task.bare is not None:
+        warnings.warn(
+            f"These weights were trained to ignore the action mask of {task.name}, and still do. "
+            "An agent that is trained afresh would obey it.",
+            stacklevel=2,
+        )
     if spec.older_inputs and isinstance(agent, parts.ActorCritic):
         public = agent.actor_inputs(dataclasses.replace(spec, older_inputs=False))
         if read := [name for name in agent.actor_inputs(spec) if name not in public]:
@@ -135,8 +142,9 @@ def _with_evaluation(config: Config, task: Task | HostTask) -> tuple[Config, Tas
     except UsageError as error:
         raise UsageError(f"The environment for evaluation cannot be built. {error}") from error
     if isinstance(config.eval_env, Task | HostTask):
-        limit = {"episode_length": other.episode_length}
-        config = config.replace(eval_env=other.source, eval_env_options={**other.options, **limit})
+        source, options = recipe(other)
+        options |= {"episode_length": other.episode_length}
+        config = config.replace(eval_env=source, eval_env_options=options)
     return config, other
 
 
@@ -162,11 +170,12 @@ def _describing(config: Config, task: Task | HostTask) -> Config:
     """`config` with the environment spelled as the data that builds it again."""
     built = task.num_envs if isinstance(task, HostTask) else None
     only_one = built and config.eval_env is None
+    source, options = recipe(task)
     return config.replace(
         num_envs=config.num_envs or built or (8 if isinstance(task, HostTask) else 1024),
         eval_every=0 if only_one and config.eval_every is None else config.eval_every,
-        env=task.source,
-        env_options=dict(task.options),
+        env=source,
+        env_options=options,
         episode_length=task.episode_length,
         action_repeat=task.action_repeat,
         fuse=task.fuse,

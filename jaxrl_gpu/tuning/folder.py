@@ -29,6 +29,7 @@ class Command(NamedTuple):
     cwd: str
     settings: dict[str, str]
     task: Record
+    format: int = FORMAT
 
 
 def command_of(args: Sequence[str], config: Config, run: Settings) -> Command:
@@ -38,7 +39,7 @@ def command_of(args: Sequence[str], config: Config, run: Settings) -> Command:
 
 
 def write(folder: Path, command: Command) -> None:
-    write_whole(folder / FILE, json.dumps({"format": FORMAT, **command._asdict()}, indent=2) + "\n")
+    write_whole(folder / FILE, json.dumps(command._asdict(), indent=2) + "\n")
 
 
 def read(folder: Path) -> Command:
@@ -53,7 +54,7 @@ def read(folder: Path) -> Command:
         if version < 3:
             args, record["task"] = args + _older_defaults(settings), dict.fromkeys(_OF_TASK, {})
         task = {name: dict(record["task"][name]) for name in _OF_TASK}
-        command = Command(args, str(record["cwd"]), settings, task)
+        command = Command(args, str(record["cwd"]), settings, task, version)
     except (ValueError, LookupError, TypeError) as error:
         raise UsageError(f"{path} is damaged ({error!r}). Restore it from a backup.") from error
     check_format(version, path)
@@ -62,7 +63,7 @@ def read(folder: Path) -> Command:
 
 def _older_defaults(settings: dict[str, str]) -> list[str]:
     """Flags that keep new trials comparable with those of format 2."""
-    flags = ["--no-stagger"] * (settings["stagger"] == "false")
+    flags = ["--stagger" if settings["stagger"] == "true" else "--no-stagger"]
     return flags + ["--agent.no-center-entropy"] * (settings["agent"] == "jaxrl_gpu.agents:SAC")
 
 
@@ -74,8 +75,8 @@ def check_unchanged(before: Command, now: Command) -> None:
                 f"{name} was {value} and is now {now.settings.get(name)}, so new trials could not be "
                 "compared with the old. Set it back in the config, or start a new study."
             )
-    changes = resuming.changed_environment(before.task, now.task)
-    changes += resuming.differences(before.task["evaluation"], now.task["evaluation"])
+    changes = resuming.changes_to("environment", before.task, now.task)
+    changes += resuming.changes_to("evaluation", before.task, now.task)
     if changes:
         raise UsageError(
             f"The environment has changed ({'; '.join(changes)}), so new trials could not be "

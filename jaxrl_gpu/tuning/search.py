@@ -61,9 +61,7 @@ class Search:
 
     def _common_budget(self) -> int:
         """A trial with larger updates must not win by the steps that rounding up would give it."""
-        sizes = [each for each in self.space if each.name in ("num_envs", "rollout_length")]
-        corners = itertools.product(*([(d.name, value) for value in d.extremes] for d in sizes))
-        units = [_unit(applied(self.config, dict(corner))) for corner in ((), *corners)]
+        sizes, units = self._sizes, self._units()
         budget = math.ceil(self.config.total_steps / max(units)) * max(units)
         errors = [abs(round(budget / unit) * unit - budget) for unit in units]
         if any(isinstance(each.values, Range) for each in sizes):
@@ -75,6 +73,26 @@ class Search:
                 "among powers of two."
             )
         return budget
+
+    def check_older_budgets(self) -> None:
+        """For a study of format 2, which rounded each trial's budget up by its own update's size."""
+        least = min(math.ceil(self.config.total_steps / unit) * unit for unit in self._units())
+        if least < (1 - _MOST_UNEQUAL) * self._budget:
+            raise UsageError(
+                f"This study gave its trials from {least:,} to {self._budget:,} steps, by their "
+                "sizes, so they cannot be ranked. Start a new study, which gives all one budget."
+            )
+
+    @property
+    def _sizes(self) -> list[Dimension]:
+        """Those that decide the steps of an update."""
+        return [each for each in self.space if each.name in ("num_envs", "rollout_length")]
+
+    def _units(self) -> list[int]:
+        """The `_unit` of the untuned config, and of each combination of the sizes' extremes."""
+        extremes = ([(each.name, value) for value in each.extremes] for each in self._sizes)
+        corners = [(), *itertools.product(*extremes)]
+        return [_unit(applied(self.config, dict(corner))) for corner in corners]
 
     def run(
         self, study: Study, trials: int, show: Callable[[], None], stage: Callable[[str], None]

@@ -60,8 +60,7 @@ class Study:
 
     def __init__(self, file: Path, space: Sequence[Dimension], seed: int, prune: bool) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        url = sqlalchemy.URL.create("sqlite", database=str(file)).render_as_string()
-        self._space, self._seed, self._storage = space, seed, optuna.storages.RDBStorage(url)
+        self._space, self._seed, self._storage = space, seed, optuna.storages.RDBStorage(_url(file))
         self._study = optuna.create_study(
             storage=self._storage,
             study_name=_NAME,
@@ -182,6 +181,17 @@ def check_whole(file: Path) -> None:
         studies = database.execute("SELECT study_name FROM studies").fetchall()
     if verdict != "ok" or (_NAME,) not in studies:
         raise _damaged(file, "it holds no whole study")
+    try:  # SQLite's check does not look into the values
+        with explaining(file):
+            optuna.load_study(study_name=_NAME, storage=_url(file)).get_trials(deepcopy=False)
+    except (UsageError, TrainingError):
+        raise
+    except (ValueError, LookupError, RuntimeError, TypeError) as error:
+        raise _damaged(file, f"Optuna cannot read it ({type(error).__name__})") from error
+
+
+def _url(file: Path) -> str:
+    return sqlalchemy.URL.create("sqlite", database=str(file)).render_as_string()
 
 
 @contextlib.contextmanager

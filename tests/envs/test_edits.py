@@ -1,5 +1,6 @@
 """An environment steps as it stands now, and its attributes mean only what the interface says."""
 
+import contextlib
 import functools
 
 import jax
@@ -10,9 +11,16 @@ import pytest
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.envs.wrappers import History
+from jaxrl_gpu.training.launch import launch
+from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.request import Request, Resume
 from tests.probes import play
 
 BONUS = 0.0
+
+
+def add_bonus(total, _):
+    return total + BONUS, None
 
 
 class Paying(jrl.Env):
@@ -26,7 +34,8 @@ class Paying(jrl.Env):
 
     @functools.partial(jax.jit, static_argnums=0)
     def reward(self):
-        return self.base + self.pay + self.weights["terms"][0] + self.table.sum() + BONUS
+        own = self.base + self.pay + self.weights["terms"][0] + self.table.sum()
+        return jax.lax.scan(add_bonus, own, length=1)[0]
 
     def step(self, key, state, action):
         return None, jrl.Outcome(jnp.zeros(1), self.reward())
@@ -60,6 +69,30 @@ def test_an_edit_reaches_the_next_run():
         assert last["train/return"] == last["eval/return"] == 4 * (1 + env.pay)
 
 
+def test_a_batch_from_before_an_edit_is_refused():
+    envs, agent, key = jrl.Vectorize(env := Paying(), 8), PPO(), jax.random.key(0)
+    env.unread = 1
+    state = jax.eval_shape(lambda: jrl.init(agent, envs, key, 1))
+    env.pay = 1.0
+    with pytest.raises(jrl.UsageError, match="edited since this Vectorize"):
+        jrl.init(agent, envs, key, 1)
+    with pytest.raises(jrl.UsageError, match="edited since this Vectorize"):
+        jrl.evaluate(state.policy(agent), envs, key)
+
+
+@pytest.mark.parametrize(("attribute", "matters"), [("pay", True), ("unread", False)])
+def test_an_edited_task_is_not_built_again_without_its_edit(attribute, matters, tmp_path):
+    task = jrl.make(Paying)
+    setattr(task.env, attribute, 5.0)
+    config = jrl.Config(env=task, eval_env_options={"episode_length": 2}, run_dir=tmp_path)
+    run = launch(Request(config), Monitor())
+    assert run.engine.eval_task.env.pay == 5 * matters
+    run.directory.write_settings(run.settings)
+    refused = pytest.raises(jrl.UsageError, match="Paying object.*Give it again")
+    with refused if matters else contextlib.nullcontext():
+        Resume(tmp_path, {}, trusted=True).config()
+
+
 @pytest.mark.parametrize("wrapped", [False, True])
 @pytest.mark.parametrize(
     ("name", "value"), [("episode_length", 9), ("action_space", jrl.Discrete(3))]
@@ -76,13 +109,15 @@ def test_an_edit_to_what_make_has_read_is_refused(name, value, wrapped):
 def test_an_attribute_is_no_setting_for_its_name(wrapped):
     env = Paying()
     env.action_repeat, env.fuse, env.held_for = 3, None, 2
-    task = jrl.make(History(env, 2) if wrapped else env)
-    assert (task.action_repeat, task.fuse) == (1, True)
+    env.pose, env.dt, env.render = jnp.zeros(3), None, lambda pose: np.zeros((1, 1, 3), np.uint8)
+    task = jrl.Vectorize(History(env, 2) if wrapped else env, 1).env
+    assert (task.action_repeat, task.fuse, task.period) == (1, True, None)
 
 
 def test_a_draw_from_a_generator_is_refused_wherever_it_is_kept():
     env = Paying()
     generator = env.weights["noise"] = np.random.default_rng(0)
     env.reward = jax.jit(lambda: generator.normal())
-    with pytest.raises(jrl.UsageError, match=r"Paying.step draws.*generator.normal"):
-        jrl.Vectorize(env, 1)
+    for _ in range(2):  # as when a notebook's cell is run again
+        with pytest.raises(jrl.UsageError, match=r"Paying.step draws.*generator.normal"):
+            jrl.Vectorize(env, 1)

@@ -1,14 +1,17 @@
 """A resume is the run's record plus what was given, and runs only code that the user has chosen."""
 
+import copy
 import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import SAC
 from jaxrl_gpu.cli import flags, train
+from jaxrl_gpu.envs.wrappers import ActionDelay
 from jaxrl_gpu.project import CONFIG_MODULE
 from jaxrl_gpu.training.launch import launch
 from jaxrl_gpu.training.monitor import Monitor
@@ -100,13 +103,30 @@ def test_another_evaluation_task_is_refused(project, given, message):
         launch(resumed(given), Monitor())
 
 
-def test_an_evaluation_object_that_has_changed_is_refused(tmp_path):
-    config = jrl.Config(env=Paid(), eval_env=Paid(7), agent=AGENT, run_dir=tmp_path, **SMALL)
-    first = launch(Request(config), Monitor())
-    first.directory.write_settings(first.settings)
-    launch(Request(config.replace(eval_env=Paid(7)), resume=True), Monitor())
-    with pytest.raises(jrl.UsageError, match="eval_env has changed.*wage from 7 to 8"):
-        launch(Request(config.replace(eval_env=Paid(8)), resume=True), Monitor())
+class Priced(Paid):
+    def __init__(self, prices, level="easy:1"):
+        self.wage, self.prices, self.level = 1, np.array(prices), level
+
+    def step(self, key, x, action):
+        return x, jrl.Outcome(x, self.prices[0])
+
+
+@pytest.mark.parametrize(
+    ("first", "other", "message"),
+    [
+        (Paid(7), Paid(8), "wage from 7 to 8"),
+        (Priced([1.0]), Priced([2.0]), "its code or its data"),
+        (Priced([1.0]), Priced([1.0], level="hard:1"), "level from easy:1 to hard:1"),
+        (ActionDelay(Paid(), 1), ActionDelay(Priced([1.0]), 1), "its class from Paid to Priced"),
+    ],
+)
+def test_an_evaluation_object_that_has_changed_is_refused(first, other, message, tmp_path):
+    config = jrl.Config(env=Paid(), eval_env=first, agent=AGENT, run_dir=tmp_path, **SMALL)
+    run = launch(Request(config), Monitor())
+    run.directory.write_settings(run.settings)
+    launch(Request(config.replace(eval_env=copy.deepcopy(first)), resume=True), Monitor())
+    with pytest.raises(jrl.UsageError, match=f"eval_env has changed.*{message}"):
+        launch(Request(config.replace(eval_env=other), resume=True), Monitor())
 
 
 MODULE = """\

@@ -131,16 +131,29 @@ def test_a_study_compiles_once_stops_bad_trials_and_writes_its_winner(project, m
     assert "environment has changed" in here("tune", "--resume", "my study?")[2]
 
 
-@pytest.mark.slow
-def test_no_setting_is_tried_twice_and_a_study_of_format_2_goes_on(project):
-    status, _, err = tune("--search.rate", 0.1, 0.5, 0.9, "--trials", 2, "--confirm-seeds", 0)
-    assert (status, err) == (0, "")
+def write_as_format_2(project, stagger):
     record = json.loads((file := project / "my study?/study.json").read_text())
     del record["task"]
-    record["settings"]["stagger"] = "false"
+    record["settings"]["stagger"] = stagger
     file.write_text(json.dumps(record | {"format": 2}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stagger", ["false", "true"])
+def test_no_setting_is_tried_twice_and_a_study_of_format_2_goes_on(project, stagger):
+    status, _, err = tune("--search.rate", 0.1, 0.5, 0.9, "--trials", 2, "--confirm-seeds", 0)
+    assert (status, err) == (0, "")
+    write_as_format_2(project, stagger)
     assert "only 3 settings" in here("tune", "--resume", "my study?", "--trials", 9)[1]
     assert sorted(row["rate"] for row in trials(project)) == ["0.1", "0.5", "0.9"]
+
+
+@pytest.mark.slow
+def test_a_study_of_format_2_with_unequal_budgets_is_not_ranked(project):
+    assert tune("--search.num-envs", 2, 16, "--trials", 1, "--confirm-seeds", 0)[0] == 0
+    write_as_format_2(project, "false")
+    status, _, err = here("tune", "--resume", "my study?", "--trials", 2)
+    assert status == 2 and "from 32 to 128 steps" in err
 
 
 @pytest.mark.slow
@@ -172,6 +185,7 @@ def test_a_full_disk_and_a_damaged_database_each_get_one_message(project):
         b"",
         b"no database" * 99,
         whole[:5000],
+        whole.replace(b"FloatDistribution", b"FloatDistributioX"),
         whole[:4096] + bytes(len(whole) - 4096),
     ):
         database.write_bytes(damaged)
