@@ -17,9 +17,9 @@ from tests.commands import ROOT, here, rows
 
 RUNS = sorted(path.parent for path in ROOT.glob("tests/fixtures/*/*/config.json"))
 WARNINGS = {
-    "format-2/nested": "trained to read the privileged robot.privileged_wind",
-    "format-2/td3": "trained to read the privileged robot.privileged_wind",
-    "format-2/host": "episodes",
+    "format-2/nested": ["trained to read the privileged robot.privileged_wind"],
+    "format-2/td3": ["trained to read the privileged robot.privileged_wind"],
+    "format-2/host": ["episodes", "trained to ignore the action mask"],
 }
 SINCE_CHANGED = {
     "format-2/flash_sac": ["learn/q"],  # its range of values grows
@@ -59,8 +59,9 @@ def test_it_loads_and_resumes(run_dir, tmp_path):
     np.testing.assert_array_equal(policy.step(policy.initial_carry(), expected["obs"])[1], found)
 
     copy, last = shutil.copytree(run_dir, tmp_path / "run"), expected["next_row"]
-    warning = WARNINGS.get(label := f"{run_dir.parent.name}/{run_dir.name}")
-    with pytest.warns(UserWarning, match=warning) if warning else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        for warning in WARNINGS.get(label := f"{run_dir.parent.name}/{run_dir.name}", ()):
+            stack.enter_context(pytest.warns(UserWarning, match=warning))
         history = jrl.train(resume=copy, total_steps=last["step"]).history
     assert history[: len(rows(run_dir))] == rows(run_dir)
     # TD3 draws its random numbers in another order than in format 1, and codes are now standardised.
