@@ -189,7 +189,8 @@ def _with_stagger(config: Config, task: Task | HostTask) -> Config:
     """
     if config.stagger is not None:
         return config
-    outlasts = (task.episode_length or 0) > config.agent.rollout_length * task.action_repeat
+    limit = task.time_limit if isinstance(task, HostTask) else task.episode_length
+    outlasts = (limit or 0) > config.agent.rollout_length * task.action_repeat
     possible = isinstance(task, Task) or task.can_stagger
     return config.replace(
         stagger=outlasts and possible and not isinstance(config.agent, parts.OffPolicy)

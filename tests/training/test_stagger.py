@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from gymnasium.wrappers import TimeLimit
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO, SAC
@@ -39,6 +40,14 @@ def test_first_episodes_end_apart_and_only_whole_ones_are_logged(env, settings):
     seen, row = watch(env, num_envs=4, length=8, episode_length=8, stagger=True, **settings)
     assert seen["truncated"].argmax(0).tolist() == [7, 5, 3, 1]
     assert (row["train/episodes"], row["train/return"], row["train/length"]) == (1, 8, 8)
+
+
+def test_a_simulators_own_time_limit_is_staggered_too():
+    seen, _ = watch(lambda: TimeLimit(simulators.Endless(), 8), num_envs=4, length=7)
+    assert seen["truncated"].sum(0).tolist() == [0, 1, 1, 1]
+    assert seen["truncated"].argmax(0)[1:].tolist() == [5, 3, 1]
+    pytest.importorskip("dm_control")
+    assert jrl.make("dm_control/cartpole-swingup").time_limit == 1000
 
 
 def test_an_episode_that_ends_by_itself_counts_with_its_own_length():

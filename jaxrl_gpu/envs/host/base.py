@@ -77,7 +77,8 @@ class HostTask:
         one_hot: As in `Spec`, and so are the `actuators`.
         traits: Its `traits_of`, as it was built.
         most_envs: The largest batch that can be opened.
-        can_stagger: Whether its time limit is ours to apply, and so to shorten.
+        inner_limit: A time limit that the simulator applies itself, where that is known.
+        can_stagger: Whether we can end one of its episodes early.
         stagger: Whether a batch that is opened does so for its first episodes.
         bare: Takes from an observation the mask that the adapter has added.
         older_inputs: As in `Spec`. Observations then have no such mask, and floats for integers.
@@ -95,6 +96,7 @@ class HostTask:
     one_hot: tuple[Choices | None, ...] = field(default=(), repr=False)
     traits: Mapping[str, object] = field(default_factory=dict, repr=False)
     most_envs: int = field(default=2**16, repr=False)
+    inner_limit: int | None = field(default=None, repr=False)
     can_stagger: bool = field(default=False, repr=False)
     stagger: bool = field(default=False, repr=False)
     bare: Callable[[Any], Any] | None = field(default=None, repr=False)
@@ -106,6 +108,11 @@ class HostTask:
     @property
     def num_envs(self) -> int | None:
         return None if self.built is None else getattr(self.built, "unwrapped", self.built).num_envs
+
+    @property
+    def time_limit(self) -> int | None:
+        """The shorter of ours and its own."""
+        return min(filter(None, (self.episode_length, self.inner_limit)), default=None)
 
     def with_older_inputs(self, one_hot: tuple[Choices | None, ...]) -> Self:
         if self.older_inputs:

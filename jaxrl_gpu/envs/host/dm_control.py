@@ -1,6 +1,8 @@
 """The adapter for dm_control's suite, by way of a Gymnasium environment."""
 
+import dataclasses
 import functools
+import math
 import os
 import sys
 from types import ModuleType
@@ -83,4 +85,6 @@ def load(name: str, options: Options) -> HostTask:
         example = _make(name, options)
     except (TypeError, ValueError) as error:
         raise UsageError(f"dm_control cannot build '{name}' with {options}: {error}") from error
-    return from_factory(name, functools.partial(_make, name, options), example, apart)
+    steps = example.env._step_limit
+    loaded = from_factory(name, functools.partial(_make, name, options), example, apart)
+    return dataclasses.replace(loaded, inner_limit=math.ceil(steps) if steps < math.inf else None)

@@ -20,7 +20,7 @@ from jaxrl_gpu.trees import Action, Obs
 LENGTH = "jaxrl_gpu/length"
 """The entry of `info` that counts the steps that an action was held for, if they were several."""
 CUT_SHORT = "jaxrl_gpu/cut_short"
-"""The entry of `info` that marks the end of an episode that a head start has shortened."""
+"""The entry of `info` that marks the end of an episode that staggering has shortened."""
 
 
 class Guarded(gymnasium.Wrapper):
@@ -28,7 +28,7 @@ class Guarded(gymnasium.Wrapper):
 
     Args:
         masked: Whether it gave an action mask when it was first built.
-        head_start: So many steps of the first episode's time limit count as spent.
+        cut_first_at: Staggering ends the first episode after so many steps.
     """
 
     def __init__(
@@ -37,12 +37,12 @@ class Guarded(gymnasium.Wrapper):
         limit: int | None,
         repeat: int,
         masked: bool = False,
-        head_start: int = 0,
+        cut_first_at: float = np.inf,
     ) -> None:
         super().__init__(env)
         self.metadata = dict(env.metadata)  # Gymnasium 1.3's vector environments write into it
         self._limit, self._repeat, self._steps = limit or np.inf, repeat, 0
-        self._space, self._head_start = env.observation_space, head_start
+        self._space, self._cut_at = env.observation_space, cut_first_at
         self._masking = masks.Masking.of(env.observation_space, env.action_space)
         self._masked, self._has_method = masked, env.has_wrapper_attr(masks.METHOD)
         if masked and self._masking is not None:
@@ -57,7 +57,7 @@ class Guarded(gymnasium.Wrapper):
     def reset(
         self, *, seed: int | None = None, options: Options | None = None
     ) -> tuple[Obs, Options]:
-        self._steps, self._head_start = 0, 0 if self._steps else self._head_start
+        self._steps, self._cut_at = 0, np.inf if self._steps else self._cut_at
         obs, info = self._reset(seed, options)
         return self._with_mask(obs, info, is_last=False), {}
 
@@ -85,9 +85,8 @@ class Guarded(gymnasium.Wrapper):
             sound = abs(total) < DIVERGED and all(
                 np.abs(a).max(initial=0) < DIVERGED for a in jax.tree.leaves(obs)
             )
-            out_of_time = self._steps + self._head_start >= self._limit
-            cut_short = out_of_time and self._head_start and not (terminated or truncated)
-            truncated = truncated or not sound or out_of_time
+            cut_short = self._steps >= self._cut_at and not (terminated or truncated)
+            truncated = truncated or not sound or cut_short or self._steps >= self._limit
             if terminated or truncated:
                 obs = copy.deepcopy(obs)  # the reset may write into the same array
                 break

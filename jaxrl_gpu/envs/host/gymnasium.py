@@ -29,6 +29,8 @@ from jaxrl_gpu.trees import Action, Obs
 with needs("gymnasium"):
     import gymnasium
 
+from gymnasium.wrappers import TimeLimit
+
 from jaxrl_gpu.envs.host import masks
 from jaxrl_gpu.envs.host.guard import CUT_SHORT, LENGTH, Guarded
 from jaxrl_gpu.envs.host.wrappers import check_wrappers, layers_of
@@ -172,10 +174,9 @@ def _open(
 ) -> Simulator:
     """`opened` has the task's other batches, such as that for evaluation."""
     guard = {"limit": task.episode_length, "repeat": task.action_repeat, "masked": bool(task.bare)}
-    makers = [
-        functools.partial(_instance, factory, apart, head_start=int(steps), **guard)
-        for steps in head_starts(task.episode_length if task.stagger else None, num_envs)
-    ]
+    limit = task.time_limit if task.stagger and task.time_limit else 0
+    cuts = [limit - steps if steps else np.inf for steps in head_starts(limit, num_envs).tolist()]
+    makers = [functools.partial(_instance, factory, apart, cut_first_at=k, **guard) for k in cuts]
     options: Options = {"autoreset_mode": _Mode.SAME_STEP, "copy": False}
     if not apart:
         batch = gymnasium.vector.SyncVectorEnv(makers, **options)
@@ -205,8 +206,10 @@ def from_factory(
         for attribute in ("observation_space", "action_space"):
             if not isinstance(getattr(example, attribute, None), gymnasium.Space):
                 raise UsageError(f"{name} needs an {attribute} from gymnasium.spaces. Set one.")
-        check_wrappers(layers_of(example))
+        check_wrappers(layers := list(layers_of(example)))
         about: Options = {"traits": traits_of(example), "actuators": _actuators(example)}
+        limits = (each._max_episode_steps for each in layers if isinstance(each, TimeLimit))
+        about |= {"inner_limit": min(limits, default=None)}
         about |= {"most_envs": _MOST_PROCESSES} if apart else {}
         guarded, masked = Guarded(example, limit, repeat=1), False
         with contextlib.suppress(Exception):  # the run meets the same error, and explains it
