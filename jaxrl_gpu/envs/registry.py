@@ -77,13 +77,16 @@ def make(
 
     unpin_mjx()
     if isinstance(env, str):
-        task = _noting_attributes(_from_name(env, options))
+        task, is_new = _from_name(env, options), True
     elif isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
-        task = _noting_attributes(_from_function(env, options))
+        task, is_new = _from_function(env, options), True
     else:
-        task = _with_values(_from_object(env), options)
-    changed = any(getattr(task, name) != value for name, value in settings.items())
-    return dataclasses.replace(task, **settings) if changed else task
+        task, is_new = _with_values(_from_object(env), options), False
+    if any(getattr(task, name) != value for name, value in settings.items()):
+        task = dataclasses.replace(task, **settings)
+    if is_new and isinstance(task, Task):
+        task = dataclasses.replace(task, as_made=Fingerprint(task.env, through_code=False))
+    return task
 
 
 def make_pure(env: object) -> Task:
@@ -105,12 +108,6 @@ def recipe(task: Task | HostTask) -> tuple[object, Options]:
             if not Episodes.of(task).traced.computes_as(Traced(again)):
                 return task.env, {}
     return task.source, dict(task.options)
-
-
-def _noting_attributes(task: Task | HostTask) -> Task | HostTask:
-    if isinstance(task, HostTask):
-        return task
-    return dataclasses.replace(task, as_made=Fingerprint(task.env, through_code=False))
 
 
 def _from_name(full: str, options: Options) -> Task | HostTask:
