@@ -39,6 +39,7 @@ def column(rows, name):
     return [row[name] for row in rows if name in row]
 
 
+@pytest.mark.slow
 def test_a_curriculum_moves_training_but_not_evaluation_and_resumes_exactly(tmp_path):
     settings = SMALL | dict(curriculum=raise_wage, eval_every=160)
     whole = jrl.train(AGENT, Paid, **settings)
@@ -58,6 +59,7 @@ def test_a_curriculum_moves_training_but_not_evaluation_and_resumes_exactly(tmp_
     assert (status, out.split()[:2]) == (0, ["Return", "10.00"])
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_each_member_its_value_and_all_one_evaluation():
     sweep = {"env.Wage": [2, 3], "learning_rate": [1e-3]}
     result = jrl.train(AGENT, Paid(), sweep=sweep, eval_env_options={"wage": 5}, **SMALL)
@@ -66,6 +68,7 @@ def test_a_sweep_gives_each_member_its_value_and_all_one_evaluation():
     assert (column(last, "train/return"), column(last, "eval/return")) == ([8, 12], [20, 20])
 
 
+@pytest.mark.slow
 def test_a_curriculum_reaches_environments_on_another_device():
     settings = dict(env_device="cpu", curriculum=raise_wage, eval_env=Paid(7), eval_every=160)
     rows = jrl.train(AGENT, Paid(), **SMALL, **settings).history

@@ -31,6 +31,7 @@ def test_only_recurrent_ppo_recalls_a_cue():
     assert final_return(agent, probes.Recall(), 40_000) == pytest.approx(0.5, abs=0.15)
 
 
+@pytest.mark.slow
 def test_the_loss_replays_the_carries_that_acted():
     agent = PPO(gru_size=4, hidden_sizes=(), rollout_length=7, num_minibatches=2, learning_rate=0.0)
     envs = probes.batch(probes.Recall(), 4)

@@ -58,7 +58,7 @@ AGENTS = {
 }
 
 
-SLOW = {"FlashSAC": pytest.mark.slow, "TD3": pytest.mark.slow}
+SLOW = dict.fromkeys(["recurrent PPO", "FlashSAC", "TD3", "PQN", "Distill"], pytest.mark.slow)
 
 
 @pytest.fixture(params=[pytest.param(name, marks=SLOW.get(name, ())) for name in AGENTS])

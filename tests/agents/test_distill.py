@@ -62,6 +62,7 @@ class Insider(probes.Fixed):
         return None, obs["privileged"].astype(jnp.int32), None
 
 
+@pytest.mark.slow
 def test_a_recurrent_student_remembers_what_its_teacher_is_told():
     envs = probes.batch(Told(), 1)
     student = Distill(teacher=probes.untrained(Insider(), envs), gru_size=8, **SMALL)

@@ -93,6 +93,7 @@ def test_the_critics_bootstrap_through_a_time_limit(options):
     assert q_values(agent, state, [[0.0]]) == pytest.approx(10, abs=0.3)
 
 
+@pytest.mark.slow
 def test_termination_drops_the_bootstrap():
     agent = SMALL.replace(gamma=0.5, tau=0.2, initial_alpha=1e-6, n_steps=2, activation="tanh")
     state, _ = trained(agent, Count(terminate_at=3), 800)
@@ -100,6 +101,7 @@ def test_termination_drops_the_bootstrap():
         assert q == pytest.approx([1.75, 1.5, 1], abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_temperature_steers_the_entropy_to_its_target():
     _, totals = trained(SMALL.replace(target_entropy=-1.5), probes.Aim(), 2500)
     assert totals.learner["entropy"][-300:].mean() == pytest.approx(-1.5, abs=0.15)
@@ -116,6 +118,7 @@ def test_warm_up_is_uniform_and_then_updates_are_counted_per_step_of_the_batch()
 
 
 @pytest.mark.parametrize("num_envs", [1, 4096])
+@pytest.mark.slow
 def test_one_environment_and_thousands(num_envs):
     state, _ = trained(SMALL.replace(buffer_size=10_000), probes.Aim(), 3, num_envs)
     assert state.memory.size == min(3 * num_envs, 10_000)
@@ -174,7 +177,8 @@ def test_the_rate_falls_along_a_cosine_and_then_stays(fraction, steps):
     np.testing.assert_allclose(np.diff(found, prepend=0), 0.01 * np.array(steps), rtol=1e-3)
 
 
-@pytest.mark.parametrize("kind", [SAC, pytest.param(TD3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [SAC, TD3])
+@pytest.mark.slow
 def test_weights_from_another_run_start_their_own_schedule(kind):
     sizes = {name: getattr(SMALL, name) for name in ("hidden_sizes", "batch_size", "buffer_size")}
     agent, envs = kind(warmup_steps=0, final_rate_fraction=0.0, **sizes), probes.batch(Steady(5), 4)

@@ -134,6 +134,7 @@ def test_a_clean_run_prints_plain_lines_and_no_warning(tmp_path):
     assert rows(run_dir)[-1]["step"] == 1024
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     reader, writer = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}

@@ -128,6 +128,7 @@ def test_both_forms_match_on_ordinary_and_saturating_inputs(name, tmp_path):
     assert alone.shape == policy.spec.action_space.shape
 
 
+@pytest.mark.slow
 def test_the_metadata_tells_a_controller_its_inputs_period_and_actuators(tmp_path):
     task = jrl.make(with_real_sensors, action_repeat=2)
     spec = loop.spec_of(jrl.Vectorize(task, 1), 1)

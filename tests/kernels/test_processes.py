@@ -60,11 +60,13 @@ def test_a_stored_kernel_is_reused_and_a_damaged_one_is_replaced(runs):
 
 
 @pytest.mark.parametrize("task", ["sharded", "sharded_as_cuda"])
+@pytest.mark.slow
 def test_a_batch_spread_over_devices(task):
     for name, report in run_child(task, JAX_NUM_CPU_DEVICES="4").items():
         assert report["kernel"] and report["error"] < 1e-5, name
 
 
+@pytest.mark.slow
 def test_large_batches_of_factorisations_do_not_hang_two_threads():
     assert run_child("factorisations", PJRT_NPROC="2")["error"] < 1e-4
 

@@ -41,7 +41,14 @@ def test_every_kind_of_run_is_kept():
     }
 
 
-@pytest.mark.parametrize("run_dir", RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.mark.parametrize(
+    "run_dir",
+    [
+        pytest.param(run, marks=() if run.name in ("ppo", "host") else pytest.mark.slow)
+        for run in RUNS
+    ],
+    ids=lambda path: f"{path.parent.name}-{path.name}",
+)
 @pytest.mark.filterwarnings("error::UserWarning")  # a warning would mean that a part was lost
 def test_it_loads_and_resumes(run_dir, tmp_path):
     """expected.json has each member's actions, and the next row, from the release that wrote it."""

@@ -235,6 +235,7 @@ class Spied(jrl.Env):
     ],
     ids=["PPO", "SAC"],
 )
+@pytest.mark.slow
 def test_an_actor_alone_is_taken_with_its_statistics(agent, tmp_path):
     sizes = dict(num_envs=16, eval_every=0, report=False)
     first = jrl.train(agent, Spied(1), total_steps=3200, run_dir=tmp_path, **sizes)

@@ -20,6 +20,7 @@ def test_tensorboard_reads_the_rows_back_after_a_resume(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_failing_logger_does_not_end_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr(loggers.TensorBoard, "log", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="TensorBoard failed") as caught:

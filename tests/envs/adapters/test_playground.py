@@ -100,6 +100,7 @@ def heavier(model, rng):
     return model.replace(body_mass=masses), axes.replace(body_mass=0)
 
 
+@pytest.mark.slow
 def test_each_episode_draws_a_model_and_floats_of_the_config_adjust(slider, monkeypatch):
     monkeypatch.setattr(playground.registry, "get_domain_randomizer", lambda name: heavier)
     options = dict(randomize=True, adjustable="noise.level", episode_length=2, ctrl_dt=0.05)

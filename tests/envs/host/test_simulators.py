@@ -80,6 +80,7 @@ class InJax(jrl.Env):
         return None, jrl.Outcome(jnp.zeros(2), -1.0, True)
 
 
+@pytest.mark.slow
 def test_a_fused_population_is_evaluated_on_a_simulator():
     sizes = dict(num_envs=2, total_steps=32, num_seeds=2, eval_every=32, eval_episodes=2)
     result = jrl.train(PPO(hidden_sizes=(4,)), InJax, eval_env=Counter, fuse=False, **sizes)
@@ -102,6 +103,7 @@ def test_diverged_physics_is_counted_and_reset():
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*ERROR")
+@pytest.mark.slow
 def test_a_failing_simulator_leaves_a_checkpoint_that_resumes(tmp_path, fault, apart, message):
     agent = SAC(hidden_sizes=(), batch_size=4, buffer_size=100, warmup_steps=0)
     env = jrl.make(Counter, fault=fault, after=11, subprocesses=apart)
@@ -181,6 +183,7 @@ def test_a_torch_simulator_gives_true_last_observations_or_masked_rows(final):
     assert (row["train/episodes"], row["train/diverged"]) == (5, 0)
 
 
+@pytest.mark.slow
 def test_ppo_learns_on_a_torch_simulator():
     pytest.importorskip("torch")
     agent = PPO(hidden_sizes=(), num_minibatches=1, learning_rate=0.05, gamma=0.0)

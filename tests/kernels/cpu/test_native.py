@@ -42,6 +42,7 @@ def test_vector_widths(cpu, width, expected, monkeypatch):
 
 
 @pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin"])
+@pytest.mark.slow
 def test_the_ir_compiles_to_neon(triple, monkeypatch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -75,6 +75,7 @@ def test_a_bundled_environment_is_checked_once_for_each_kind_of_machine(comparis
         pytest.param(FaultyDraw, id="in the reset", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_that_is_wrong_in_one_environment_of_ten_is_dropped(back_end):
     with emulated(back_end):
         agreement = jrl.check_fused("classic/Pendulum-v1", num_envs=100)
