@@ -26,8 +26,8 @@ from benchmarks.runs import ROOT, with_cache
 from envs.pup import Pup
 from envs.rocket_landing import RocketLanding
 from jaxrl_gpu.envs import Transition, registry
-from jaxrl_gpu.kernels.cpu.native import processor
-from jaxrl_gpu.kernels.trial import differences
+from jaxrl_gpu.kernels.backends.cpu.native import processor
+from jaxrl_gpu.kernels.verify.comparison import differences
 
 _SIZE, _SETTLING_STEPS, _PER_PROCESS = 1024, 30, 6
 _READY = "ready to time"

@@ -25,10 +25,10 @@ import numpy as np
 import jaxrl_gpu as jrl
 from benchmarks import bridges, ppo, runs, sac, timing
 from envs.pup import Pup
-from jaxrl_gpu import project
 from jaxrl_gpu.errors import choose
-from jaxrl_gpu.kernels.cuda.kernel import driver_version
-from jaxrl_gpu.storage.checkpoints import Checkpoints
+from jaxrl_gpu.kernels.backends.cuda.kernel import driver_version
+from jaxrl_gpu.storage import config_files
+from jaxrl_gpu.storage.checkpoints.store import Checkpoints
 from jaxrl_gpu.storage.directory import RunDirectory
 
 _SECONDS_PER_PART = 540
@@ -61,7 +61,7 @@ def _ant(backend: str = "spring", fuse: bool = True) -> Any:
 
 
 def _config(name: str) -> jrl.Config:
-    config = project.load_config(name)
+    config = config_files.load_config(name)
     if not _rehearsing():
         return config
     smaller = {"batch_size": 64, "buffer_size": 10**4, "warmup_steps": 64} if "sac" in name else {}
@@ -117,7 +117,7 @@ def to_a_return() -> None:
             began = first["seconds"] - first["step"] / first["steps_per_second"]
             _record(
                 f"ant_ppo_gpu, seed {seed}, {caches} caches",
-                stepping=RunDirectory(run.path).read_settings().as_text()["stepping"],
+                stepping=RunDirectory(run.path).read_record().as_text()["stepping"],
                 seconds_to_first_update=round(began, 1),
                 seconds_from_there_to_6000=f"{run.seconds_to(6000) - began:.1f}",
                 target=5,
@@ -213,7 +213,7 @@ def main(*names: str) -> None:
 
 
 if __name__ == "__main__":
-    from jaxrl_gpu.cli.process import cache_compilations
+    from jaxrl_gpu.cli.common.process import cache_compilations
 
     cache_compilations()  # later parts reuse the programs of earlier ones
     if _rehearsing():

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu.kernels.trial import differences
+from jaxrl_gpu.kernels.verify.comparison import differences
 
 
 def _stepper() -> Any:

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import jaxrl_gpu as jrl
 from benchmarks import runs, timing
 from benchmarks.sac import products
-from jaxrl_gpu import project
 from jaxrl_gpu.agents import Rollout
 from jaxrl_gpu.agents.parts.recurrence import Batch
 from jaxrl_gpu.agents.parts.shuffle import permutation
-from jaxrl_gpu.kernels.mlp.batches import take_rows
-from jaxrl_gpu.trees import merge_leading, take
+from jaxrl_gpu.kernels.ops.networks.batches import take_rows
+from jaxrl_gpu.storage import config_files
+from jaxrl_gpu.support.trees import merge_leading, take
 
 
 def _start_up() -> None:
@@ -41,7 +41,7 @@ def _start_up() -> None:
 
 def main() -> None:
     _start_up()
-    config = project.load_config("ant_ppo")
+    config = config_files.load_config("ant_ppo")
     agent: Any = config.agent
     task, size, key = jrl.make(config.env, **config.env_options), config.num_envs, jax.random.key(0)
     envs, steps = jrl.Vectorize(task, size), config.num_envs * agent.rollout_length

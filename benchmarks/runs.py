@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrl_gpu.storage.checkpoints import Checkpoints
+from jaxrl_gpu.storage.checkpoints.store import Checkpoints
 from jaxrl_gpu.storage.directory import RunDirectory
 
 ROOT = Path(__file__).parents[1]

@@ -10,14 +10,14 @@ from pathlib import Path
 import jax
 
 from benchmarks import timing
-from jaxrl_gpu import project
-from jaxrl_gpu.storage import snapshot
-from jaxrl_gpu.storage.checkpoints import Checkpoints, Progress
+from jaxrl_gpu.storage import config_files
+from jaxrl_gpu.storage.checkpoints import snapshot
+from jaxrl_gpu.storage.checkpoints.store import Checkpoints, Progress
 from jaxrl_gpu.training.session import SAVE_SECONDS, SAVE_SHARE
 
 
 def main() -> None:
-    engine = timing.engine_of(project.load_config("ant_sac"))
+    engine = timing.engine_of(config_files.load_config("ant_sac"))
     state, totals, seconds = engine.start(0), engine.no_totals(), []
     # Orbax would skip writing blocks of zeros.
     state = state._replace(memory=jax.tree.map(lambda a: a + 1 if a.ndim > 1 else a, state.memory))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jaxrl_gpu as jrl
 from benchmarks import timing
 from jaxrl_gpu.engines import programs
-from jaxrl_gpu.engines.fused import FusedEngine
+from jaxrl_gpu.engines.compiled import CompiledEngine
 
 
 def _grow(label: str, small: jrl.Config, large: jrl.Config, factor: int) -> None:
@@ -14,7 +14,7 @@ def _grow(label: str, small: jrl.Config, large: jrl.Config, factor: int) -> None
     sizes = []
     for config in (small, large):
         engine = timing.engine_of(config)
-        assert isinstance(engine, FusedEngine)
+        assert isinstance(engine, CompiledEngine)
         jitted, agent, seed = programs.Programs(engine._layout), engine._agent, engine._seed
         state = jitted.init.eval_shape(agent, seed, engine._values)
         totals = jitted.totals_shape(agent, state)

@@ -14,10 +14,10 @@ import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.engines.base import Engine
 from jaxrl_gpu.envs.episodes import EnvState, Transition
-from jaxrl_gpu.kernels.cpu.native import processor
-from jaxrl_gpu.training import launch
-from jaxrl_gpu.training.monitor import Monitor
-from jaxrl_gpu.trees import zeros_like
+from jaxrl_gpu.kernels.backends.cpu.native import processor
+from jaxrl_gpu.support.trees import zeros_like
+from jaxrl_gpu.training import resolve
+from jaxrl_gpu.training.progress import Monitor
 
 Work = Callable[[], int]
 """Does some work, waits for it, and returns the steps that it took."""
@@ -156,7 +156,7 @@ def training(
 
 def engine_of(config: jrl.Config) -> Engine:
     config = config.replace(eval_every=0, log_every=1, total_steps=10**9)
-    return launch.build(config, None, Monitor())[1]
+    return resolve.build(config, None, Monitor())[1]
 
 
 def running(config: jrl.Config, updates: int) -> Work:

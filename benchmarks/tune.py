@@ -19,8 +19,8 @@ import optuna
 
 import jaxrl_gpu as jrl
 from benchmarks import timing
-from jaxrl_gpu.cli import process
-from jaxrl_gpu.population import Row
+from jaxrl_gpu.cli.common import process
+from jaxrl_gpu.core.population import MetricsRow
 from jaxrl_gpu.tuning.batch import LEGS
 
 _CONFIG, _TRIALS, _SEEDS = "cartpole_ppo", 32, 3
@@ -68,7 +68,7 @@ def one_by_one(kind: str, file: str) -> None:
         params, legs = trials[trial.number]
         floats = {name: trial.suggest_float(name, value, value) for name, value in params.items()}
 
-        def stop(row: Row, policy: jrl.Policy) -> bool:
+        def stop(row: MetricsRow, policy: jrl.Policy) -> bool:
             return row["step"] >= legs * leg
 
         return (

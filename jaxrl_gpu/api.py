@@ -4,17 +4,18 @@ import os
 import time
 from typing import Any
 
-from jaxrl_gpu import devices, report
+from jaxrl_gpu import report
 from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.config import Config
+from jaxrl_gpu.engines import devices
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.report import notebook
-from jaxrl_gpu.result import Result, result_of
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.training import train as training
-from jaxrl_gpu.training.launch import Launch, launch
-from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.support.imports import in_notebook
+from jaxrl_gpu.training import notebook, train as training
+from jaxrl_gpu.training.progress import Monitor
 from jaxrl_gpu.training.request import Overrides, Request, Resume
+from jaxrl_gpu.training.resolve import Launch, launch
+from jaxrl_gpu.training.result import Result, result_of
 from jaxrl_gpu.training.session import Callback
 
 
@@ -43,7 +44,7 @@ def train(
     """
     started = time.monotonic()
     request = _request(agent, env, resume, trust, settings)
-    if not notebook.is_open():
+    if not in_notebook():
         return run(launch(request, Monitor()), started, Monitor(), callback)
     cell, how = notebook.Cell(), "Failed"
     try:

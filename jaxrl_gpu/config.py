@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from jaxrl_gpu.agents import PPO, Agent
-from jaxrl_gpu.curriculum import Curriculum
+from jaxrl_gpu.core.curriculum import Curriculum
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.registry import make
-from jaxrl_gpu.errors import UsageError, choose, whole
-from jaxrl_gpu.files import absolute
+from jaxrl_gpu.errors import UsageError, check_int, choose
+from jaxrl_gpu.support.files import absolute
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +106,7 @@ def checked(config: Config) -> Config:
     changes: dict[str, int | str] = {}
     for name, lowest in _LOWEST.items():
         if getattr(config, name) is not None or getattr(Config, name) is not None:
-            changes[name] = whole(name, getattr(config, name), lowest)
+            changes[name] = check_int(name, getattr(config, name), lowest)
     if config.seed >= 2**32:
         raise UsageError(f"seed must be below 2**32, not {config.seed}.")
     for name in ("env_options", "eval_env_options"):

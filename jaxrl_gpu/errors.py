@@ -62,7 +62,7 @@ LIMITS = {
 """The most that each size or count can be. For any other, that is 2**31 - 1."""
 
 
-def whole(name: str, value: Any, low: int = 1, most: int | None = None) -> int:
+def check_int(name: str, value: Any, low: int = 1, most: int | None = None) -> int:
     """`value` as an int from `low` to `most` or the limit for `name`. A float such as 1e6 will do."""
     number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not number or not low <= value < math.inf or value != int(value):
@@ -74,7 +74,9 @@ def whole(name: str, value: Any, low: int = 1, most: int | None = None) -> int:
     return int(value)
 
 
-def within(name: str, value: Any, low: float, high: float = math.inf, above: bool = False) -> None:
+def check_float(
+    name: str, value: Any, low: float, high: float = math.inf, above: bool = False
+) -> None:
     """Requires a finite number from `low` (or `above` it) to `high`."""
     try:
         fits = math.isfinite(value) and (low < value if above else low <= value) and value <= high
@@ -86,7 +88,7 @@ def within(name: str, value: Any, low: float, high: float = math.inf, above: boo
         raise UsageError(f"{name} must be a number {wanted}, not {value!r}.")
 
 
-def divides(name: str, value: int, other: str, size: int) -> None:
+def check_divides(name: str, value: int, other: str, size: int) -> None:
     if size % value:
         raise UsageError(f"{name} ({value}) must divide {other} ({size}). Change one of them.")
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.kernels.mlp import stages
-from jaxrl_gpu.kernels.mlp.network import apply_network
+from jaxrl_gpu.kernels.ops.networks import stages
+from jaxrl_gpu.kernels.ops.networks.network import apply_network
 from jaxrl_gpu.spaces import is_privileged, without_privileged
-from jaxrl_gpu.trees import Carry, Obs, Tree
+from jaxrl_gpu.support.trees import Carry, Obs, Tree
 
 __all__ = ["MLP", "ConvEncoder", "flatten"]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl_gpu.trees import Shapes, T, Tree, zeros_like
+from jaxrl_gpu.support.trees import Shapes, T, Tree, zeros_like
 
 __all__ = ["Normalizer"]
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_gpu.control import by_platform
-from jaxrl_gpu.errors import UsageError, whole
-from jaxrl_gpu.trees import Key, Obs, masked, take, where
+from jaxrl_gpu.errors import UsageError, check_int
+from jaxrl_gpu.support.control import by_platform
+from jaxrl_gpu.support.trees import Key, Obs, masked, take, where
 
 __all__ = ["Replay", "Sample"]
 
@@ -71,7 +71,7 @@ class Replay:
     @classmethod
     def create(cls, obs: Any, action: Any, capacity: int, num_envs: int) -> Self:
         """An empty buffer. `obs` and `action` are pytrees of anything with a shape and a dtype."""
-        capacity, num_envs = whole("capacity", capacity), whole("num_envs", num_envs)
+        capacity, num_envs = check_int("capacity", capacity), check_int("num_envs", num_envs)
         number, flag = jnp.zeros((), jnp.float32), jnp.zeros((), bool)
         like = Rows(obs, action, number, next_obs=obs, terminated=flag, truncated=flag, valid=flag)
         leading = -(-capacity // num_envs), num_envs
@@ -121,7 +121,7 @@ class Replay:
         """
         rows, length = self.rows, len(self.rows.valid)
         age, env = self._draw(key, batch_size)
-        ahead = jnp.arange(whole("n_steps", n_steps))[:, None]
+        ahead = jnp.arange(check_int("n_steps", n_steps))[:, None]
         times = (self.position - 1 - age + ahead) % length
         reward, terminated, truncated, valid = take(
             (rows.reward, rows.terminated, rows.truncated, rows.valid), (times, env)

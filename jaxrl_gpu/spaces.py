@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxrl_gpu.errors import UsageError, whole
-from jaxrl_gpu.trees import Action, Key, children
+from jaxrl_gpu.errors import UsageError, check_int
+from jaxrl_gpu.support.trees import Action, Key, children
 
 NO_BOUND = 1e9
 """Simulators write 1e10, or the largest float, where they mean infinity."""
@@ -63,7 +63,7 @@ class Box(_Simple):
                 f"A Box needs bounds of one shape, but has low={low!s}, high={high!s}, shape={shape}."
             ) from error
         self.shape: tuple[int, ...] = self.low.shape
-        whole("A Box's size", self.size, 0, _MOST_ELEMENTS)
+        check_int("A Box's size", self.size, 0, _MOST_ELEMENTS)
         if not np.all(self.low <= self.high):
             raise UsageError(f"A Box needs low <= high, but has low={low!s} and high={high!s}.")
 
@@ -118,8 +118,8 @@ class Discrete(Choices):
     start: int = 0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n", whole("Discrete's n", self.n))
-        object.__setattr__(self, "start", whole("Discrete's start", self.start, low=-(2**30)))
+        object.__setattr__(self, "n", check_int("Discrete's n", self.n))
+        object.__setattr__(self, "start", check_int("Discrete's start", self.start, low=-(2**30)))
         object.__setattr__(self, "nvec", np.array(self.n, np.int32))
 
     def __repr__(self) -> str:
@@ -137,8 +137,8 @@ class MultiDiscrete(Choices):
                 f"nvec={nvec!s} and start={start!s}."
             )
         for count, first in np.broadcast(counts, firsts):
-            whole("Each of MultiDiscrete's nvec", count)
-            whole("Each of MultiDiscrete's start", first, low=-(2**30))
+            check_int("Each of MultiDiscrete's nvec", count)
+            check_int("Each of MultiDiscrete's start", first, low=-(2**30))
         self.nvec = counts.astype(np.int32)
         self.start = np.broadcast_to(firsts, counts.shape).astype(np.int32)
 
@@ -153,8 +153,8 @@ class MultiBinary(Choices):
     dtype = np.dtype(np.int8)
 
     def __init__(self, n: int | Sequence[int]) -> None:
-        shape = tuple(whole("MultiBinary's n", size) for size in np.ravel(np.array(n, object)))
-        whole("MultiBinary's n", math.prod(shape), most=_MOST_ELEMENTS)
+        shape = tuple(check_int("MultiBinary's n", size) for size in np.ravel(np.array(n, object)))
+        check_int("MultiBinary's n", math.prod(shape), most=_MOST_ELEMENTS)
         self.n, self.nvec = shape if np.ndim(n) else shape[0], np.full(shape, 2, np.int32)
 
     def __repr__(self) -> str:

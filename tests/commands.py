@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 from jaxrl_gpu import cli
-from jaxrl_gpu.storage.checkpoints import Checkpoints
+from jaxrl_gpu.cli.common import process
+from jaxrl_gpu.storage.checkpoints.store import Checkpoints
 
 ROOT = Path(__file__).parents[1]
 TINY = (
@@ -29,7 +30,7 @@ def here(*args):
     with (
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
-        mock.patch.object(cli.process, "cache_compilations"),
+        mock.patch.object(process, "cache_compilations"),
     ):
         try:
             status = cli.main(list(map(str, args)))

@@ -5,10 +5,10 @@ import tempfile
 import jax
 import pytest
 
+from jaxrl_gpu.kernels.backends.cuda.kernel import CudaKernel
+from jaxrl_gpu.kernels.backends.platforms import devices_of
 from jaxrl_gpu.kernels.choice import Choice
-from jaxrl_gpu.kernels.cuda.kernel import CudaKernel
-from jaxrl_gpu.kernels.platforms import devices_of
-from tests.kernels.cuda.emulator import emulated
+from tests.kernels.backends.cuda.emulator import emulated
 
 # At level 0, XLA gives a population of SAC agents NaNs that no other level does.
 QUICK_TO_COMPILE = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"

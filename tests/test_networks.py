@@ -7,9 +7,9 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO, SAC, Spec
-from jaxrl_gpu.kernels.jaxprs import equations
+from jaxrl_gpu.kernels.jaxprs.traversal import equations
 from jaxrl_gpu.networks import ConvEncoder
-from jaxrl_gpu.storage.checkpoints import Checkpoints
+from jaxrl_gpu.storage.checkpoints.store import Checkpoints
 from tests import probes
 
 OFF_POLICY = dict(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu.storage.records import decode_space, encode_space
+from jaxrl_gpu.storage.format.encoding import decode_space, encode_space
 
 
 def test_a_huge_bound_is_none_and_small_actions_arrive_unscaled():

@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks.results import records
 from benchmarks.results.goals import GROUPS, Goal
 from benchmarks.runs import ROOT
-from jaxrl_gpu.files import write_whole
 from jaxrl_gpu.report.charts import COLOURS, number, svg
 from jaxrl_gpu.report.curves import Curve
+from jaxrl_gpu.support.files import write_whole
 
 DOCS = ROOT / "docs"
 _HEAD = """# Results

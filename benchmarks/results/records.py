@@ -15,8 +15,8 @@ import psutil
 from benchmarks.results.goals import GOALS
 from benchmarks.runs import ROOT, Run
 from jaxrl_gpu import __version__
-from jaxrl_gpu.files import write_whole
-from jaxrl_gpu.kernels.cpu.native import processor
+from jaxrl_gpu.kernels.backends.cpu.native import processor
+from jaxrl_gpu.support.files import write_whole
 
 FOLDER = Path(__file__).with_name("records")
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Choices, Space
-from jaxrl_gpu.trees import Action, Carry, Key, Metrics, Obs, Shapes, T, Tree
+from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Shapes, T, Tree
 
 State = TypeVar("State")
 Memory = TypeVar("Memory")

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_gpu import mistakes
 from jaxrl_gpu.agents.base import Agent, Rollout, Spec
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.switch import kernels_allowed
 from jaxrl_gpu.spaces import shapes_in
-from jaxrl_gpu.trees import Action, Carry, Tree
+from jaxrl_gpu.support import diagnostics
+from jaxrl_gpu.support.trees import Action, Carry, Tree
 
 _METHODS = {
     "init": ("key spec", "state memory"),
@@ -22,7 +22,7 @@ _METHODS = {
 """What each takes, and what it returns."""
 
 
-def rehearse(agent: Agent, spec: Spec, in_one_program: bool) -> None:
+def check_agent(agent: Agent, spec: Spec, in_one_program: bool) -> None:
     """Calls `init`, `act` and `learn` as training will, with the agent's floats traced.
 
     Args:
@@ -69,14 +69,14 @@ class _Rehearsal:
     def _call(self, name: str, *args: object) -> tuple:
         owner, method = type(self.agent).__name__, getattr(self.agent, name)
         arguments, results = (words.split() for words in _METHODS[name])
-        mistakes.require_arguments(owner, method, arguments)
-        with mistakes.explained(f"{owner}.{name}"):
+        diagnostics.require_arguments(owner, method, arguments)
+        with diagnostics.explained(f"{owner}.{name}"):
             result = method(*args)
         if not isinstance(result, tuple | list) or len(result) != len(results):
             mend = f"Write return {', '.join(results)}, with None for what it does not use."
             raise self._wrong(name, f"must return {len(results)} values", mend)
         for what, part in zip(results, result, strict=True):
-            mistakes.require_arrays(f"{owner}.{name}'s {what}", part, method)
+            diagnostics.require_arrays(f"{owner}.{name}'s {what}", part, method)
         return tuple(result)
 
     def _check_action(self, action: Action) -> None:
@@ -99,7 +99,7 @@ class _Rehearsal:
 
     def _check_unchanged(self, what: str, before: Tree, after: Tree) -> None:
         arrays = jax.tree.map(jnp.asarray, (before, after))
-        if self.in_one_program and (found := mistakes.difference(*arrays)):
+        if self.in_one_program and (found := diagnostics.difference(*arrays)):
             name, then, now = found
             fault = f"returns {what}{name} as {now}, which init made {then}"
             raise self._wrong("learn", fault, "Give both the same structure, shapes and dtypes.")
@@ -107,7 +107,7 @@ class _Rehearsal:
     def _wrong(self, name: str, fault: str, mend: str) -> UsageError:
         method: Callable[..., object] = getattr(self.agent, name)
         subject = f"{type(self.agent).__name__}.{name}"
-        return UsageError(f"{subject} {fault}{mistakes.returned_at(method)}. {mend}")
+        return UsageError(f"{subject} {fault}{diagnostics.returned_at(method)}. {mend}")
 
 
 def _shapes(tree: object) -> object:

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxrl_gpu import trees
 from jaxrl_gpu.agents.base import Agent, Rollout, Spec
 from jaxrl_gpu.agents.parts import ActorCritic, distributions
 from jaxrl_gpu.agents.parts.masks import find_mask
 from jaxrl_gpu.agents.parts.on_policy import OnPolicy
 from jaxrl_gpu.agents.parts.recurrence import Batch, Seen
-from jaxrl_gpu.errors import CannotLearn, UsageError, choose, within
+from jaxrl_gpu.errors import CannotLearn, UsageError, check_float, choose
 from jaxrl_gpu.networks import Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import Action, Carry, Key, Metrics, Obs, Params, Shapes, Tree
+from jaxrl_gpu.support import trees
+from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Params, Shapes, Tree
 
 
 class Trained(Protocol):
@@ -164,7 +164,7 @@ class Distill(OnPolicy[StudentState]):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
-        within("action_noise", self.action_noise, 0)
+        check_float("action_noise", self.action_noise, 0)
         for name in ("critic_keys", "critic_network"):
             if getattr(self, name) is not None:
                 raise UsageError(f"A student has no critic, so leave {name} at None.")

@@ -12,17 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_gpu import trees
 from jaxrl_gpu.agents import parts
 from jaxrl_gpu.agents.base import Rollout, Spec
 from jaxrl_gpu.agents.parts import OffPolicyState
 from jaxrl_gpu.agents.parts.returns import ReturnScale, projected
 from jaxrl_gpu.agents.parts.unit_network import UnitNetwork, to_unit_norms
 from jaxrl_gpu.agents.sac import SAC, temperature
-from jaxrl_gpu.errors import UsageError, whole, within
+from jaxrl_gpu.errors import UsageError, check_float, check_int
 from jaxrl_gpu.networks import Network
 from jaxrl_gpu.replay import Replay, Sample
-from jaxrl_gpu.trees import Carry, Key, Metrics, Obs, Params, Tree
+from jaxrl_gpu.support import trees
+from jaxrl_gpu.support.trees import Carry, Key, Metrics, Obs, Params, Tree
 
 _LOG_STD_LOW, _LOG_STD_HIGH = -10.0, 2.0
 _LONGEST_HORIZON = 100
@@ -213,10 +213,10 @@ class FlashSAC(SAC):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
-        whole("residual_blocks", self.residual_blocks)
-        whole("num_bins", self.num_bins, 2, most=10_000)
-        whole("longest_hold", self.longest_hold, most=10_000)
-        within("max_return", self.max_return, 0, above=True)
+        check_int("residual_blocks", self.residual_blocks)
+        check_int("num_bins", self.num_bins, 2, most=10_000)
+        check_int("longest_hold", self.longest_hold, most=10_000)
+        check_float("max_return", self.max_return, 0, above=True)
         if self.center_entropy:
             raise UsageError(
                 "FlashSAC does not center its entropy bonus. Leave center_entropy off."

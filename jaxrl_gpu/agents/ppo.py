@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxrl_gpu import trees
 from jaxrl_gpu.agents import parts
 from jaxrl_gpu.agents.base import Rollout, Spec
 from jaxrl_gpu.agents.parts import distributions
@@ -16,11 +15,12 @@ from jaxrl_gpu.agents.parts.masks import MaskMisfit, find_mask, fitting_mask
 from jaxrl_gpu.agents.parts.on_policy import OnPolicy
 from jaxrl_gpu.agents.parts.optimizers import adapt_to_kl
 from jaxrl_gpu.agents.parts.recurrence import Batch, Seen
-from jaxrl_gpu.errors import UsageError, within
+from jaxrl_gpu.errors import UsageError, check_float
 from jaxrl_gpu.networks import Network
 from jaxrl_gpu.normalizer import Normalizer, standardize
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import Action, Carry, Key, Metrics, Obs, Params, Tree
+from jaxrl_gpu.support import trees
+from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Params, Tree
 
 _LOG_STD_REACH = 3.0
 """How far an observation can move a log-deviation from the shared one."""
@@ -248,14 +248,14 @@ class PPO(OnPolicy[PPOState]):
     def check(self, spec: Spec) -> None:
         super().check(spec)
         for name in ("gamma", "gae_lambda"):
-            within(name, getattr(self, name), 0, 1)
+            check_float(name, getattr(self, name), 0, 1)
         for name in ("entropy_bonus", "value_weight"):
-            within(name, getattr(self, name), 0)
+            check_float(name, getattr(self, name), 0)
         for name in ("target_kl", "clip", "reward_scale"):
-            within(name, getattr(self, name), 0, above=True)
+            check_float(name, getattr(self, name), 0, above=True)
         if self.value_clip is not None:
-            within("value_clip", self.value_clip, 0, above=True)
-        within("initial_log_std", self.initial_log_std, -20, 20)
+            check_float("value_clip", self.value_clip, 0, above=True)
+        check_float("initial_log_std", self.initial_log_std, -20, 20)
         for part in jax.tree.leaves(spec.action_space.parts):
             if self.squash and isinstance(part, Box) and not part.bounded:
                 raise UsageError(f"squash needs finite bounds on actions, not {part}. Set some.")

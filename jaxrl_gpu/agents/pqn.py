@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_gpu import trees
 from jaxrl_gpu.agents import parts
 from jaxrl_gpu.agents.base import Rollout, Spec
 from jaxrl_gpu.agents.parts import distributions
 from jaxrl_gpu.agents.parts.on_policy import OnPolicy, OnPolicyState
 from jaxrl_gpu.agents.parts.recurrence import Batch, Seen
 from jaxrl_gpu.agents.parts.rows import sum_last
-from jaxrl_gpu.errors import UsageError, within
+from jaxrl_gpu.errors import UsageError, check_float
 from jaxrl_gpu.networks import Network
-from jaxrl_gpu.trees import Action, Carry, Key, Metrics, Obs, Params
+from jaxrl_gpu.support import trees
+from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Params
 
 
 class PQN(OnPolicy[OnPolicyState]):
@@ -113,9 +113,9 @@ class PQN(OnPolicy[OnPolicyState]):
             raise UsageError(f"PQN needs discrete actions, not {spec.action_space}. Use PPO.")
         super().check(spec)
         for name in ("gamma", "q_lambda", "initial_epsilon", "final_epsilon"):
-            within(name, getattr(self, name), 0, 1)
-        within("exploration_fraction", self.exploration_fraction, 0, 1, above=True)
-        within("reward_scale", self.reward_scale, 0, above=True)
+            check_float(name, getattr(self, name), 0, 1)
+        check_float("exploration_fraction", self.exploration_fraction, 0, 1, above=True)
+        check_float("reward_scale", self.reward_scale, 0, above=True)
         for name in ("keys", "network"):
             if getattr(self, f"critic_{name}") is not None:
                 raise UsageError(f"PQN has one network. Set actor_{name}, and not critic_{name}.")

@@ -10,9 +10,9 @@ from jax import Array
 from jaxrl_gpu.agents import parts
 from jaxrl_gpu.agents.base import Rollout, Spec
 from jaxrl_gpu.agents.parts import OffPolicyState
-from jaxrl_gpu.errors import within
+from jaxrl_gpu.errors import check_float
 from jaxrl_gpu.replay import Replay, Sample
-from jaxrl_gpu.trees import Key, Metrics, Obs, Params
+from jaxrl_gpu.support.trees import Key, Metrics, Obs, Params
 
 _LOG_STD_LOW, _LOG_STD_HIGH = -5.0, 2.0
 MEAN_ENTROPY = "critics_entropy_statistics"
@@ -101,8 +101,8 @@ class SAC(parts.OffPolicy):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
-        within("initial_alpha", self.initial_alpha, 0, above=True)
-        within("target_entropy", self.target_entropy, -100, math.log(2))
+        check_float("initial_alpha", self.initial_alpha, 0, above=True)
+        check_float("target_entropy", self.target_entropy, -100, math.log(2))
 
 
 def temperature(state: OffPolicyState) -> Array:

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 
 from jaxrl_gpu import __version__
-from jaxrl_gpu.cli import flags, process
-from jaxrl_gpu.cli.display import Display
+from jaxrl_gpu.cli.common import flags, process
+from jaxrl_gpu.cli.common.display import Display
 from jaxrl_gpu.errors import TrainingError, UsageError, choose
-from jaxrl_gpu.files import explain
+from jaxrl_gpu.support.files import explain
 
 COMMANDS = {
     "train": "Train from a config, or resume a run.",

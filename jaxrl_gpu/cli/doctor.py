@@ -14,17 +14,19 @@ def main() -> None:
     """Report the devices, the versions, and whether each platform runs kernels."""
     import jax
 
-    from jaxrl_gpu.devices import start
     from jaxrl_gpu.engines import budget
-    from jaxrl_gpu.kernels.cache import cache_dir
-    from jaxrl_gpu.kernels.platforms import BACK_ENDS, devices_of, platform_of
-    from jaxrl_gpu.storage import settings
+    from jaxrl_gpu.engines.devices import start
+    from jaxrl_gpu.kernels.backends.cache import cache_dir
+    from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS, devices_of, platform_of
+    from jaxrl_gpu.storage.record import run_record
 
     def show(topic: str, text: object) -> None:
         print(f"{topic + ':':10}{text}", flush=True)
 
-    show("Versions", ", ".join(f"{k} {v}" for k, v in settings.versions().items()))
-    show("Extras", ", ".join(f"{k} {v}" for k, v in settings.installed(_EXTRAS).items()) or "none")
+    show("Versions", ", ".join(f"{k} {v}" for k, v in run_record.versions().items()))
+    show(
+        "Extras", ", ".join(f"{k} {v}" for k, v in run_record.installed(_EXTRAS).items()) or "none"
+    )
     problems = []
     try:
         start()
@@ -57,8 +59,8 @@ def main() -> None:
 def _try_fuse(platform: str) -> tuple[str, bool]:
     """How an environment steps on the default device, and whether that is a right kernel."""
     from jaxrl_gpu.envs import Vectorize, check_fused
-    from jaxrl_gpu.kernels.cpu.native import processor
-    from jaxrl_gpu.kernels.cuda.kernel import driver_version
+    from jaxrl_gpu.kernels.backends.cpu.native import processor
+    from jaxrl_gpu.kernels.backends.cuda.kernel import driver_version
 
     envs = Vectorize("classic/Pendulum-v1", 1)
     if not envs.fused:

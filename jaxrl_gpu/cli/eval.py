@@ -4,9 +4,9 @@ import contextlib
 
 import numpy as np
 
-from jaxrl_gpu.cli import process
-from jaxrl_gpu.cli.flags import EnvOptions
-from jaxrl_gpu.errors import whole
+from jaxrl_gpu.cli.common import process
+from jaxrl_gpu.cli.common.flags import EnvOptions
+from jaxrl_gpu.errors import check_int
 
 
 def main(
@@ -36,16 +36,16 @@ def main(
     import jax
     from scipy import stats
 
+    from jaxrl_gpu.core.evaluation import evaluate, note_cuts
     from jaxrl_gpu.engines import stepwise
     from jaxrl_gpu.envs import Vectorize
     from jaxrl_gpu.envs.host.base import HostTask
-    from jaxrl_gpu.evaluation import evaluate, note_cuts
-    from jaxrl_gpu.storage import saved
+    from jaxrl_gpu.storage import loading
 
     process.cache_compilations()
-    episodes, seed = whole("episodes", episodes, 2), whole("seed", seed, 0)
-    policy = saved.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
-    task, key = saved.load_task(run_dir, trust, env, env_options), jax.random.key(seed)
+    episodes, seed = check_int("episodes", episodes, 2), check_int("seed", seed, 0)
+    policy = loading.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
+    task, key = loading.load_task(run_dir, trust, env, env_options), jax.random.key(seed)
     if isinstance(task, HostTask):
         with contextlib.closing(stepwise.simulators(task, episodes)) as envs:
             played = stepwise.evaluate(policy, envs, key, episodes)

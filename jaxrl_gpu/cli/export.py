@@ -1,7 +1,7 @@
 """`jaxrl-gpu export`."""
 
 from jaxrl_gpu.errors import choose
-from jaxrl_gpu.files import output_file
+from jaxrl_gpu.support.files import output_file
 
 _SUFFIXES = {"onnx": (".onnx",), "torch": (".pt", ".pt2")}
 
@@ -28,12 +28,12 @@ def main(
         trust: Import the run's own agent, which runs its code.
     """
     from jaxrl_gpu import export
-    from jaxrl_gpu.storage import saved
+    from jaxrl_gpu.storage import loading
 
     formats = [choose("format", format, _SUFFIXES)] if format else _SUFFIXES
     suffixes = [suffix for name in formats for suffix in _SUFFIXES[name]]
-    policy = saved.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
-    path = output_file(output or saved.locate(run_dir)[0].path / f"policy{suffixes[0]}", suffixes)
+    policy = loading.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
+    path = output_file(output or loading.locate(run_dir)[0].path / f"policy{suffixes[0]}", suffixes)
     write = export.to_onnx if path.suffix.lower() == ".onnx" else export.to_torch
     write(policy, path, one_hot=one_hot)
     print(f"Wrote {path}")

@@ -4,7 +4,7 @@ import shlex
 import shutil
 
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.files import absolute, replacing
+from jaxrl_gpu.support.files import absolute, replacing
 
 
 def main(directory: str, /) -> None:
@@ -13,7 +13,7 @@ def main(directory: str, /) -> None:
     Args:
         directory: Where to. No file in it is overwritten.
     """
-    from jaxrl_gpu.project import starter
+    from jaxrl_gpu.storage.config_files import starter
 
     source, target = starter(), absolute(directory)
     patterns = "train.py", "configs/*.py", "agents/*.py", "envs/*.py", "envs/*.xml"

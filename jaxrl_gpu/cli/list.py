@@ -15,9 +15,9 @@ def main(source: str | None = None, /) -> None:
     Args:
         source: Only the configs, or all the names of one source such as brax.
     """
-    from jaxrl_gpu import devices
+    from jaxrl_gpu.engines import devices
     from jaxrl_gpu.envs import registry
-    from jaxrl_gpu.project import bundled_configs
+    from jaxrl_gpu.storage.config_files import bundled_configs
 
     devices.start()  # some sources compute as they are imported
     known = [*registry.SOURCES, "configs"]

@@ -3,9 +3,9 @@
 import warnings
 from pathlib import Path
 
-from jaxrl_gpu.cli import process
+from jaxrl_gpu.cli.common import process
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.files import output_file, write_whole
+from jaxrl_gpu.support.files import output_file, write_whole
 
 
 def main(
@@ -33,7 +33,7 @@ def main(
     """
     from jaxrl_gpu import report
     from jaxrl_gpu.report import comparison
-    from jaxrl_gpu.storage import saved
+    from jaxrl_gpu.storage import loading
     from jaxrl_gpu.tuning.folder import FILE as STUDY_FILE
 
     if not run_dirs:
@@ -42,7 +42,7 @@ def main(
         raise UsageError(
             f"--methods has {len(methods)} names for {len(run_dirs)} runs. Give one each."
         )
-    paths = [saved.locate(name)[0].path for name in run_dirs]
+    paths = [loading.locate(name)[0].path for name in run_dirs]
     names = methods or [""] * len(paths)
     runs = []
     for path, name in zip([*paths], names, strict=True):

@@ -11,11 +11,11 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from jaxrl_gpu.cli import flags, process
-from jaxrl_gpu.cli.cluster import Cluster, joined
-from jaxrl_gpu.cli.display import Display, ranking_lines
+from jaxrl_gpu.cli.common import flags, process
+from jaxrl_gpu.cli.common.cluster import Cluster, joined
+from jaxrl_gpu.cli.common.display import Display, ranking_lines
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.training.monitor import Monitor, score
+from jaxrl_gpu.training.progress import Monitor, score
 
 if TYPE_CHECKING:
     from jaxrl_gpu.config import Config
@@ -51,8 +51,10 @@ def main(args: list[str], display: Display) -> None:
     cluster, args = flags.take(Cluster, flags.split(args))
     request = parse(args)
 
-    from jaxrl_gpu import api, devices, project
-    from jaxrl_gpu.training.launch import launch
+    from jaxrl_gpu import api
+    from jaxrl_gpu.engines import devices
+    from jaxrl_gpu.storage import config_files
+    from jaxrl_gpu.training.resolve import launch
 
     process.cache_compilations()
     with joined(cluster, request.config.num_devices):
@@ -65,7 +67,7 @@ def main(args: list[str], display: Display) -> None:
             return
         try:
             with display.showing():
-                with project.pointing_into(request.config_file, flags.settings_in(args)):
+                with config_files.pointing_into(request.config_file, flags.settings_in(args)):
                     launched = launch(request, display)
                 result = api.run(launched, process.STARTED, display)
         except KeyboardInterrupt:
@@ -95,20 +97,21 @@ def _say_how_to_resume(run_dir: str, cluster: Cluster) -> None:
 
 def parse(args: list[str], also: Sequence[str] = ()) -> Request:
     """`also` has the flags that another command has already taken from `args`."""
-    from jaxrl_gpu import Config, project
+    from jaxrl_gpu import Config
+    from jaxrl_gpu.storage import config_files
     from jaxrl_gpu.training.request import Overrides, Request, Resume
 
     start, args = flags.take(_Start, args)
     options, sweep = flags.take_options(args), flags.take_sweep(args)
     eval_options = flags.take_options(args, "--eval-env-options.")
-    config_file = None if start.config is None else project.find_config(start.config)
-    said = Config(env="") if config_file is None else project.load_config(config_file)
+    config_file = None if start.config is None else config_files.find_config(start.config)
+    said = Config(env="") if config_file is None else config_files.load_config(config_file)
     base, resumed = said, None
     if start.resume is not None:
         resumed = Resume(start.resume, vars(said) if config_file else {}, start.trust)
         base = resumed.config()
     base = _with_agent(base, start.agent, keep_settings=resumed is not None)
-    with project.pointing_into(config_file, flags.settings_in(args)):
+    with config_files.pointing_into(config_file, flags.settings_in(args)):
         config = _overridden(base, args, also)
     if config.env == "":
         raise UsageError("Say what to train: --config FILE, --env NAME or --resume DIR.")
@@ -144,7 +147,7 @@ def _with_agent(base: Config, given: str | None, keep_settings: bool) -> Config:
 def _overridden(base: Config, args: list[str], also: Sequence[str]) -> Config:
     """tyro is shown only what a flag can spell: paths as text, and no objects."""
     from jaxrl_gpu.agents.base import field_types
-    from jaxrl_gpu.loop import check_settings
+    from jaxrl_gpu.core.loop import check_settings
 
     check_settings(base.agent)
     if "--agent.teacher" in args and hasattr(base.agent, "teacher"):

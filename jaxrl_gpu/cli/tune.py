@@ -12,14 +12,15 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxrl_gpu.cli import flags, process, train
-from jaxrl_gpu.cli.display import Display
-from jaxrl_gpu.errors import TrainingError, UsageError, whole
-from jaxrl_gpu.files import absolute, output_file, write_whole
-from jaxrl_gpu.training.monitor import score
+from jaxrl_gpu.cli import train
+from jaxrl_gpu.cli.common import flags, process
+from jaxrl_gpu.cli.common.display import Display
+from jaxrl_gpu.errors import TrainingError, UsageError, check_int
+from jaxrl_gpu.support.files import absolute, output_file, write_whole
+from jaxrl_gpu.training.progress import score
 
 if TYPE_CHECKING:
-    from jaxrl_gpu.storage.trust import OwnProject
+    from jaxrl_gpu.storage.record.trust import OwnProject
     from jaxrl_gpu.training.request import Request
     from jaxrl_gpu.tuning.folder import Command
     from jaxrl_gpu.tuning.search import Search
@@ -65,7 +66,7 @@ def main(args: list[str], display: Display) -> None:
     if {"-h", "--help"} & {*args}:
         flags.show_help(_Options, _HELP, "jaxrl-gpu tune")
 
-    from jaxrl_gpu.storage import trust
+    from jaxrl_gpu.storage.record import trust
     from jaxrl_gpu.tuning import folder
 
     options, others = flags.take(_Options, args, "jaxrl-gpu tune")
@@ -94,15 +95,15 @@ def main(args: list[str], display: Display) -> None:
 
 
 def _found(config: str) -> Path:
-    from jaxrl_gpu import project
+    from jaxrl_gpu.storage import config_files
 
-    return project.find_config(config)
+    return config_files.find_config(config)
 
 
 def _within_project(args: list[str], cwd: str, own: OwnProject) -> str:
     """The folder to work in, where all code that a foreign study's `args` name is the user's own."""
-    from jaxrl_gpu.storage.records import untrusted
-    from jaxrl_gpu.storage.settings import require_importable
+    from jaxrl_gpu.storage.format.encoding import untrusted
+    from jaxrl_gpu.storage.record.run_record import require_importable
 
     for env in flags.values_of(args, "--env") + flags.values_of(args, "--eval-env"):
         require_importable(env, own.allows)
@@ -115,8 +116,8 @@ def _within_project(args: list[str], cwd: str, own: OwnProject) -> str:
 
 
 def _run(args: list[str], path: Path, before: Command | None, display: Display) -> None:
-    from jaxrl_gpu.storage import trust
     from jaxrl_gpu.storage.directory import RunDirectory
+    from jaxrl_gpu.storage.record import trust
     from jaxrl_gpu.tuning import folder, study as studies
 
     process.cache_compilations()
@@ -160,8 +161,8 @@ def _set_aside(file: Path, display: Display) -> None:
 def _parse(args: list[str]) -> tuple[_Options, Search, Request]:
     import jax
 
-    from jaxrl_gpu import devices
     from jaxrl_gpu.config import checked
+    from jaxrl_gpu.engines import devices
     from jaxrl_gpu.tuning.search import Search
     from jaxrl_gpu.tuning.space import space_of
 
@@ -171,12 +172,12 @@ def _parse(args: list[str]) -> tuple[_Options, Search, Request]:
         if theirs in args:
             raise UsageError(f"A study takes {ours} in place of {theirs}.")
     for name, lowest in (("trials", 1), ("seeds", 1), ("confirm_seeds", 0)):
-        whole(name, getattr(options, name), lowest, most=100_000)
+        check_int(name, getattr(options, name), lowest, most=100_000)
     request = train.parse(args, also=flags.names_of(_Options))
     config = checked(request.config.replace(run_dir=None, num_seeds=options.seeds))
     devices.provide(config.num_devices or 1)
     usual = _TOGETHER_ON_A_CPU if jax.default_backend() == "cpu" else _TOGETHER_ELSEWHERE
-    together = usual if options.together is None else whole("together", options.together)
+    together = usual if options.together is None else check_int("together", options.together)
     return options, Search(config, space_of(searched, config, flags.value), together), request
 
 

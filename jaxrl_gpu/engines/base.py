@@ -8,18 +8,20 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from jaxrl_gpu import devices, mistakes, population
 from jaxrl_gpu.agents import Agent, Spec
-from jaxrl_gpu.agents.checker import rehearse
+from jaxrl_gpu.agents.checker import check_agent
 from jaxrl_gpu.config import Config
+from jaxrl_gpu.core import population
+from jaxrl_gpu.core.evaluation import Evaluation, check_playable
+from jaxrl_gpu.core.loop import LoopState, Totals
+from jaxrl_gpu.core.policy import Policy
+from jaxrl_gpu.engines import devices
 from jaxrl_gpu.engines.budget import Budget
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.evaluation import Evaluation, check_playable
-from jaxrl_gpu.loop import LoopState, Totals
-from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.trees import T, take, unstack
+from jaxrl_gpu.support import diagnostics
+from jaxrl_gpu.support.trees import T, take, unstack
 
 Advanced = tuple[LoopState, Totals, np.ndarray]
 Stage = Callable[[str], None]
@@ -54,7 +56,7 @@ class Engine(abc.ABC):
         with _naming_spaces(config.agent, spec):
             for member in self.members[:: config.num_seeds]:
                 config.agent.replace(**member.agent_settings).check(spec)
-            with self._diagnosing(), mistakes.explained("The agent's network"):
+            with self._diagnosing(), diagnostics.explained("The agent's network"):
                 self.budget = Budget(config.agent, spec, len(self.members), saves_replay)
         self.budget.check()
         self._agent, self._seed, self._values = population.stack(config.agent, self.members)
@@ -92,8 +94,8 @@ class Engine(abc.ABC):
         try:
             yield
         except Exception:
-            if mistakes.is_users(type(self.config.agent).__module__):
-                rehearse(self.config.agent, self.spec, self.in_one_program)
+            if diagnostics.is_users(type(self.config.agent).__module__):
+                check_agent(self.config.agent, self.spec, self.in_one_program)
             raise
 
     @abc.abstractmethod

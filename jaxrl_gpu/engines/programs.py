@@ -14,16 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrl_gpu import loop
 from jaxrl_gpu.agents import Agent, Spec
-from jaxrl_gpu.curriculum import Curriculum
-from jaxrl_gpu.devices import AXIS
+from jaxrl_gpu.core import loop
+from jaxrl_gpu.core.curriculum import Curriculum
+from jaxrl_gpu.core.evaluation import Evaluation, play_episodes
+from jaxrl_gpu.core.loop import LoopState, Totals
+from jaxrl_gpu.core.policy import Policy
+from jaxrl_gpu.engines.devices import AXIS
 from jaxrl_gpu.envs import Vectorize
 from jaxrl_gpu.envs.adjustable import Values
-from jaxrl_gpu.evaluation import Evaluation, play_episodes
-from jaxrl_gpu.loop import LoopState, Totals
-from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.trees import all_finite
+from jaxrl_gpu.support.trees import all_finite
 
 F = TypeVar("F", bound=Callable[..., object])
 _Sums = tuple[LoopState, Totals]

@@ -8,18 +8,18 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxrl_gpu import loop
 from jaxrl_gpu.agents import Spec
+from jaxrl_gpu.core import loop
+from jaxrl_gpu.core.evaluation import Evaluation, warn_of_cut
+from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.engines import programs
 from jaxrl_gpu.envs import Transition, Vectorize
 from jaxrl_gpu.envs.adjustable import Values
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import EnvState
 from jaxrl_gpu.envs.host.base import HostTask, HostVectorize
-from jaxrl_gpu.evaluation import Evaluation, warn_of_cut
-from jaxrl_gpu.kernels.platforms import platform_of
-from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.trees import Action, Carry, Key, Obs, Tree, where
+from jaxrl_gpu.kernels.backends.platforms import platform_of
+from jaxrl_gpu.support.trees import Action, Carry, Key, Obs, Tree, where
 
 _MOST_SIMULATORS = 16
 """In an evaluation."""

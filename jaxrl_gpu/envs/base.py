@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Space
-from jaxrl_gpu.trees import Key, Obs
+from jaxrl_gpu.support.trees import Key, Obs
 
 State = TypeVar("State")
 

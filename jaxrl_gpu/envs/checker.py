@@ -10,17 +10,17 @@ import numpy as np
 from jaxrl_gpu.envs.adjustable import never_read
 from jaxrl_gpu.envs.base import Outcome, Task
 from jaxrl_gpu.envs.episodes import DIVERGED, Episodes
-from jaxrl_gpu.envs.purity import impurities
 from jaxrl_gpu.envs.registry import make_pure
-from jaxrl_gpu.envs.trace import State, Traced, key_shape
-from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.envs.tracing.purity import impurities
+from jaxrl_gpu.envs.tracing.trace import State, Traced, key_shape
+from jaxrl_gpu.errors import UsageError, check_int
 from jaxrl_gpu.kernels import FuseWarning
+from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS, default_device, default_platform
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
-from jaxrl_gpu.kernels.lapack import without_hangs
-from jaxrl_gpu.kernels.platforms import BACK_ENDS, default_device, default_platform
-from jaxrl_gpu.kernels.trial import TOLERANCE, Agreement
+from jaxrl_gpu.kernels.jaxprs.lapack import without_hangs
+from jaxrl_gpu.kernels.verify.comparison import TOLERANCE, Agreement
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import Key, Obs, Tree, where
+from jaxrl_gpu.support.trees import Key, Obs, Tree, where
 
 
 def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 0) -> None:
@@ -41,7 +41,7 @@ def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 
             never read an adjustable value.
         FuseWarning: The step cannot be fused, or its kernel differs from XLA.
     """
-    task, shape = make_pure(env), (whole("steps", steps), whole("num_envs", num_envs))
+    task, shape = make_pure(env), (check_int("steps", steps), check_int("num_envs", num_envs))
     traced = Traced(task)
     program, key = _rollouts(task, traced, shape), jax.random.key(seed)
     first, outcomes = jax.device_get(program.compile()(key))
@@ -85,7 +85,7 @@ def check_fused(
     Raises:
         UsageError: The environment has no kernel there. The message says why.
     """
-    num_envs, steps = whole("num_envs", num_envs), whole("steps", steps)
+    num_envs, steps = check_int("num_envs", num_envs), check_int("steps", steps)
     episodes = Episodes(make_pure(env))
     try:
         return episodes.choice.compare(

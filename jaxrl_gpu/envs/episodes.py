@@ -13,13 +13,23 @@ import numpy as np
 
 from jaxrl_gpu.envs.adjustable import Values
 from jaxrl_gpu.envs.base import Outcome, Task
-from jaxrl_gpu.envs.trace import State, Traced, key_shape
-from jaxrl_gpu.kernels.back_end import Arrays
+from jaxrl_gpu.envs.tracing.trace import State, Traced, key_shape
+from jaxrl_gpu.kernels.backends.base import Arrays
+from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS
 from jaxrl_gpu.kernels.choice import Choice
-from jaxrl_gpu.kernels.platforms import BACK_ENDS
 from jaxrl_gpu.kernels.primitive import Program
-from jaxrl_gpu.kernels.trial import Trial
-from jaxrl_gpu.trees import Action, Key, Metrics, Obs, masked, shapes_of, take, where, zeros_like
+from jaxrl_gpu.kernels.verify.comparison import Trial
+from jaxrl_gpu.support.trees import (
+    Action,
+    Key,
+    Metrics,
+    Obs,
+    masked,
+    shapes_of,
+    take,
+    where,
+    zeros_like,
+)
 
 DIVERGED = 1e12
 """An observation or reward this large counts as not finite: its square would soon overflow."""

@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 
-from jaxrl_gpu import imports
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.trees import T
+from jaxrl_gpu.support import imports
+from jaxrl_gpu.support.trees import T
 
 _MOST_WRAPPERS = 20
 Options = dict[str, Any]

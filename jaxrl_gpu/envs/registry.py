@@ -11,16 +11,16 @@ from typing import Any
 
 import jax
 
-from jaxrl_gpu import mistakes
 from jaxrl_gpu.envs import adjustable
 from jaxrl_gpu.envs.base import Adapter, Env, Task
 from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.loading import Options, build, unpin_mjx
-from jaxrl_gpu.envs.reachable import Fingerprint
-from jaxrl_gpu.envs.trace import Traced
-from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.envs.tracing.reachable import Fingerprint
+from jaxrl_gpu.envs.tracing.trace import Traced
+from jaxrl_gpu.errors import UsageError, check_int, choose
 from jaxrl_gpu.spaces import Space
+from jaxrl_gpu.support import diagnostics
 
 SOURCES = {
     "classic": ("tasks.classic", None),
@@ -67,9 +67,9 @@ def make(
     """
     settings: dict[str, Any] = {}
     if episode_length is not None:
-        settings["episode_length"] = whole("episode_length", episode_length)
+        settings["episode_length"] = check_int("episode_length", episode_length)
     if action_repeat is not None:
-        settings["action_repeat"] = whole("action_repeat", action_repeat)
+        settings["action_repeat"] = check_int("action_repeat", action_repeat)
     if fuse is not None:
         if fuse not in (True, False):
             raise UsageError(f"fuse must be True or False, not {fuse!r}.")
@@ -132,7 +132,7 @@ def _from_name(full: str, options: Options) -> Task | HostTask:
 
 def _from_function(function: Callable[..., object], options: Options) -> Task | HostTask:
     name = getattr(function, "__name__", type(function).__name__)
-    if isinstance(function, type) and (lack := mistakes.missing_methods(function)):
+    if isinstance(function, type) and (lack := diagnostics.missing_methods(function)):
         raise UsageError(lack)
     attributes = set(adjustable.declared(function))
     attributes -= set(inspect.signature(function).parameters) if attributes else set()
@@ -183,11 +183,11 @@ def _as_task(env: Any, name: str) -> Task | HostTask:
     if not isinstance(getattr(env, "action_space", None), Space):
         kinds = "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
         raise UsageError(
-            f"{name}.action_space must be a jaxrl_gpu.{kinds}{mistakes.defined_at(type(env))}. In the "
+            f"{name}.action_space must be a jaxrl_gpu.{kinds}{diagnostics.defined_at(type(env))}. In the "
             "class, write for example action_space = jaxrl_gpu.Box(-1.0, 1.0, (2,))."
         )
-    mistakes.require_arguments(name, env.reset, ["key"])
-    mistakes.require_arguments(name, env.step, ["key", "state", "action"])
+    diagnostics.require_arguments(name, env.reset, ["key"])
+    diagnostics.require_arguments(name, env.step, ["key", "state", "action"])
     limit = getattr(env, "episode_length", None)
-    limit = None if limit is None else whole("episode_length", limit)
+    limit = None if limit is None else check_int("episode_length", limit)
     return Task(env, name, limit, **env._settings() if isinstance(env, Adapter) else {})

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jaxrl_gpu.envs.adjustable import Values, changed
 from jaxrl_gpu.envs.episodes import EnvState, Episodes, Transition, head_starts
 from jaxrl_gpu.envs.registry import make_pure
-from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.errors import UsageError, check_int
+from jaxrl_gpu.kernels.backends.platforms import default_platform
 from jaxrl_gpu.kernels.choice import Choice
-from jaxrl_gpu.kernels.keys import typed_key
-from jaxrl_gpu.kernels.platforms import default_platform
+from jaxrl_gpu.kernels.jaxprs.keys import typed_key
 from jaxrl_gpu.spaces import entries_of, shapes_in
-from jaxrl_gpu.trees import Key, Obs, Tree, shapes_of
+from jaxrl_gpu.support.trees import Key, Obs, Tree, shapes_of
 
 
 class Vectorize:
@@ -28,7 +28,7 @@ class Vectorize:
     """
 
     def __init__(self, env: object, num_envs: int) -> None:
-        self.num_envs = whole("num_envs", num_envs)
+        self.num_envs = check_int("num_envs", num_envs)
         self.env = make_pure(env)
         self.action_space = self.env.action_space
         self._episodes = Episodes.of(self.env)
@@ -61,8 +61,6 @@ class Vectorize:
         if refusal is None:
             return f"fused kernel on the {place.upper()}"
         return f"XLA on the {place.upper()} ({refusal})"
-
-    path = stepping  # another name for it
 
     def check_current(self) -> None:
         """Refuses an edit since this batch was built, which its compiled step would not have."""

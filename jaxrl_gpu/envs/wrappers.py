@@ -15,9 +15,9 @@ from jax.typing import ArrayLike
 
 from jaxrl_gpu.envs.base import Adapter, Env, Layer, Outcome, layers
 from jaxrl_gpu.envs.registry import make_pure
-from jaxrl_gpu.errors import UsageError, choose, whole
+from jaxrl_gpu.errors import UsageError, check_int, choose
 from jaxrl_gpu.spaces import ACTION_MASK, Space, is_privileged
-from jaxrl_gpu.trees import Action, Key, Obs, Tree, children, shapes_of
+from jaxrl_gpu.support.trees import Action, Key, Obs, Tree, children, shapes_of
 
 __all__ = ["ActionDelay", "History", "ObservationNoise", "Wrapper"]
 
@@ -114,7 +114,7 @@ class History(Wrapper):
 
     def __init__(self, env: object, length: int, keys: Sequence[str] | None = None) -> None:
         super().__init__(env)
-        self.length = whole("length", length, most=_MOST_STEPS)
+        self.length = check_int("length", length, most=_MOST_STEPS)
         self.keys = (keys,) if isinstance(keys, str) else keys
 
     def reset(self, key: Key) -> tuple[_Remembering, Obs]:
@@ -168,7 +168,7 @@ class ActionDelay(Wrapper):
     def __init__(self, env: object, steps: int | tuple[int, int]) -> None:
         super().__init__(env)
         bounds = steps if isinstance(steps, tuple | list) else (steps, steps)
-        self.steps = tuple(whole("steps", bound, 0, _MOST_STEPS) for bound in bounds)
+        self.steps = tuple(check_int("steps", bound, 0, _MOST_STEPS) for bound in bounds)
         if len(self.steps) != 2 or self.steps[0] > self.steps[1]:
             raise UsageError(f"steps must be a number or (least, most), not {steps!r}.")
 

@@ -8,10 +8,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.export.graph import graph_of
-from jaxrl_gpu.files import absolute, write_whole
-from jaxrl_gpu.policy import Policy
+from jaxrl_gpu.support.files import absolute, write_whole
 
 if TYPE_CHECKING:
     import torch

@@ -13,9 +13,9 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxrl_gpu.core.policy import Policy, own_obs
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.kernels.jaxprs import CALLS, aval_of, bind, callee, interpret, result_of
-from jaxrl_gpu.policy import Policy, own_obs
+from jaxrl_gpu.kernels.jaxprs.traversal import CALLS, aval_of, bind, callee, interpret, result_of
 
 BATCH = 1_000_003
 """The policy is traced with this prime number of rows, so its multiples mark the free axis."""

@@ -13,7 +13,7 @@ from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.interop.stepper import Device, Stepper
 from jaxrl_gpu.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
-from jaxrl_gpu.trees import Obs, Shapes, children
+from jaxrl_gpu.support.trees import Obs, Shapes, children
 
 with needs("gymnasium"):
     import gymnasium

@@ -12,7 +12,7 @@ from jaxrl_gpu.envs import Transition, make
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Box, Choices, Discrete, MultiBinary, MultiDiscrete, Space, shapes_in
-from jaxrl_gpu.trees import Obs, where
+from jaxrl_gpu.support.trees import Obs, where
 
 with needs("sb3"):
     from stable_baselines3.common.vec_env import VecEnv

@@ -8,20 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_gpu import devices
+from jaxrl_gpu.engines import devices
 from jaxrl_gpu.envs import Transition, Vectorize, make
 from jaxrl_gpu.envs.episodes import EnvState, Episodes
-from jaxrl_gpu.envs.trace import key_shape
+from jaxrl_gpu.envs.tracing.trace import key_shape
 from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.kernels.backends.cpu.direct import DirectCall
+from jaxrl_gpu.kernels.backends.cpu.kernel import CpuKernel
+from jaxrl_gpu.kernels.backends.platforms import devices_of, platform_of
 from jaxrl_gpu.kernels.choice import Choice
-from jaxrl_gpu.kernels.cpu.direct import DirectCall
-from jaxrl_gpu.kernels.cpu.kernel import CpuKernel
-from jaxrl_gpu.kernels.keys import as_words, is_key, typed_key
-from jaxrl_gpu.kernels.platforms import devices_of, platform_of
+from jaxrl_gpu.kernels.jaxprs.keys import as_words, is_key, typed_key
 from jaxrl_gpu.kernels.primitive import Program
-from jaxrl_gpu.kernels.trial import Trial
+from jaxrl_gpu.kernels.verify.comparison import Trial
 from jaxrl_gpu.spaces import entries_of, shapes_in
-from jaxrl_gpu.trees import Action, Key, Obs, unstack, where, zeros_like
+from jaxrl_gpu.support.trees import Action, Key, Obs, unstack, where, zeros_like
 
 Device: TypeAlias = str | jax.Device | None
 Mode = Literal["NextStep", "SameStep", "Disabled"]

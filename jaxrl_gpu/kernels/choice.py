@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import jax
 import jaxlib
 
-from jaxrl_gpu.kernels import cache
-from jaxrl_gpu.kernels.back_end import own_code
+from jaxrl_gpu.kernels.backends import cache
+from jaxrl_gpu.kernels.backends.base import own_code
+from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS, devices_of, platform_of
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
-from jaxrl_gpu.kernels.platforms import BACK_ENDS, devices_of, platform_of
-from jaxrl_gpu.kernels.trial import TOLERANCE, Agreement, Trial
+from jaxrl_gpu.kernels.verify.comparison import TOLERANCE, Agreement, Trial
 
 if TYPE_CHECKING:
     from jaxrl_gpu.kernels.primitive import Program

@@ -15,13 +15,13 @@ from jax.core import Tracer
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxrl_gpu.kernels.back_end import Arrays, Kernel
+from jaxrl_gpu.kernels.backends.base import Arrays, Kernel
+from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS
 from jaxrl_gpu.kernels.choice import Choice
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
-from jaxrl_gpu.kernels.lapack import without_hangs
-from jaxrl_gpu.kernels.made_up import on_made_up_arguments
-from jaxrl_gpu.kernels.meshless import has_mesh, without_mesh
-from jaxrl_gpu.kernels.platforms import BACK_ENDS
+from jaxrl_gpu.kernels.jaxprs.lapack import without_hangs
+from jaxrl_gpu.kernels.jaxprs.meshless import has_mesh, without_mesh
+from jaxrl_gpu.kernels.verify.random_inputs import on_made_up_arguments
 
 
 class Program:

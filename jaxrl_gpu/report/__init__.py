@@ -3,23 +3,23 @@
 import warnings
 from pathlib import Path
 
+from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.files import write_whole
-from jaxrl_gpu.policy import Policy
 from jaxrl_gpu.report.comparison import Run
 from jaxrl_gpu.report.page import page
 from jaxrl_gpu.report.video import Film, can_film
-from jaxrl_gpu.storage import saved
+from jaxrl_gpu.storage import loading
 from jaxrl_gpu.storage.directory import RunDirectory
+from jaxrl_gpu.support.files import write_whole
 
 _SECONDS, _FPS = 4, 20
 
 
 def read_run(path: Path) -> Run:
     directory = RunDirectory(path)
-    (settings := directory.read_settings()).require_run()
+    (settings := directory.read_record()).require_run()
     return Run(directory.path.name, settings, directory.rows.read())
 
 
@@ -28,7 +28,10 @@ def filmed(
 ) -> Run:
     """With a video of `live`, or else of the run's newest policy. The report survives its failure."""
     try:
-        policy, task = live or (saved.load_policy(path, trust=trust), saved.load_task(path, trust))
+        policy, task = live or (
+            loading.load_policy(path, trust=trust),
+            loading.load_task(path, trust),
+        )
         if not can_film(task):
             return run._replace(note="There is no video: this environment cannot be drawn.")
         film = Film(policy, task, _SECONDS, _FPS)

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_gpu import population, scores
+from jaxrl_gpu.core import population
+from jaxrl_gpu.core.population import FAILED, MetricsRow
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.population import FAILED, Row
 from jaxrl_gpu.report.curves import Line
-from jaxrl_gpu.scores import Estimate
-from jaxrl_gpu.storage.records import as_text, short_name
-from jaxrl_gpu.storage.settings import Settings
+from jaxrl_gpu.storage.format.encoding import as_text, short_name
+from jaxrl_gpu.storage.record.run_record import RunRecord
+from jaxrl_gpu.support import statistics
+from jaxrl_gpu.support.statistics import Estimate
 
 _OF_METHOD = (
     "total_steps num_envs curriculum stagger init_from init_actor_only "
@@ -30,8 +31,8 @@ class Run(NamedTuple):
     """What a report shows of a run. `method` is the user's name for it, if they gave one."""
 
     name: str
-    settings: Settings
-    rows: list[Row]
+    settings: RunRecord
+    rows: list[MetricsRow]
     method: str = ""
     video: bytes | None = None
     note: str = ""
@@ -41,7 +42,7 @@ class Seed(NamedTuple):
     run: str
     seed: int
     commit: str
-    rows: list[Row]
+    rows: list[MetricsRow]
     failed: bool
 
 
@@ -222,7 +223,7 @@ def _scores(entries: Sequence[Entry], seen_on: Mapping[str, list[float]]) -> lis
             max((row["step"] for row in last.values()), default=0),
             np.maximum(returns, min(seen)),
         )
-        found.append(Score(entry, metric, step, returns, counted, scores.estimate([counted])))
+        found.append(Score(entry, metric, step, returns, counted, statistics.estimate([counted])))
     if len({score.metric for score in found}) > 1:
         warnings.warn(
             "Some runs have no evaluation, so their training return is used.", stacklevel=2
@@ -235,7 +236,7 @@ def _metric(entry: Entry) -> str:
     return "eval/return" if is_evaluated else "train/return"
 
 
-def _last_row(seed: Seed, metric: str) -> Row:
+def _last_row(seed: Seed, metric: str) -> MetricsRow:
     """Empty if there is none. In formats 1 and 2, an evaluation that always diverged has no return."""
     mark = "eval/diverged" if metric == "eval/return" else metric
     return next((row for row in reversed(seed.rows) if mark in row), {})
@@ -280,4 +281,4 @@ def _across_tasks(found: Sequence[Score], scales: Mapping[str, Scale]) -> dict[s
     if partial := [name for name in by_method if name not in whole]:
         message = f"Not run on every task, and so not scored across tasks: {'; '.join(partial)}."
         warnings.warn(message, stacklevel=2)
-    return {name: scores.estimate(tasks) for name, tasks in whole.items()}
+    return {name: statistics.estimate(tasks) for name, tasks in whole.items()}

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_gpu import population, scores
-from jaxrl_gpu.population import FAILED, Member, Row
+from jaxrl_gpu.core import population
+from jaxrl_gpu.core.population import FAILED, Member, MetricsRow
+from jaxrl_gpu.support import statistics
 
 RETURNS = {"eval/return": "Evaluation return", "train/return": "Training return"}
 ACROSS = {"step": "steps", "seconds": "seconds"}
@@ -19,7 +20,7 @@ class Line(NamedTuple):
     """The seeds that were trained with the same settings, each as its rows."""
 
     label: str
-    seeds: list[list[Row]]
+    seeds: list[list[MetricsRow]]
 
 
 class Curve(NamedTuple):
@@ -38,16 +39,16 @@ Band = Callable[[np.ndarray], Sequence[np.ndarray]]
 def middle_half(values: np.ndarray) -> Sequence[np.ndarray]:
     """How much seeds differ. It is quick enough for every metric of a run that is going on."""
     low, high = np.percentile(values, [25, 75], axis=-1)
-    return low, scores.iqm(values), high
+    return low, statistics.iqm(values), high
 
 
 def interval(values: np.ndarray) -> Sequence[np.ndarray]:
     """How sure the line is."""
-    found = scores.estimate([values])
+    found = statistics.estimate([values])
     return found.low, found.iqm, found.high
 
 
-def lines_of(members: Sequence[Member], rows: Sequence[Row]) -> list[Line]:
+def lines_of(members: Sequence[Member], rows: Sequence[MetricsRow]) -> list[Line]:
     """One for each point of a run's sweep."""
     histories = population.histories(rows, len(members))
     return [
@@ -66,7 +67,9 @@ def curves_of(lines: Sequence[Line], metric: str, across: str, band: Band) -> li
     return found
 
 
-def _aligned(seeds: list[list[Row]], metric: str, across: str) -> tuple[np.ndarray, np.ndarray]:
+def _aligned(
+    seeds: list[list[MetricsRow]], metric: str, across: str
+) -> tuple[np.ndarray, np.ndarray]:
     """`x`, and values `[x, seed]`. Between a seed's rows they are interpolated, and outside NaN.
 
     Once a seed has failed, its return counts as the worst, or its failure would lift the line.

@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
-from jaxrl_gpu.files import replacing
-from jaxrl_gpu.report import notebook
 from jaxrl_gpu.report.charts import COLOURS, number
 from jaxrl_gpu.report.curves import ACROSS, RETURNS, Curve
-from jaxrl_gpu.scores import Estimate
+from jaxrl_gpu.support.files import replacing
+from jaxrl_gpu.support.imports import in_notebook
+from jaxrl_gpu.support.statistics import Estimate
 
 _DASHES = "-", "--", ":", "-."
 _COLUMNS, _PANEL_INCHES = 3, (3.4, 2.6)
@@ -33,7 +33,7 @@ def plot(curves: Sequence[Curve], metric: str, across: str, axes: Axes | None) -
 
     if axes is None:
         figure, axes = pyplot.subplots(figsize=(6, 3.8), layout="constrained")
-        if notebook.is_open():  # which would show it twice: as an open figure, and as the result
+        if in_notebook():  # which would show it twice: as an open figure, and as the result
             pyplot.close(figure)
     with _verbatim():
         first = len(axes.lines)

@@ -1,81 +1,56 @@
 """What a run shows in a notebook: its progress, a live curve, and a video that plays in place."""
 
 import os
-import sys
-import time
 from html import escape
+from typing import TYPE_CHECKING
 
-from jaxrl_gpu import population
-from jaxrl_gpu.config import Config
-from jaxrl_gpu.files import output_file, replacing
-from jaxrl_gpu.population import Row
+from jaxrl_gpu.core import population
+from jaxrl_gpu.core.population import Member, MetricsRow
+from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.report import charts, curves
 from jaxrl_gpu.report.page import moving_picture
 from jaxrl_gpu.report.video import SUFFIXES, Film
-from jaxrl_gpu.training.monitor import Tracker
+from jaxrl_gpu.support.files import output_file, replacing
 
-_REDRAW_SECONDS = 0.5
-_DRAWING_SHARE = 0.02
-"""A large population's curves are redrawn so rarely that they take only this share of the time."""
-
-
-def is_open() -> bool:
-    """Whether this process is a notebook's kernel: Jupyter's, Colab's or an editor's."""
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
-class Cell(Tracker):
-    """One output of a cell, which is redrawn as the run goes on."""
+def learning_curves(members: list[Member], rows: list[MetricsRow]) -> str:
+    """The returns so far, as HTML."""
+    lines = curves.lines_of(members, rows)
+    drawn = [charts.chart(lines, metric) for metric in curves.RETURNS]
+    boxes = "".join(f'<div style="width:440px">{chart}</div>' for chart in drawn if chart)
+    keys = [charts.key(k) + escape(line.label) for k, line in enumerate(lines)]
+    legend = f"<div>{' &ensp; '.join(keys)}</div>" * (len(lines) > 1)
+    style = "display:flex;flex-wrap:wrap;font-size:12px;fill:currentColor"
+    return f'<div style="{style}">{boxes}</div>{legend}'
 
-    keeps_result = True
 
-    def __init__(self) -> None:
-        from IPython.display import display
+def plot(
+    members: list[Member],
+    history: list[MetricsRow],
+    metric: str | None,
+    *,
+    across: str,
+    ax: "Axes | None",
+    label: str,
+) -> "Figure":
+    """See `Result.plot`."""
+    from jaxrl_gpu.report import figures
 
-        super().__init__()
-        self._output = display({"text/plain": "Starting"}, raw=True, display_id=True)
-        self._next_drawing = 0.0
-
-    def stage(self, text: str) -> None:
-        self._draw(text)
-
-    def begin(self, config: Config, stepping: str, step: int, total: int) -> None:
-        super().begin(config, stepping, step, total)
-        self._members = population.members_of(config.seed, config.num_seeds, config.sweep)
-        self._rows: list[Row] = []
-        self._draw("Training")
-
-    def advance(self, step: int) -> None:
-        super().advance(step)
-        if time.monotonic() >= self._next_drawing:
-            self._draw(self.status())
-
-    def log(self, rows: list[Row]) -> None:
-        super().log(rows)
-        self._rows += rows
-
-    def end(self, how: str) -> None:
-        self._draw(f"{how} at step {self.step:,} of {self.total:,}." if self.total else f"{how}.")
-
-    def _draw(self, text: str) -> None:
-        started = time.monotonic()
-        bar = f'<progress value="{self.step}" max="{self.total or 1}"></progress>'
-        html = f"<div>{escape(self.headline)}</div><div>{bar} {escape(text)}</div>{self._charts()}"
-        self._output.update({"text/html": html, "text/plain": text}, raw=True)
-        spent = time.monotonic() - started
-        self._next_drawing = started + max(_REDRAW_SECONDS, spent / _DRAWING_SHARE)
-
-    def _charts(self) -> str:
-        if not self.total:
-            return ""
-        lines = curves.lines_of(self._members, self._rows)
-        drawn = [charts.chart(lines, metric) for metric in curves.RETURNS]
-        boxes = "".join(f'<div style="width:440px">{chart}</div>' for chart in drawn if chart)
-        keys = [charts.key(k) + escape(line.label) for k, line in enumerate(lines)]
-        legend = f"<div>{' &ensp; '.join(keys)}</div>" * (len(lines) > 1)
-        style = "display:flex;flex-wrap:wrap;font-size:12px;fill:currentColor"
-        return f'<div style="{style}">{boxes}</div>{legend}'
+    logged = population.metrics_in(history)
+    metric = metric or next((name for name in curves.RETURNS if name in logged), None)
+    if metric is None:
+        raise UsageError("There is no return to plot, since no episode has ended yet.")
+    metric, across = choose("metric", metric, logged), choose("axis", across, curves.ACROSS)
+    lines = [
+        line._replace(label=", ".join(filter(None, (label, line.label))))
+        for line in curves.lines_of(members, history)
+    ]
+    drawn = curves.curves_of(lines, metric, across, curves.interval)
+    return figures.plot(drawn, metric, across, ax)
 
 
 class Video:

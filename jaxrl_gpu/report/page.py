@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_gpu import population
+from jaxrl_gpu.core import population
 from jaxrl_gpu.report.charts import chart, key, number
 from jaxrl_gpu.report.comparison import Comparison, Run
 from jaxrl_gpu.report.curves import ACROSS, RETURNS, Line, lines_of
 from jaxrl_gpu.report.tables import rounded
-from jaxrl_gpu.scores import Estimate
-from jaxrl_gpu.storage.records import short_name
+from jaxrl_gpu.storage.format.encoding import short_name
+from jaxrl_gpu.support.statistics import Estimate
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">

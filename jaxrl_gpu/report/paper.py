@@ -7,12 +7,12 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from jaxrl_gpu import population
+from jaxrl_gpu.core import population
 from jaxrl_gpu.report import figures, tables
 from jaxrl_gpu.report.comparison import Comparison, Entry, Score, caveats
 from jaxrl_gpu.report.curves import ACROSS, RETURNS, Curve, curves_of, interval
 from jaxrl_gpu.report.tables import Cell, Noted
-from jaxrl_gpu.scores import Estimate
+from jaxrl_gpu.support.statistics import Estimate
 
 _LONGEST_NAME = 100
 _ACROSS_TASKS = "across-tasks"

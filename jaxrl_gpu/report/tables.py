@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxrl_gpu.files import write_whole
-from jaxrl_gpu.scores import Estimate
+from jaxrl_gpu.support.files import write_whole
+from jaxrl_gpu.support.statistics import Estimate
 
 Cell = str | float | None
 

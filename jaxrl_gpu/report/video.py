@@ -13,14 +13,14 @@ from typing import Any, TypeGuard
 import jax
 import numpy as np
 
+from jaxrl_gpu.core.policy import Playing, Policy, play_step, start_playing
 from jaxrl_gpu.envs import Vectorize
 from jaxrl_gpu.envs.base import Task, can_render, layers
 from jaxrl_gpu.envs.drawing.canvas import HEIGHT, WIDTH
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.policy import Playing, Policy, play_step, start_playing
-from jaxrl_gpu.trees import Key, Tree, unstack
+from jaxrl_gpu.support.trees import Key, Tree, unstack
 
 SUFFIXES = ".mp4", ".gif", ".webp"
 MOST_SECONDS = 3600

@@ -7,11 +7,11 @@ import json
 import os
 from collections.abc import Iterator
 
-from jaxrl_gpu.errors import UsageError, whole
-from jaxrl_gpu.files import absolute, accessing, why_unwritable, write_whole
-from jaxrl_gpu.storage.migrations import FORMAT, check_format, upgrade_settings
+from jaxrl_gpu.errors import UsageError, check_int
+from jaxrl_gpu.storage.format.migrations import FORMAT, check_format, upgrade_settings
+from jaxrl_gpu.storage.record.run_record import RunRecord, blamed
 from jaxrl_gpu.storage.rows import RowFile
-from jaxrl_gpu.storage.settings import Settings, blamed
+from jaxrl_gpu.support.files import absolute, accessing, why_unwritable, write_whole
 
 
 class RunDirectory:
@@ -25,7 +25,7 @@ class RunDirectory:
             if any(self.path.glob("checkpoints/[!.]*")) or not self.rows.is_empty():
                 return True
             try:
-                return self._settings.exists() and not self.read_settings()
+                return self._settings.exists() and not self.read_record()
             except UsageError:  # it may be some other program's
                 return True
 
@@ -72,7 +72,7 @@ class RunDirectory:
                     raise
             yield
 
-    def read_settings(self) -> Settings:
+    def read_record(self) -> RunRecord:
         if not os.path.isfile(self._settings):
             raise UsageError(
                 f"{self.path} is not a run directory: it has no config.json. Check the path."
@@ -81,13 +81,13 @@ class RunDirectory:
             content = self._settings.read_bytes()
         with blamed(self._settings):
             record = json.loads(content)
-            version = whole("format", record.pop("format"))
+            version = check_int("format", record.pop("format"))
         check_format(version, self._settings)
         with blamed(self._settings):
-            settings = Settings(upgrade_settings(record, version), self._settings)
+            settings = RunRecord(upgrade_settings(record, version), self._settings)
             settings.validate()
         return settings
 
-    def write_settings(self, settings: Settings) -> None:
+    def write_record(self, settings: RunRecord) -> None:
         text = json.dumps({"format": FORMAT, **settings.record}, indent=2, allow_nan=False)
         write_whole(self._settings, text + "\n")

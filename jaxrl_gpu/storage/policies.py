@@ -10,13 +10,13 @@ from pathlib import Path
 
 import jax
 
+from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.files import accessing
-from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.storage import snapshot
-from jaxrl_gpu.storage.checkpoints import Checkpoints, Progress
+from jaxrl_gpu.storage.checkpoints import snapshot
+from jaxrl_gpu.storage.checkpoints.store import Checkpoints, Progress
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.storage.settings import Settings
+from jaxrl_gpu.storage.record.run_record import RunRecord
+from jaxrl_gpu.support.files import accessing
 
 _NO_PROGRESS = Progress(step=0, seconds=0.0, score=None, best_member=0, failed=[])
 
@@ -31,7 +31,7 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
     with directory.locked(), accessing(directory.path, "written"):
         staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=directory.path))
         try:  # an earlier policy stays until this one is whole
-            RunDirectory(staging).write_settings(Settings.of_policy(policy))
+            RunDirectory(staging).write_record(RunRecord.of_policy(policy))
             checkpoints = Checkpoints(staging)
             checkpoints.save({"agent": snapshot.stored(policy.state)}, _NO_PROGRESS)
             checkpoints.wait()
@@ -45,6 +45,6 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
 
 def _holds_policy(directory: RunDirectory) -> bool:
     try:
-        return directory.read_settings().is_policy_alone
+        return directory.read_record().is_policy_alone
     except UsageError:
         return False

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxrl_gpu.core.population import MetricsRow
 from jaxrl_gpu.errors import TrainingError
-from jaxrl_gpu.files import accessing, write_whole
-from jaxrl_gpu.population import Row
+from jaxrl_gpu.support.files import accessing, write_whole
 
 
 class RowFile:
@@ -20,14 +20,14 @@ class RowFile:
         with accessing(self.path, "read"):
             return not (self.path.exists() and self.path.stat().st_size)
 
-    def read(self) -> list[Row]:
+    def read(self) -> list[MetricsRow]:
         """The whole rows. A last line with no end is being written, or was torn by a crash."""
         rows, unreadable = self._parse()
         if numbers := [n for n, line in unreadable.items() if line.endswith(b"\n")]:
             warnings.warn(f"{self._naming(numbers)} Correct or remove that.", stacklevel=2)
         return rows
 
-    def go_back_to(self, step: int) -> list[Row]:
+    def go_back_to(self, step: int) -> list[MetricsRow]:
         """Drops the rows after `step`, which a resumed run writes again, and returns the rest."""
         rows, unreadable = self._parse()
         aside = self.path.with_stem(f"{self.path.stem}-{time.time_ns()}")
@@ -50,11 +50,11 @@ class RowFile:
         """For rows that this process has just written, and knows to be wrong."""
         write_whole(self.path, _lines([row for row in self.read() if row["step"] <= step]))
 
-    def append(self, rows: Sequence[Row]) -> None:
+    def append(self, rows: Sequence[MetricsRow]) -> None:
         with accessing(self.path, "written", TrainingError), self.path.open("ab") as file:
             file.write(_lines(rows))
 
-    def _parse(self) -> tuple[list[Row], dict[int, bytes]]:
+    def _parse(self) -> tuple[list[MetricsRow], dict[int, bytes]]:
         """The rows, and the other lines by their numbers."""
         with accessing(self.path, "read"):
             lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
@@ -67,7 +67,7 @@ class RowFile:
         return f"Line {listed} of {self.path} cannot be read as a row of metrics, and is left out."
 
 
-def _row(line: bytes) -> Row | None:
+def _row(line: bytes) -> MetricsRow | None:
     try:
         row = json.loads(line)
         counts = row["step"], row.get("member", 0)
@@ -77,5 +77,5 @@ def _row(line: bytes) -> Row | None:
     return row if sound and all(type(n) is int and n >= 0 for n in counts) else None
 
 
-def _lines(rows: Sequence[Row]) -> bytes:
+def _lines(rows: Sequence[MetricsRow]) -> bytes:
     return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()

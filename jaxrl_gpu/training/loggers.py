@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Protocol
 
 from jaxrl_gpu.config import Config
+from jaxrl_gpu.core.population import MetricsRow
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.imports import without
-from jaxrl_gpu.population import Row
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.storage.settings import Settings
-from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.storage.record.run_record import RunRecord
+from jaxrl_gpu.support.imports import without
+from jaxrl_gpu.training.progress import Monitor
 
 
 class Logger(Protocol):
     """A log format. `Log.write_to` starts those that a run's config asks for."""
 
-    def log(self, rows: list[Row]) -> None:
+    def log(self, rows: list[MetricsRow]) -> None:
         """Takes one row for each member."""
 
     def close(self) -> None: ...
@@ -42,10 +42,10 @@ class Log(contextlib.ExitStack):
 
     def __init__(self, monitor: Monitor) -> None:
         super().__init__()
-        self.monitor, self.history = monitor, list[Row]()
-        self._sinks: list[Callable[[list[Row]], None]] = [self.history.extend, monitor.log]
+        self.monitor, self.history = monitor, list[MetricsRow]()
+        self._sinks: list[Callable[[list[MetricsRow]], None]] = [self.history.extend, monitor.log]
 
-    def write_to(self, run: RunDirectory, step: int, config: Config, settings: Settings) -> None:
+    def write_to(self, run: RunDirectory, step: int, config: Config, settings: RunRecord) -> None:
         """Goes on from the rows up to `step` that the directory holds."""
         self.history.extend(run.rows.go_back_to(step))
         self._sinks.append(run.rows.append)
@@ -57,12 +57,12 @@ class Log(contextlib.ExitStack):
         for name, start in starts.items():
             self._sinks.append(self.enter_context(contextlib.closing(Guarded(name, start))).log)
 
-    def add(self, rows: list[Row]) -> None:
+    def add(self, rows: list[MetricsRow]) -> None:
         for sink in self._sinks:
             sink(rows)
 
 
-def _values(rows: list[Row]) -> dict[str, float]:
+def _values(rows: list[MetricsRow]) -> dict[str, float]:
     """All members' values in one mapping."""
     values: dict[str, float] = {}
     for row in rows:
@@ -92,7 +92,7 @@ class TensorBoard:
         self._writer.write_event(self._events.Event(wall_time=time.time(), step=step, **content))
         self._writer.flush()
 
-    def log(self, rows: list[Row]) -> None:
+    def log(self, rows: list[MetricsRow]) -> None:
         values = [{"tag": name, "simple_value": value} for name, value in _values(rows).items()]
         self._write(rows[0]["step"], summary={"value": values})
 
@@ -103,7 +103,7 @@ class TensorBoard:
 class WandB:
     """A resumed run goes on under the same id. Steps are a metric, since they can go back."""
 
-    def __init__(self, run_dir: Path, project: str, settings: Settings) -> None:
+    def __init__(self, run_dir: Path, project: str, settings: RunRecord) -> None:
         import wandb
 
         name = run_dir / "wandb-id"
@@ -121,7 +121,7 @@ class WandB:
         )
         self._run.define_metric("*", step_metric="step")
 
-    def log(self, rows: list[Row]) -> None:
+    def log(self, rows: list[MetricsRow]) -> None:
         self._run.log({"step": rows[0]["step"], **_values(rows)})
 
     def close(self) -> None:
@@ -135,7 +135,7 @@ class Guarded:
         self._name, self._start, self._failed = name, start, False
         self._logger: Logger | None = None
 
-    def log(self, rows: list[Row]) -> None:
+    def log(self, rows: list[MetricsRow]) -> None:
         if self._failed:
             return
         try:

@@ -13,9 +13,10 @@ from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
-from jaxrl_gpu.storage import records, trust
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.storage.records import Record
+from jaxrl_gpu.storage.format import encoding
+from jaxrl_gpu.storage.format.encoding import JsonObject
+from jaxrl_gpu.storage.record import trust
 
 _OF_AGENT = "agent."
 
@@ -28,7 +29,7 @@ class Overrides(NamedTuple):
         overridden_known: Formats 1 and 2 did not record that. Any default may have been overridden.
     """
 
-    overridden: Record
+    overridden: JsonObject
     overridden_known: bool = True
 
     @classmethod
@@ -55,7 +56,7 @@ class Resume:
 
     def __init__(self, run_dir: str | Path, said: Mapping[str, Any], trusted: bool) -> None:
         directory = RunDirectory(run_dir)
-        self._before = before = directory.read_settings()
+        self._before = before = directory.read_record()
         before.require_run()
         self._said = {name: value for name, value in said.items() if name != "run_dir"}
         self._recorded = _flat(before.config)
@@ -100,15 +101,15 @@ class Resume:
     def _with_kept_fields(self, agent: Agent, kept: set[str]) -> Agent:
         recorded = self._before.config["agent"]
         names = [name for name in vars(agent) if _OF_AGENT + name in kept and name in recorded]
-        plain = [name for name in names if records.is_data(recorded[name])]
-        return agent.replace(**{name: records.decode(recorded[name], False) for name in plain})
+        plain = [name for name in names if encoding.is_data(recorded[name])]
+        return agent.replace(**{name: encoding.decode(recorded[name], False) for name in plain})
 
-    def _beside_built(self, name: str, env: object, kept: set[str]) -> Record:
+    def _beside_built(self, name: str, env: object, kept: set[str]) -> JsonObject:
         """An environment that is already built says its own options, time limit and action repeat."""
         if env is None or isinstance(env, str) or callable(env):
             return {}
         options = f"{name}_options"
-        own: Record = {"episode_length": None, "action_repeat": None} if name == "env" else {}
+        own: JsonObject = {"episode_length": None, "action_repeat": None} if name == "env" else {}
         own = {setting: None for setting in own if self._follows_env(setting, kept)}
         if self._follows_env(options, kept):
             return own | {options: {}}
@@ -123,17 +124,17 @@ class Resume:
 def _defaults(cls: Any) -> dict[str, object]:
     """Of a dataclass, but for a config's agent."""
     defaults = {field.name: field.default for field in dataclasses.fields(cls)}
-    empty: Record = {
+    empty: JsonObject = {
         field.name: {} for field in dataclasses.fields(cls) if field.default_factory is dict
     }
     return {k: v for k, v in defaults.items() if v is not dataclasses.MISSING} | empty
 
 
-def _encoded(settings: Mapping[str, object]) -> Record:
-    return {name: records.encode(value) for name, value in settings.items() if name != "run_dir"}
+def _encoded(settings: Mapping[str, object]) -> JsonObject:
+    return {name: encoding.encode(value) for name, value in settings.items() if name != "run_dir"}
 
 
-def _flat(config: Record) -> Record:
+def _flat(config: JsonObject) -> JsonObject:
     """With the agent's class under "agent", and each of its settings under "agent.NAME"."""
     if not isinstance(agent := config.get("agent"), dict) or "$class" not in agent:
         return config

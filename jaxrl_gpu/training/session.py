@@ -13,19 +13,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_gpu import devices, population
+from jaxrl_gpu.core import population
+from jaxrl_gpu.core.loop import LoopState, Totals
+from jaxrl_gpu.core.policy import Policy
+from jaxrl_gpu.core.population import FAILED, MetricsRow
+from jaxrl_gpu.engines import devices
 from jaxrl_gpu.engines.base import Engine
 from jaxrl_gpu.envs.host.base import SimulatorError
 from jaxrl_gpu.errors import NotFinite, TrainingError
-from jaxrl_gpu.loop import LoopState, Totals
-from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.population import FAILED, Row
-from jaxrl_gpu.storage import snapshot
-from jaxrl_gpu.storage.checkpoints import Checkpoints, Progress
+from jaxrl_gpu.storage.checkpoints import snapshot
+from jaxrl_gpu.storage.checkpoints.store import Checkpoints, Progress
 from jaxrl_gpu.training import metrics
 from jaxrl_gpu.training.loggers import Log
 
-Callback = Callable[[Row, Policy], bool | None]
+Callback = Callable[[MetricsRow, Policy], bool | None]
 
 _PATIENCE = 100
 """A run stops once every environment has diverged in this many steps in a row."""
@@ -61,7 +62,7 @@ class Session:
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self._score: float | None = None
         self._best = self.checkpoints.best_score() if self.checkpoints else None
-        self._evaluated: tuple[int | None, list[Row]] = None, []
+        self._evaluated: tuple[int | None, list[MetricsRow]] = None, []
         self._logged_step, self._dropped = self.step, 0
         self._pace, self._timed_steps, self._timed_seconds = 1, 0, 0.0
 
@@ -86,7 +87,7 @@ class Session:
         members = range(len(self.engine.members))
         return [None if k in self.failed else self.engine.policy(self.state, k) for k in members]
 
-    def standing(self) -> list[Row]:
+    def standing(self) -> list[MetricsRow]:
         """The history, and then rows that judge a population by the weights that it has now."""
         size = len(self.engine.members)
         if size == 1:
@@ -97,7 +98,7 @@ class Session:
             {"step": self.step, "member": k} | r for k, r in enumerate(marked)
         ]
 
-    def _evaluate(self) -> list[Row]:
+    def _evaluate(self) -> list[MetricsRow]:
         """For each member, and at most once for each step."""
         if self._evaluated[0] != self.step:
             played = self.engine.split(self.engine.evaluate(self.state))
@@ -131,7 +132,7 @@ class Session:
             self.checkpoints.check()
         return bool(stop or number)
 
-    def _call_back(self, rows: list[Row]) -> bool:
+    def _call_back(self, rows: list[MetricsRow]) -> bool:
         stop = False
         try:
             for member, row in enumerate(rows if self.callback else ()):
@@ -167,7 +168,7 @@ class Session:
             warnings.warn(f"The weights of member {member} {cause} The others go on.", stacklevel=2)
         self.failed |= failed
 
-    def _rows(self, evaluate: bool) -> list[Row]:
+    def _rows(self, evaluate: bool) -> list[MetricsRow]:
         """Logs a row for each member."""
         engine = self.engine
         rows = list(map(metrics.training_row, engine.split(self.totals)))

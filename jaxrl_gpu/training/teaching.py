@@ -6,14 +6,15 @@ import jax
 
 from jaxrl_gpu.agents import Agent, Distill, parts
 from jaxrl_gpu.agents.distill import Teacher
+from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.files import absolute
-from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.storage import records, saved
-from jaxrl_gpu.storage.settings import Settings
+from jaxrl_gpu.storage import loading
+from jaxrl_gpu.storage.format import encoding
+from jaxrl_gpu.storage.record.run_record import RunRecord
+from jaxrl_gpu.support.files import absolute
 
 
-def with_teacher(agent: Agent, before: Settings | None) -> Agent:
+def with_teacher(agent: Agent, before: RunRecord | None) -> Agent:
     """`agent`, whose teacher is a `Teacher` if it is a student.
 
     Args:
@@ -30,7 +31,7 @@ def with_teacher(agent: Agent, before: Settings | None) -> Agent:
         source = str(absolute(teacher))
         recorded = before and before.config["agent"].get("teacher")
         if recorded and recorded["source"] == source:  # which may be gone by now
-            return agent.replace(teacher=records.decode(recorded, trust=False))
+            return agent.replace(teacher=encoding.decode(recorded, trust=False))
         return agent.replace(teacher=_recordable(_load(source), source))
     if isinstance(teacher, Policy):
         return agent.replace(teacher=_recordable(teacher, None))
@@ -39,8 +40,8 @@ def with_teacher(agent: Agent, before: Settings | None) -> Agent:
 
 def _load(source: str) -> Policy:
     try:
-        return saved.load_policy(source)
-    except records.Unavailable as error:
+        return loading.load_policy(source)
+    except encoding.Unavailable as error:
         raise UsageError(
             f"The teacher in {source} is built from code of its own. If you trust it, write "
             "teacher=jaxrl_gpu.load_policy(DIR, trust=True) in your config."

@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 import jax
 
-from jaxrl_gpu import devices
 from jaxrl_gpu.config import Config
+from jaxrl_gpu.core.policy import Policy
+from jaxrl_gpu.core.population import Member, MetricsRow
+from jaxrl_gpu.engines import devices
 from jaxrl_gpu.errors import NotFinite, UsageError
-from jaxrl_gpu.policy import Policy
-from jaxrl_gpu.population import Member, Row
-from jaxrl_gpu.storage import saved, snapshot, trust
-from jaxrl_gpu.storage.checkpoints import Checkpoint, Checkpoints
+from jaxrl_gpu.storage import loading
+from jaxrl_gpu.storage.checkpoints import snapshot
+from jaxrl_gpu.storage.checkpoints.store import Checkpoint, Checkpoints
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.training.launch import Launch
+from jaxrl_gpu.storage.record import trust
 from jaxrl_gpu.training.loggers import Log
-from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.progress import Monitor
+from jaxrl_gpu.training.resolve import Launch
 from jaxrl_gpu.training.session import Callback, Session
 
 
@@ -29,8 +31,8 @@ class Ending(NamedTuple):
 
     members: list[Member]
     policies: list[Policy | None]
-    history: list[Row]
-    standing: list[Row]
+    history: list[MetricsRow]
+    standing: list[MetricsRow]
     step: int
     stepping: str
 
@@ -51,7 +53,7 @@ def train(run: Launch, started: float, callback: Callback | None, monitor: Monit
 
         with devices.failing_together():
             if config.init_from is not None and checkpoint is None:
-                weights = saved.weights_for(config, engine.spec)
+                weights = loading.weights_for(config, engine.spec)
             if own and not run.before:
                 stack.enter_context(own.locked())
                 own.check_fresh()
@@ -67,7 +69,7 @@ def train(run: Launch, started: float, callback: Callback | None, monitor: Monit
                 state,
                 totals,
                 episodes=engine.restorable,
-                course=config.curriculum is not None,
+                curriculum_state=config.curriculum is not None,
                 progress=min(step / budget, 1),
             )
             started -= checkpoint.progress.seconds
@@ -97,7 +99,7 @@ def train(run: Launch, started: float, callback: Callback | None, monitor: Monit
 
 
 def _write_settings(run: Launch, directory: RunDirectory) -> None:
-    directory.write_settings(run.settings)
+    directory.write_record(run.settings)
     if run.is_own:
         trust.note_as_own(directory.path, run.settings.naming_code)
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_gpu import scores
 from jaxrl_gpu.config import Config
+from jaxrl_gpu.core.loop import LoopState
+from jaxrl_gpu.core.population import Member, seeds_from
 from jaxrl_gpu.engines.base import Engine
-from jaxrl_gpu.engines.fused import FusedEngine
-from jaxrl_gpu.loop import LoopState
-from jaxrl_gpu.population import Member, seeds_from
-from jaxrl_gpu.storage import saved
+from jaxrl_gpu.engines.compiled import CompiledEngine
+from jaxrl_gpu.storage import loading
+from jaxrl_gpu.support import statistics
 from jaxrl_gpu.training import metrics
-from jaxrl_gpu.training.launch import Launch, launch
-from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.progress import Monitor
 from jaxrl_gpu.training.request import Request
-from jaxrl_gpu.tuning.space import Settings, applied
+from jaxrl_gpu.training.resolve import Launch, launch
+from jaxrl_gpu.tuning.space import Hyperparameters, applied
 
 LEGS = 4
 """A trial's budget is divided into this many parts, and it is evaluated after each."""
@@ -29,7 +29,7 @@ class Batch(abc.ABC):
     """Trains trials that share every setting but floats. Each has the seeds that `config` has."""
 
     @abc.abstractmethod
-    def start(self, trials: Sequence[Settings]) -> None:
+    def start(self, trials: Sequence[Hyperparameters]) -> None:
         """Begins trials with those floats. It may be called again, for as many others."""
 
     @abc.abstractmethod
@@ -43,17 +43,17 @@ class Batch(abc.ABC):
 class Population(Batch):
     """All seeds of all trials are the members of one program."""
 
-    def __init__(self, config: Config, trials: Sequence[Settings]) -> None:
+    def __init__(self, config: Config, trials: Sequence[Hyperparameters]) -> None:
         self._config, self._seeds = config, seeds_from(config.seed, config.num_seeds)
         members = len(trials) * config.num_seeds
         engine = launched(applied(config, trials[0]).replace(num_seeds=members)).engine
-        assert isinstance(engine, FusedEngine)
+        assert isinstance(engine, CompiledEngine)
         self._engine, self._weights = engine, _first_weights(engine)
         self._state: LoopState | None = None
         with engine.budget.explaining():
             engine.start(0)
 
-    def start(self, trials: Sequence[Settings]) -> None:
+    def start(self, trials: Sequence[Hyperparameters]) -> None:
         engine, members, self._state = self._engine, [], None
         for floats in trials:
             # The engine has the environment's own spelling of its values' names, in the same order.
@@ -82,7 +82,7 @@ class InTurn(Batch):
         self._engines: list[Engine] = []
         self._states: list[LoopState] = []
 
-    def start(self, trials: Sequence[Settings]) -> None:
+    def start(self, trials: Sequence[Hyperparameters]) -> None:
         self.close()
         config = applied(self._config, trials[0])
         for seed in seeds_from(config.seed, config.num_seeds):
@@ -112,7 +112,7 @@ def launched(config: Config) -> Launch:
 
 def _first_weights(engine: Engine) -> object | None:
     return (
-        None if engine.config.init_from is None else saved.weights_for(engine.config, engine.spec)
+        None if engine.config.init_from is None else loading.weights_for(engine.config, engine.spec)
     )
 
 
@@ -132,4 +132,4 @@ def _leg(engine: Engine, state: LoopState) -> tuple[LoopState, list[float]]:
 
 
 def _score(returns: Sequence[float]) -> float:
-    return float(scores.iqm(returns)) if np.isfinite(returns).all() else -math.inf
+    return float(statistics.iqm(returns)) if np.isfinite(returns).all() else -math.inf

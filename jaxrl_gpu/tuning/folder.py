@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.files import accessing, write_whole
-from jaxrl_gpu.storage import records, resuming
-from jaxrl_gpu.storage.migrations import FORMAT, check_format
-from jaxrl_gpu.storage.records import Record
-from jaxrl_gpu.storage.settings import Settings
+from jaxrl_gpu.storage.format import encoding
+from jaxrl_gpu.storage.format.encoding import JsonObject
+from jaxrl_gpu.storage.format.migrations import FORMAT, check_format
+from jaxrl_gpu.storage.record import resuming
+from jaxrl_gpu.storage.record.run_record import RunRecord
+from jaxrl_gpu.support.files import accessing, write_whole
 
 FILE = "study.json"
 _OF_TASK = "environment", "evaluation", "versions"
@@ -28,14 +29,14 @@ class Command(NamedTuple):
     args: list[str]
     cwd: str
     settings: dict[str, str]
-    task: Record
+    task: JsonObject
     format: int = FORMAT
 
 
-def command_of(args: Sequence[str], config: Config, run: Settings) -> Command:
-    encoded = {name: records.encode(value) for name, value in vars(config).items()}
+def command_of(args: Sequence[str], config: Config, run: RunRecord) -> Command:
+    encoded = {name: encoding.encode(value) for name, value in vars(config).items()}
     task = {name: run.record[name] for name in _OF_TASK}
-    return Command(list(args), os.getcwd(), dict(records.as_text(encoded)), task)
+    return Command(list(args), os.getcwd(), dict(encoding.as_text(encoded)), task)
 
 
 def write(folder: Path, command: Command) -> None:

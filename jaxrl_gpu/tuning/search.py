@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from jaxrl_gpu.config import Config, checked
+from jaxrl_gpu.core.loop import check_settings
+from jaxrl_gpu.core.population import OF_ENV
 from jaxrl_gpu.errors import OutOfMemory, TooLarge, UsageError
-from jaxrl_gpu.loop import check_settings
-from jaxrl_gpu.population import OF_ENV
 from jaxrl_gpu.tuning.batch import LEGS, Batch, InTurn, Population, launched
-from jaxrl_gpu.tuning.space import Dimension, Range, Settings, applied
+from jaxrl_gpu.tuning.space import Dimension, Hyperparameters, Range, applied
 from jaxrl_gpu.tuning.study import Study, Trial
 
 _FEWEST_DRAWS = 6
@@ -53,7 +53,7 @@ class Search:
         self._batch: Batch | None = None
         self._compiled_for: object = None
 
-    def config_of(self, settings: Settings) -> Config:
+    def config_of(self, settings: Hyperparameters) -> Config:
         """With the nearest budget to the common one at which every leg has as many updates."""
         config = applied(self.config, settings)
         unit = _unit(config)

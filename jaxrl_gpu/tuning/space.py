@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from jaxrl_gpu.agents.base import field_types, float_fields
 from jaxrl_gpu.config import Config
+from jaxrl_gpu.core.population import OF_ENV
 from jaxrl_gpu.errors import UsageError, choose, items_in
-from jaxrl_gpu.population import OF_ENV
 
-Settings = dict[str, object]
+Hyperparameters = dict[str, object]
 """One trial's values, by name."""
 
 _OF_RUN = "num_envs", "stagger"
@@ -124,7 +124,7 @@ def _range(name: str, word: str, whole: bool, read: Callable[[str], object]) -> 
     return Range(low, high, bool(rest), whole)
 
 
-def applied(config: Config, settings: Settings) -> Config:
+def applied(config: Config, settings: Hyperparameters) -> Config:
     """An environment's value becomes a sweep of one point, which leaves evaluation as it is."""
     sweep = {name: (value,) for name, value in settings.items() if name.startswith(OF_ENV)}
     own = {name: value for name, value in settings.items() if name in _OF_RUN}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import TrainingError, UsageError
 from jaxrl_gpu.tuning.batch import LEGS
-from jaxrl_gpu.tuning.space import Dimension, Range, Settings
+from jaxrl_gpu.tuning.space import Dimension, Hyperparameters, Range
 
 with needs("tune"):
     import optuna
@@ -31,14 +31,14 @@ class Trial(NamedTuple):
     """One that is going on."""
 
     handle: optuna.Trial
-    settings: Settings
+    settings: Hyperparameters
 
 
 class Ended(NamedTuple):
     """`scores` has one for each leg that it ran. It is `finished` if that was all of them."""
 
     number: int
-    settings: Settings
+    settings: Hyperparameters
     scores: list[float]
     finished: bool
     note: str
@@ -165,7 +165,7 @@ class Study:
             for trial in trials
         ]
 
-    def _settings(self, params: Params) -> Settings:
+    def _settings(self, params: Params) -> Hyperparameters:
         return {
             name: params[name] if isinstance(values, Range) else values[str(params[name])]
             for name, values, _ in self._space

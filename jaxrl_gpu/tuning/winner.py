@@ -7,15 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrl_gpu import population, project, scores
 from jaxrl_gpu.config import Config
+from jaxrl_gpu.core import population
 from jaxrl_gpu.errors import NotFinite
-from jaxrl_gpu.files import absolute
+from jaxrl_gpu.storage import config_files
 from jaxrl_gpu.storage.directory import RunDirectory
+from jaxrl_gpu.support import statistics
+from jaxrl_gpu.support.files import absolute
 from jaxrl_gpu.training import train as training
-from jaxrl_gpu.training.launch import launch
-from jaxrl_gpu.training.monitor import Monitor, score
+from jaxrl_gpu.training.progress import Monitor, score
 from jaxrl_gpu.training.request import Overrides, Request
+from jaxrl_gpu.training.resolve import launch
 
 
 def returns_on_seeds(
@@ -50,10 +52,10 @@ def returns_on_seeds(
 def verdict(tuned: list[float], untuned: list[float]) -> str:
     """Both returns in words. A seed that failed has none, and counts against its config."""
 
-    def judged(returns: list[float]) -> tuple[scores.Estimate | None, str]:
+    def judged(returns: list[float]) -> tuple[statistics.Estimate | None, str]:
         if not (finite := [value for value in returns if value > -math.inf]):
             return None, "failed on every one"
-        found = scores.estimate([finite])
+        found = statistics.estimate([finite])
         iqm, low, high = (score(float(value)) for value in found)
         spread = f" ({low} to {high})" * (len(finite) > 1)
         if failed := len(returns) - len(finite):
@@ -77,7 +79,7 @@ def source(config: Config, base_file: Path | None, path: Path, about: str) -> st
     lines, base = [f'"""{about}"""', ""], Config(env=None)
     if base_file is None:
         lines += ["import jaxrl_gpu as jrl", "", "base = jrl.Config(env=None)"]
-    elif base_file in project.bundled_configs().values() and base_file.parent != absolute(
+    elif base_file in config_files.bundled_configs().values() and base_file.parent != absolute(
         "configs"
     ):
         lines += ["import jaxrl_gpu as jrl", "", f"base = jrl.load_config({base_file.stem!r})"]
@@ -86,7 +88,7 @@ def source(config: Config, base_file: Path | None, path: Path, about: str) -> st
         lines += ["from pathlib import Path", "", "import jaxrl_gpu as jrl", ""]
         lines.append(f"base = jrl.load_config(Path(__file__).parent / {relative!r})")
     if base_file is not None:
-        base = project.load_config(base_file)
+        base = config_files.load_config(base_file)
 
     kind = type(config.agent)
     if kind.__name__ == type(base.agent).__name__:

@@ -10,8 +10,9 @@ import pytest
 
 import jaxrl_gpu as jrl
 from agents.td3 import TD3
-from jaxrl_gpu import export, interop, loop
+from jaxrl_gpu import export, interop
 from jaxrl_gpu.agents import PPO, PQN, SAC, Agent, Distill, FlashSAC, Rollout, Spec
+from jaxrl_gpu.core import loop
 from jaxrl_gpu.networks import flatten
 from tests import probes
 from tests.commands import saved_arrays, weights

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu import loop
 from jaxrl_gpu.agents import PPO, Distill, Spec
+from jaxrl_gpu.core import loop
 from jaxrl_gpu.envs.wrappers import ObservationNoise
 from tests import probes
 from tests.agents.test_contract import oracle_for

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu import control
 from jaxrl_gpu.agents import FlashSAC, Rollout, Spec
 from jaxrl_gpu.agents.parts import returns
 from jaxrl_gpu.agents.parts.unit_network import UnitNetwork
+from jaxrl_gpu.support import control
 from tests.agents.test_sac import Steady, trained
 
 SMALL = FlashSAC(hidden_sizes=(8,), critic_hidden_sizes=None, batch_size=32, buffer_size=1000)

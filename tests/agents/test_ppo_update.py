@@ -11,7 +11,7 @@ from scipy import stats
 from jaxrl_gpu import Box, UsageError
 from jaxrl_gpu.agents import PPO, Rollout, Spec, parts
 from jaxrl_gpu.agents.parts.distributions import Squashed
-from jaxrl_gpu.loop import check_settings
+from jaxrl_gpu.core.loop import check_settings
 
 STEPS, ENVS, KEY = 4, 16, jax.random.key(0)
 SPEC = Spec(jax.ShapeDtypeStruct((3,), jnp.float32), Box(-1, 1, (2,)), ENVS, num_updates=4)

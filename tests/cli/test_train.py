@@ -8,8 +8,9 @@ import time
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu.cli import display, flags, train
-from jaxrl_gpu.project import bundled_configs
+from jaxrl_gpu.cli import train
+from jaxrl_gpu.cli.common import display, flags
+from jaxrl_gpu.storage.config_files import bundled_configs
 from tests.commands import ROOT, TINY, elsewhere, here, rows, spawn
 
 CONFIG = """\

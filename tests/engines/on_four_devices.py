@@ -8,18 +8,18 @@ import numpy as np
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu import population
 from jaxrl_gpu.agents import PPO, SAC, Spec
 from jaxrl_gpu.agents.parts import Gaussian
 from jaxrl_gpu.agents.parts.recurrence import Batch
+from jaxrl_gpu.core import population
 from jaxrl_gpu.engines import programs
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.replay import Sample
 from tests import probes
 from tests.agents.test_contract import AGENTS as CONTRACT
 from tests.commands import saved_arrays, untimed
+from tests.core.test_curriculum import AGENT, SMALL, Paid, column, raise_wage
 from tests.engines.test_accelerators import calls_out, lower
-from tests.test_curriculum import AGENT, SMALL, Paid, column, raise_wage
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()), ("devices",))
 ENV = jrl.make("classic/Pendulum-v1", episode_length=5)
@@ -107,7 +107,7 @@ def test_a_checkpoint_from_four_devices_resumes_on_four_and_on_fewer(name, tmp_p
     whole = jrl.train(
         agent, ENV, total_steps=256, num_devices=4, run_dir=tmp_path / "whole", **SIZES
     )
-    assert "over 4 devices" in whole.path
+    assert "over 4 devices" in whole.stepping
     jrl.train(
         agent, ENV, total_steps=256, num_devices=4, run_dir=half, callback=lambda *_: True, **SIZES
     )
@@ -141,7 +141,7 @@ def test_environments_step_on_another_device_and_resume_exactly(tmp_path):
     agent, sizes = AGENTS["PPO"], SIZES | {"total_steps": 256}
     together = jrl.train(agent, ENV, **sizes)
     apart = jrl.train(agent, ENV, env_device="cpu:1", run_dir=tmp_path / "whole", **sizes)
-    assert "fused kernel" in apart.path and str(jax.devices()[1]) in apart.path
+    assert "fused kernel" in apart.stepping and str(jax.devices()[1]) in apart.stepping
     assert all(leaf.devices() == {jax.devices()[0]} for leaf in jax.tree.leaves(apart.policy.state))
     assert untimed(apart.history)[2] == pytest.approx(
         untimed(together.history)[2], rel=1e-3, abs=1e-5

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu import population, project
 from jaxrl_gpu.agents import PPO, PQN, SAC, Distill, FlashSAC, Rollout
+from jaxrl_gpu.core import population
 from jaxrl_gpu.engines import programs
 from jaxrl_gpu.replay import Replay
+from jaxrl_gpu.storage import config_files
 from tests import probes
 from tests.engines import h100
 
@@ -62,7 +63,7 @@ def ant():
 @pytest.mark.parametrize("own", [True, False], ids=["ant", "robot"])
 @pytest.mark.parametrize("name, most", [("ant_ppo_gpu", 1300), ("ant_sac_gpu", 400)])
 def test_an_update_takes_few_launches_and_never_waits(name, most, own, ant):
-    config = project.load_config(name)
+    config = config_files.load_config(name)
     assert (config.env, config.env_options) == (ant.source, ant.options)
     found = update(config.agent, ant if own else Robot, config.num_envs)
     assert (found.kernels, found.waits) == (config.agent.rollout_length, 0)

@@ -9,7 +9,7 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import SAC
-from jaxrl_gpu.engines.fused import FusedEngine
+from jaxrl_gpu.engines.compiled import CompiledEngine
 from tests import probes
 from tests.commands import ROOT, TINY, elsewhere, here, rows, saved_arrays, spawn, untimed, wait_for
 
@@ -104,7 +104,7 @@ def test_running_out_of_memory_names_the_setting(monkeypatch):
     def start(self, step, stage):
         return jax.numpy.zeros(2**50).block_until_ready()
 
-    monkeypatch.setattr(FusedEngine, "start", start)
+    monkeypatch.setattr(CompiledEngine, "start", start)
     with pytest.raises(jrl.TrainingError, match="ran out of memory.*Lower num_envs.*or num_seeds"):
         jrl.train(SAC(buffer_size=100), probes.batch(probes.Aim(), 1).env, num_envs=4, num_seeds=2)
 

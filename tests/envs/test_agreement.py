@@ -7,7 +7,7 @@ import pytest
 
 from jaxrl_gpu import FuseWarning, Outcome, UsageError, Vectorize, check_fused, make, train
 from jaxrl_gpu.agents import PPO
-from jaxrl_gpu.kernels.trial import differences
+from jaxrl_gpu.kernels.verify.comparison import differences
 from tests.commands import rows, saved_arrays, untimed
 from tests.probes import Counter, Noise, play
 
@@ -65,7 +65,7 @@ def test_a_kernel_that_disagrees_is_dropped_with_a_warning_every_time(comparison
     for _ in range(2):
         envs = Vectorize(ChaoticStep, 8)
         with pytest.warns(FuseWarning, match="ChaoticStep runs through XLA.*differs") as caught:
-            assert "differs from XLA" in envs.path
+            assert "differs from XLA" in envs.stepping
         assert len(caught) == 1
     assert comparisons == ["ChaoticStep"]
     unfused = Vectorize(make(ChaoticStep, fuse=False), 8)

@@ -13,8 +13,8 @@ import pytest
 import jaxrl_gpu as jrl
 from agents.td3 import TD3
 from envs.pup_joystick import with_real_sensors
-from jaxrl_gpu import loop
 from jaxrl_gpu.agents import PPO, SAC, Spec
+from jaxrl_gpu.core import loop
 from jaxrl_gpu.export import to_onnx, to_torch
 from jaxrl_gpu.networks import ConvEncoder
 from tests import probes

@@ -117,8 +117,8 @@ def test_observations_handed_out_are_the_callers_own(name, fuse):
 
 
 def test_threads_that_share_a_batch_give_what_xla_gives(monkeypatch):
-    monkeypatch.setattr("jaxrl_gpu.kernels.cpu.direct.cores", lambda: 3)
-    monkeypatch.setattr("jaxrl_gpu.kernels.cpu.direct._OPERATIONS_PER_THREAD", 1)
+    monkeypatch.setattr("jaxrl_gpu.kernels.backends.cpu.direct.cores", lambda: 3)
+    monkeypatch.setattr("jaxrl_gpu.kernels.backends.cpu.direct._OPERATIONS_PER_THREAD", 1)
     task, actions = jrl.make("classic/CartPole-v1"), np.arange(101) % 2
     both = [interop.GymnasiumVectorEnv(task, 101, jax_arrays=flag) for flag in (False, True)]
     for envs in both:

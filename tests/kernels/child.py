@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxrl_gpu import Outcome, Vectorize, make
 from jaxrl_gpu.kernels import FuseWarning, fuse
+from tests.kernels.backends.cuda.emulator import emulated
 from tests.kernels.compare import kernels_in, normal
-from tests.kernels.cuda.emulator import emulated
 from tests.probes import Noise
 
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxrl_gpu.kernels import fuse
-from jaxrl_gpu.kernels.platforms import default_platform
+from jaxrl_gpu.kernels.backends.platforms import default_platform
 from jaxrl_gpu.kernels.primitive import Program
 
 QUICK_COMPILE = {"xla_backend_optimization_level": 1}  # at 0, XLA itself has given NaNs

@@ -7,7 +7,7 @@ import pytest
 from jax import lax, random
 
 from jaxrl_gpu.kernels import FuseWarning, expand, fuse
-from jaxrl_gpu.kernels.cpu import handler
+from jaxrl_gpu.kernels.backends.cpu import handler
 from jaxrl_gpu.kernels.expand import expander
 from jaxrl_gpu.kernels.expand.rules import control
 from jaxrl_gpu.kernels.graph import nodes

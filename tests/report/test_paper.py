@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxrl_gpu import scores
 from jaxrl_gpu.report import comparison, curves, read_run
+from jaxrl_gpu.support import statistics
 from tests.commands import ROOT, TINY, here
 
 NASTY = r"=1+$x_1$ & 50% \input{a} <é> #~^"
@@ -137,11 +137,11 @@ def test_a_task_is_where_a_run_is_evaluated(tmp_path):
 @pytest.mark.parametrize("seeds", [1, 3, 4, 7, 10])
 def test_the_interquartile_mean_is_scipys_trimmed_mean(seeds):
     values = np.random.default_rng(seeds).normal(size=(5, seeds))
-    np.testing.assert_allclose(scores.iqm(values), stats.trim_mean(values, 0.25, axis=-1))
+    np.testing.assert_allclose(statistics.iqm(values), stats.trim_mean(values, 0.25, axis=-1))
 
 
 def test_tasks_count_alike_and_only_seeds_are_redrawn():
-    assert scores.estimate([[0, 0], [1] * 14]) == pytest.approx((0.5, 0.5, 0.5))
+    assert statistics.estimate([[0, 0], [1] * 14]) == pytest.approx((0.5, 0.5, 0.5))
 
 
 def test_a_failed_seed_does_not_lift_its_line():

@@ -16,11 +16,12 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
-from jaxrl_gpu.storage import checkpoints, saved
-from jaxrl_gpu.storage.checkpoints import Checkpoints, Progress
-from jaxrl_gpu.training.launch import launch
-from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.storage import loading
+from jaxrl_gpu.storage.checkpoints import store
+from jaxrl_gpu.storage.checkpoints.store import Checkpoints, Progress
+from jaxrl_gpu.training.progress import Monitor
 from jaxrl_gpu.training.request import Request
+from jaxrl_gpu.training.resolve import launch
 from tests import probes
 from tests.commands import here, rows, weights
 
@@ -79,7 +80,7 @@ def test_a_passing_error_sets_no_checkpoint_aside(run, monkeypatch):
     def fail(path):
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(checkpoints, "_checksum", fail)
+    monkeypatch.setattr(store, "_checksum", fail)
     with pytest.raises(jrl.UsageError, match="48/arrays.* cannot be read: Input/output.*try again"):
         jrl.train(env=ENV, resume=run, total_steps=64)
     assert sorted(os.listdir(run / "checkpoints")) == ["16", "32", "48"]
@@ -99,13 +100,13 @@ def test_a_flipped_format_in_an_old_manifest_and_unreadable_rows_block_nothing(r
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("moment", ["verify", "read"])
 def test_a_policy_loads_while_its_checkpoint_is_pruned(run, monkeypatch, moment):
-    expected, method = jrl.load_policy(run, checkpoint=32), getattr(checkpoints.Checkpoint, moment)
+    expected, method = jrl.load_policy(run, checkpoint=32), getattr(store.Checkpoint, moment)
 
     def pruning(self, *args):
         shutil.rmtree(run / "checkpoints/48", ignore_errors=True)
         return method(self, *args)
 
-    monkeypatch.setattr(checkpoints.Checkpoint, moment, pruning)
+    monkeypatch.setattr(store.Checkpoint, moment, pruning)
     assert weights(jrl.load_policy(run)) == weights(expected)
 
 
@@ -127,7 +128,7 @@ def test_damaged_settings_give_one_message_that_names_the_file(run, share):
         if status == 0:
             try:
                 jrl.load_policy(run)
-                saved.load_task(run, trust=False)
+                loading.load_task(run, trust=False)
                 continue
             except jrl.UsageError as error:
                 err = str(error)
@@ -207,7 +208,7 @@ def test_a_resume_notices_a_changed_environment_object(tmp_path, change):
     config = jrl.Config(env=Paying(1.0), agent=AGENT, run_dir=tmp_path, **SIZES)
     monitor = Monitor()
     first = launch(Request(config), monitor)
-    first.directory.write_settings(first.settings)
+    first.directory.write_record(first.settings)
     env = Paying(2.0 if "pay" in str(change) else 1.0)
     env.hidden[0] += "code" in str(change)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:

@@ -12,7 +12,7 @@ import pytest
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO, Spec
 from jaxrl_gpu.normalizer import Normalizer
-from jaxrl_gpu.storage import migrations, names
+from jaxrl_gpu.storage.format import migrations, names
 from tests.commands import ROOT, here, rows
 
 RUNS = sorted(path.parent for path in ROOT.glob("tests/fixtures/*/*/config.json"))

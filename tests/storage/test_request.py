@@ -10,14 +10,15 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import SAC
-from jaxrl_gpu.cli import flags, train
+from jaxrl_gpu.cli import train
+from jaxrl_gpu.cli.common import flags
 from jaxrl_gpu.envs.wrappers import ActionDelay
-from jaxrl_gpu.project import CONFIG_MODULE
-from jaxrl_gpu.training.launch import launch
-from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.storage.config_files import CONFIG_MODULE
+from jaxrl_gpu.training.progress import Monitor
 from jaxrl_gpu.training.request import Request, Resume
+from jaxrl_gpu.training.resolve import launch
 from tests.commands import ROOT, elsewhere, here
-from tests.test_curriculum import AGENT, SMALL, Paid
+from tests.core.test_curriculum import AGENT, SMALL, Paid
 
 CONFIG = """\
 from jaxrl_gpu import Config
@@ -123,7 +124,7 @@ class Priced(Paid):
 def test_an_evaluation_object_that_has_changed_is_refused(first, other, message, tmp_path):
     config = jrl.Config(env=Paid(), eval_env=first, agent=AGENT, run_dir=tmp_path, **SMALL)
     run = launch(Request(config), Monitor())
-    run.directory.write_settings(run.settings)
+    run.directory.write_record(run.settings)
     launch(Request(config.replace(eval_env=copy.deepcopy(first)), resume=True), Monitor())
     with pytest.raises(jrl.UsageError, match=f"eval_env has changed.*{message}"):
         launch(Request(config.replace(eval_env=other), resume=True), Monitor())

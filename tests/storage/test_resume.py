@@ -13,7 +13,7 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO, SAC
-from jaxrl_gpu.storage import checkpoints
+from jaxrl_gpu.storage.checkpoints import store
 from tests import probes
 from tests.commands import here, rows, saved_arrays, untimed, weights
 
@@ -29,7 +29,7 @@ def stop_at(step):
 
 
 def steps_of(run_dir):
-    return sorted(checkpoints.Checkpoints(run_dir).steps())
+    return sorted(store.Checkpoints(run_dir).steps())
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_a_failed_background_save_raises_and_leaves_the_older_ones(half, whole, 
 
     before = steps_of(half)
     with monkeypatch.context() as patch, pytest.raises(jrl.TrainingError, match="No space left"):
-        patch.setattr(checkpoints, "_sync", full)
+        patch.setattr(store, "_sync", full)
         jrl.train(env=ENV, resume=half)
     assert sorted(map(int, os.listdir(half / "checkpoints"))) == before
     jrl.train(env=ENV, resume=half)
@@ -107,7 +107,7 @@ def test_a_failed_background_save_raises_and_leaves_the_older_ones(half, whole, 
 def test_a_write_that_the_system_refuses_inside_orbax_raises(tmp_path):
     script = (
         "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))\n"
-        "import sys, numpy, pathlib; from jaxrl_gpu.storage.checkpoints import *\n"
+        "import sys, numpy, pathlib; from jaxrl_gpu.storage.checkpoints.store import *\n"
         "saves = Checkpoints(pathlib.Path(sys.argv[1]))\n"
         "for step, size in ((1, 10), (2, 10**6)):\n"
         "    saves.save({'agent': {'w': numpy.random.rand(size)}}, Progress(step, 0, None, 0, []))\n"
@@ -117,7 +117,7 @@ def test_a_write_that_the_system_refuses_inside_orbax_raises(tmp_path):
     command = [sys.executable, "-B", "-c", script, tmp_path]
     err = subprocess.run(command, capture_output=True, text=True, timeout=300).stderr
     assert "TrainingError: The checkpoint at step 2 could not be saved" in err
-    assert checkpoints.Checkpoints(tmp_path).newest().progress.step == 1
+    assert store.Checkpoints(tmp_path).newest().progress.step == 1
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_setting_that_cannot_change_is_refused_by_name(half, changes, name):
 def test_a_newer_format_is_refused(half, file):
     record = json.loads((half / file).read_text()) | {"format": 99}
     if record.pop("checksum", None) is not None:
-        record["checksum"] = checkpoints._seal(record)
+        record["checksum"] = store._seal(record)
     (half / file).write_text(json.dumps(record))
     for attempt in (lambda: jrl.train(env=ENV, resume=half), lambda: jrl.load_policy(half)):
         with pytest.raises(jrl.UsageError, match="format version 99.*Upgrade"):

@@ -7,9 +7,9 @@ from gymnasium.wrappers import TimeLimit
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO, SAC
-from jaxrl_gpu.training.launch import launch
-from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.progress import Monitor
 from jaxrl_gpu.training.request import Request
+from jaxrl_gpu.training.resolve import launch
 from tests import probes
 from tests.envs.host import simulators
 from tests.envs.host.test_simulators import watch

@@ -20,7 +20,7 @@ from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.engines import budget
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.training.loggers import Log
-from jaxrl_gpu.training.monitor import Monitor
+from jaxrl_gpu.training.progress import Monitor
 from jaxrl_gpu.training.session import Session
 from tests import probes
 from tests.commands import rows, untimed, weights
@@ -65,7 +65,7 @@ def test_the_directory_holds_the_history_and_the_resolved_settings(run):
     assert record["format"] == 3
     assert record["versions"]["jax"] == jax.__version__
     assert record["physics_precision"] == "highest"
-    assert record["path"] == run.path == "fused kernel on the CPU"
+    assert record["path"] == run.stepping == "fused kernel on the CPU"
     assert record["config"]["episode_length"] == 10
     assert record["config"]["agent"]["hidden_sizes"] == [8]
 

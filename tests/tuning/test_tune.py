@@ -11,7 +11,7 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
-from jaxrl_gpu.engines.fused import FusedEngine
+from jaxrl_gpu.engines.compiled import CompiledEngine
 from jaxrl_gpu.errors import OutOfMemory
 from jaxrl_gpu.tuning import batch, winner
 from tests.commands import here, wait_for
@@ -101,9 +101,9 @@ def assert_each_scored_as_it_would_alone(rows):
 
 @pytest.mark.slow
 def test_a_study_compiles_once_stops_bad_trials_and_writes_its_winner(project, monkeypatch):
-    starts, start = [], FusedEngine.start
+    starts, start = [], CompiledEngine.start
     monkeypatch.setattr(
-        FusedEngine, "start", lambda *a: starts.append(len(a[0].members)) or start(*a)
+        CompiledEngine, "start", lambda *a: starts.append(len(a[0].members)) or start(*a)
     )
     status, out, err = tune(
         *"--search.Rate 0:1.2 --trials 20 --together 4 --confirm-seeds 3 --seed 4".split()
@@ -158,12 +158,12 @@ def test_a_study_of_format_2_with_unequal_budgets_is_not_ranked(project):
 
 @pytest.mark.slow
 def test_a_batch_that_does_not_fit_is_halved_and_no_trial_is_lost(project, monkeypatch):
-    def start(engine, step, original=FusedEngine.start):
+    def start(engine, step, original=CompiledEngine.start):
         if len(engine.members) > 4:
             raise OutOfMemory("The device ran out of memory.")
         return original(engine, step)
 
-    monkeypatch.setattr(FusedEngine, "start", start)
+    monkeypatch.setattr(CompiledEngine, "start", start)
     status, out, _ = tune(*RATE, *"--trials 8 --together 8 --confirm-seeds 0 --no-prune".split())
     assert status == 0 and "4 trials do not fit in memory together, so trying 2" in out
     assert_each_scored_as_it_would_alone(rows := trials(project))

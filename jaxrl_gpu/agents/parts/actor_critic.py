@@ -10,11 +10,11 @@ import optax
 
 from jaxrl_gpu.agents.base import Agent, Memory, Spec, State
 from jaxrl_gpu.agents.parts.optimizers import Optimizer, adam
-from jaxrl_gpu.errors import CannotLearn, UsageError, choose, whole
+from jaxrl_gpu.errors import CannotLearn, UsageError, check_int, choose
 from jaxrl_gpu.networks import MLP, Activation, ConvEncoder, Network, View
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import is_privileged
-from jaxrl_gpu.trees import Shapes, Tree, by_name
+from jaxrl_gpu.support.trees import Shapes, Tree, by_name
 
 
 class ActorCritic(Agent[State, Memory]):
@@ -105,7 +105,7 @@ class ActorCritic(Agent[State, Memory]):
     def check(self, spec: Spec) -> None:
         _check_optimizer(self.optimizer)
         _check_sizes("hidden_sizes", self.hidden_sizes)
-        whole("residual_blocks", self.residual_blocks, 0, most=1000)
+        check_int("residual_blocks", self.residual_blocks, 0, most=1000)
         if self.critic_hidden_sizes is not None:
             _check_sizes("critic_hidden_sizes", self.critic_hidden_sizes)
         for name in ("actor_keys", "critic_keys"):
@@ -134,7 +134,7 @@ def _check_sizes(name: str, sizes: object) -> None:
     if len(sizes) > 1000:
         raise UsageError(f"{name} has {len(sizes):,} layers, and can have 1,000. Remove some.")
     for size in sizes:
-        whole(f"Each of {name}", size)
+        check_int(f"Each of {name}", size)
 
 
 def _check_module(name: str, module: object) -> None:

@@ -10,9 +10,9 @@ from jax import Array
 
 from jaxrl_gpu.agents.parts.masks import rule_out, split_mask
 from jaxrl_gpu.agents.parts.rows import log_softmax, sum_last
-from jaxrl_gpu.kernels import noise
+from jaxrl_gpu.kernels.ops import noise
 from jaxrl_gpu.spaces import Box, Choices, Discrete, Space
-from jaxrl_gpu.trees import Action, Key, Tree
+from jaxrl_gpu.support.trees import Action, Key, Tree
 
 
 class Gaussian(NamedTuple):

@@ -7,8 +7,8 @@ import jax
 from jax.flatten_util import ravel_pytree
 
 from jaxrl_gpu.agents.base import Spec
-from jaxrl_gpu.control import by_platform, kind_of
-from jaxrl_gpu.trees import Metrics, Params
+from jaxrl_gpu.support.control import by_platform, kind_of
+from jaxrl_gpu.support.trees import Metrics, Params
 
 _ONE_STAGE = 4096
 """XLA sums up to this many rows in a single stage."""

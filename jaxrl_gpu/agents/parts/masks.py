@@ -12,7 +12,7 @@ from jaxrl_gpu.agents.base import Spec
 from jaxrl_gpu.errors import CannotLearn
 from jaxrl_gpu.networks import flatten
 from jaxrl_gpu.spaces import ACTION_MASK, Choices, MultiBinary, Space, without_privileged
-from jaxrl_gpu.trees import Tree, children
+from jaxrl_gpu.support.trees import Tree, children
 
 
 class MaskMisfit(CannotLearn):

@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxrl_gpu import control
 from jaxrl_gpu.agents.base import Rollout, Spec
 from jaxrl_gpu.agents.parts.actor_critic import ActorCritic
 from jaxrl_gpu.agents.parts.optimizers import descend
-from jaxrl_gpu.errors import UsageError, divides, whole, within
+from jaxrl_gpu.errors import UsageError, check_divides, check_float, check_int
 from jaxrl_gpu.networks import Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.replay import Replay, Sample
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import (
+from jaxrl_gpu.support import control
+from jaxrl_gpu.support.trees import (
     Carry,
     Key,
     Metrics,
@@ -308,19 +308,19 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
                 "simulator, in its single_action_space."
             )
         for name in ("n_steps", "actor_every", "batch_size", "buffer_size"):
-            whole(name, getattr(self, name))
-        whole("warmup_steps", self.warmup_steps, 0)
+            check_int(name, getattr(self, name))
+        check_int("warmup_steps", self.warmup_steps, 0)
         for name in ("gamma", "tau", "final_rate_fraction"):
-            within(name, getattr(self, name), 0, 1)
-        within("learning_rate", self.learning_rate, 0)
-        within("reward_scale", self.reward_scale, 0, above=True)
-        within("updates_per_step", self.updates_per_step, 0, 100_000, above=True)
+            check_float(name, getattr(self, name), 0, 1)
+        check_float("learning_rate", self.learning_rate, 0)
+        check_float("reward_scale", self.reward_scale, 0, above=True)
+        check_float("updates_per_step", self.updates_per_step, 0, 100_000, above=True)
         if not math.isclose(self.updates_per_step * self.rollout_length, self._updates):
             raise UsageError(
                 f"updates_per_step × rollout_length ({self.updates_per_step} × "
                 f"{self.rollout_length}) must be a whole number. Change one of the two."
             )
-        divides("num_devices", spec.num_devices, "batch_size", self.batch_size)
+        check_divides("num_devices", spec.num_devices, "batch_size", self.batch_size)
         if self.buffer_size < (envs := spec.num_envs * spec.num_devices):
             raise UsageError(
                 f"buffer_size ({self.buffer_size}) must be at least num_envs ({envs})."

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxrl_gpu import control, trees
 from jaxrl_gpu.agents.base import Rollout, Spec
 from jaxrl_gpu.agents.parts.actor_critic import ActorCritic
 from jaxrl_gpu.agents.parts.gradients import gradient
@@ -18,12 +17,13 @@ from jaxrl_gpu.agents.parts.optimizers import clip_gradients, descend
 from jaxrl_gpu.agents.parts.recurrence import GRU, Batch, Feedforward, Recurrent, Seen
 from jaxrl_gpu.agents.parts.returns import next_values
 from jaxrl_gpu.agents.parts.shuffle import minibatches
-from jaxrl_gpu.errors import UsageError, whole, within
-from jaxrl_gpu.kernels.mlp.batches import take_rows
+from jaxrl_gpu.errors import UsageError, check_float, check_int
+from jaxrl_gpu.kernels.ops.networks.batches import take_rows
 from jaxrl_gpu.networks import MLP, Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import ACTION_MASK, without_privileged
-from jaxrl_gpu.trees import Carry, Key, Metrics, Obs, Params, Tree
+from jaxrl_gpu.support import control, trees
+from jaxrl_gpu.support.trees import Carry, Key, Metrics, Obs, Params, Tree
 
 
 class OnPolicyState(NamedTuple):
@@ -168,15 +168,15 @@ class OnPolicy(ActorCritic[State, None]):
 
     def check(self, spec: Spec) -> None:
         super().check(spec)
-        whole("num_epochs", self.num_epochs)
-        within("final_rate_fraction", self.final_rate_fraction, 0, 1)
-        within("learning_rate", self.learning_rate, 0)
-        within("max_grad_norm", self.max_grad_norm, 0, above=True)
+        check_int("num_epochs", self.num_epochs)
+        check_float("final_rate_fraction", self.final_rate_fraction, 0, 1)
+        check_float("learning_rate", self.learning_rate, 0)
+        check_float("max_grad_norm", self.max_grad_norm, 0, above=True)
         rows, what, sizes = spec.num_envs, "num_envs", f"{spec.num_envs}"
-        if not whole("gru_size", self.gru_size, 0):  # a GRU's minibatch takes whole sequences
+        if not check_int("gru_size", self.gru_size, 0):  # a GRU's minibatch takes whole sequences
             rows, what = rows * self.rollout_length, "num_envs × rollout_length"
             sizes += f" × {self.rollout_length}"
-        if rows % whole("num_minibatches", self.num_minibatches):
+        if rows % check_int("num_minibatches", self.num_minibatches):
             each = " on each device" if spec.num_devices > 1 else ""
             raise UsageError(
                 f"num_minibatches ({self.num_minibatches}) must divide {what} ({sizes}{each}). "

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_gpu.networks import Network
-from jaxrl_gpu.trees import Action, Carry, Key, Obs, Params, Tree, merge_leading, swap_leading
+from jaxrl_gpu.support.trees import (
+    Action,
+    Carry,
+    Key,
+    Obs,
+    Params,
+    Tree,
+    merge_leading,
+    swap_leading,
+)
 
 
 class Seen(NamedTuple):

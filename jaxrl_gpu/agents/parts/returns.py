@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_gpu.agents.base import Rollout
-from jaxrl_gpu.control import by_platform
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.replay import Sample
-from jaxrl_gpu.trees import T, merge_leading, take
+from jaxrl_gpu.support.control import by_platform
+from jaxrl_gpu.support.trees import T, merge_leading, take
 
 _STEPS_PER_LAUNCH = 16
 

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxrl_gpu.trees import Key
+from jaxrl_gpu.support.trees import Key
 
 _ROUNDS = 3
 

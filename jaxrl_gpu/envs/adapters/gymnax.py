@@ -10,7 +10,7 @@ from jaxrl_gpu.envs.base import Env, Outcome
 from jaxrl_gpu.envs.loading import Options, needs
 from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.spaces import Box, Dict, Discrete, Space, Tuple
-from jaxrl_gpu.trees import Action, Key, Obs, where
+from jaxrl_gpu.support.trees import Action, Key, Obs, where
 
 with needs("gymnax"):
     import gymnax

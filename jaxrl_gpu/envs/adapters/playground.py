@@ -15,8 +15,8 @@ from jaxrl_gpu.envs.base import Env, Outcome
 from jaxrl_gpu.envs.drawing.camera import Camera, Filmed, Pose, pose_of, silent_mujoco
 from jaxrl_gpu.envs.loading import Options, needs, quiet
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.kernels.keys import as_words
-from jaxrl_gpu.trees import Key, Obs
+from jaxrl_gpu.kernels.jaxprs.keys import as_words
+from jaxrl_gpu.support.trees import Key, Obs
 
 with needs("playground"):
     import mujoco_playground as playground

@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxrl_gpu.envs.base import Adapter, Outcome
 from jaxrl_gpu.envs.loading import importing_mjx
-from jaxrl_gpu.errors import UsageError, whole
-from jaxrl_gpu.kernels.keys import as_words
+from jaxrl_gpu.errors import UsageError, check_int
+from jaxrl_gpu.kernels.jaxprs.keys import as_words
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import Key, Obs, where
+from jaxrl_gpu.support.trees import Key, Obs, where
 
 with importing_mjx():
     from brax.envs import State
@@ -30,7 +30,7 @@ class StateEnv(Adapter):
         self.action_space = Box(-1.0, 1.0, (env.action_size,))
 
     def _settings(self) -> dict[str, Any]:
-        return {"action_repeat": whole("action_repeat", self.action_repeat)}
+        return {"action_repeat": check_int("action_repeat", self.action_repeat)}
 
     def _held_for(self, action_repeat: int) -> Self:
         if action_repeat == self.action_repeat:

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_gpu.envs.episodes import DIVERGED, Episode, Transition
-from jaxrl_gpu.errors import TrainingError, UsageError, whole
+from jaxrl_gpu.errors import TrainingError, UsageError, check_int
 from jaxrl_gpu.spaces import Choices, Space
-from jaxrl_gpu.trees import Action, Obs, Shapes, T
+from jaxrl_gpu.support.trees import Action, Obs, Shapes, T
 
 Column = np.ndarray | jax.Array
 """One entry for each environment."""
@@ -141,7 +141,7 @@ class HostVectorize:
 
     def __init__(self, task: HostTask, num_envs: int) -> None:
         if task.built is None:
-            whole(f"num_envs for {task.name}", num_envs, most=task.most_envs)
+            check_int(f"num_envs for {task.name}", num_envs, most=task.most_envs)
         task.check(num_envs)
         self.env, self.num_envs, self.stepping = task, num_envs, "simulator on the host"
         self.obs_shape, self.action_space = task.obs_shape, task.action_space

@@ -9,7 +9,7 @@ from jaxrl_gpu.envs.host.base import ApiError
 from jaxrl_gpu.envs.loading import Options, needs
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
-from jaxrl_gpu.trees import Obs, Shapes
+from jaxrl_gpu.support.trees import Obs, Shapes
 
 with needs("gymnasium"):
     from gymnasium import spaces

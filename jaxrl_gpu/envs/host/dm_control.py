@@ -16,7 +16,7 @@ from jaxrl_gpu.envs.drawing.camera import silent_mujoco
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.loading import Options, needs, respell
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.trees import Obs
+from jaxrl_gpu.support.trees import Obs
 
 with needs("dm-control"):
     import gymnasium

@@ -10,7 +10,7 @@ from jaxrl_gpu.envs.episodes import DIVERGED
 from jaxrl_gpu.envs.host.base import HostTask, Simulator, Step
 from jaxrl_gpu.envs.loading import Options, needs, quiet
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.trees import Action, Obs, T
+from jaxrl_gpu.support.trees import Action, Obs, T
 
 with needs("envpool"):
     import envpool

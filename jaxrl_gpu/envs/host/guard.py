@@ -15,7 +15,7 @@ from jaxrl_gpu.envs.host import masks
 from jaxrl_gpu.envs.host.base import ApiError
 from jaxrl_gpu.envs.loading import Options
 from jaxrl_gpu.spaces import ACTION_MASK
-from jaxrl_gpu.trees import Action, Obs
+from jaxrl_gpu.support.trees import Action, Obs
 
 LENGTH = "jaxrl_gpu/length"
 """The entry of `info` that counts the steps that an action was held for, if they were several."""

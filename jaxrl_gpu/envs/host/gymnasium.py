@@ -24,7 +24,7 @@ from jaxrl_gpu.envs.host.base import ApiError, HostTask, Simulator, Step
 from jaxrl_gpu.envs.loading import Options, needs, quiet, respell, traits_of
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import ACTION_MASK
-from jaxrl_gpu.trees import Action, Obs
+from jaxrl_gpu.support.trees import Action, Obs
 
 with needs("gymnasium"):
     import gymnasium

@@ -15,7 +15,7 @@ from gymnasium import spaces
 from jaxrl_gpu.envs.host import conversion
 from jaxrl_gpu.envs.host.base import ApiError
 from jaxrl_gpu.spaces import ACTION_MASK, Choices, MultiBinary
-from jaxrl_gpu.trees import Obs
+from jaxrl_gpu.support.trees import Obs
 
 METHOD = "action_masks"
 _OBSERVATION = "observation"

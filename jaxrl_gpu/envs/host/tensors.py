@@ -17,7 +17,7 @@ from jaxrl_gpu.envs.host import conversion
 from jaxrl_gpu.envs.host.base import HostTask, Simulator, Step
 from jaxrl_gpu.envs.loading import Options, traits_of
 from jaxrl_gpu.spaces import is_privileged
-from jaxrl_gpu.trees import Action, Obs, Shapes, where
+from jaxrl_gpu.support.trees import Action, Obs, Shapes, where
 
 
 def share(tensor: Any) -> jax.Array:

@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 from jaxrl_gpu.envs.host import conversion
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import ACTION_MASK, without_privileged
-from jaxrl_gpu.trees import by_name
+from jaxrl_gpu.support.trees import by_name
 
 _WRAPPERS = gymnasium.Wrapper | VectorWrapper
 _NORMALIZE_OBS = wrappers.NormalizeObservation | wrappers.vector.NormalizeObservation

@@ -13,16 +13,16 @@ import numpy as np
 from jax import Array
 from mujoco import mjx
 
-from jaxrl_gpu import mistakes
 from jaxrl_gpu.envs.base import Env, Outcome
 from jaxrl_gpu.envs.drawing.camera import Camera, Filmed, Pose, pose_of
 from jaxrl_gpu.envs.mjx import derived, fields
 from jaxrl_gpu.envs.mjx.fields import Fields, Range
 from jaxrl_gpu.envs.mjx.model import Source, content, convert, label, read
 from jaxrl_gpu.envs.mjx.ranges import require_effect, scaled
-from jaxrl_gpu.errors import UsageError, whole
+from jaxrl_gpu.errors import UsageError, check_int
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.trees import Key, Obs, T
+from jaxrl_gpu.support import diagnostics
+from jaxrl_gpu.support.trees import Key, Obs, T
 
 
 class _Following(Generic[T]):
@@ -84,7 +84,7 @@ class MjxEnv(Filmed, Env[_State]):
         self.mj_model = read(path)
         self._model, self._assigned = convert(self.mj_model, label(path), edited=False), False
         self._source = content(self.mj_model)
-        self.substeps, self.start_noise = whole("substeps", substeps), start_noise
+        self.substeps, self.start_noise = check_int("substeps", substeps), start_noise
         self.mass_range, self.friction_range = mass_range, friction_range
         self._ranges = dict(ranges or {})
         for name, bounds in self._ranges.items():
@@ -240,7 +240,7 @@ class MjxEnv(Filmed, Env[_State]):
         info = (None,) * (len(inspect.signature(hook).parameters) > 3)
         if hook(key, data, action, *info) is not None:
             raise UsageError(
-                f"{type(self).__name__}.after_step returns the next info{mistakes.returned_at(hook)}, "
+                f"{type(self).__name__}.after_step returns the next info{diagnostics.returned_at(hook)}, "
                 "but the task keeps none. Write initial_info(self, key), or to change data, "
                 "before_step."
             )

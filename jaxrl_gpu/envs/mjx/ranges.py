@@ -14,7 +14,7 @@ from mujoco import mjx
 
 from jaxrl_gpu.envs.mjx.fields import Fields, Range, field_of, varies
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.trees import Key
+from jaxrl_gpu.support.trees import Key
 
 _GAIN, _BIAS = "actuator_gainprm", "actuator_biasprm"
 _UNIT_LENGTH = "body_quat body_iquat geom_quat site_quat cam_quat jnt_axis".split()

@@ -13,7 +13,7 @@ from jaxrl_gpu.kernels.expand.plan import Plans
 from jaxrl_gpu.kernels.graph.body import Body, Row, Store
 from jaxrl_gpu.kernels.graph.nodes import U32, Unsupported
 from jaxrl_gpu.kernels.graph.schedule import Scheduler
-from jaxrl_gpu.kernels.keys import is_key
+from jaxrl_gpu.kernels.jaxprs.keys import is_key
 
 MAX_OPERATIONS = 300_000
 """The largest kernel, with each loop's body counted once. Larger ones compile for too long."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jax.extend.core import JaxprEqn
 
-from jaxrl_gpu.kernels.jaxprs import aval_of
+from jaxrl_gpu.kernels.jaxprs.traversal import aval_of
 
 Shape = tuple[int, ...]
 Sources = Sequence[int | None]

@@ -13,8 +13,8 @@ from jax.extend import core
 from jaxrl_gpu.kernels.expand.plan import Plans
 from jaxrl_gpu.kernels.graph.nodes import BOOL, KEY, TYPES, Graph, Unsupported
 from jaxrl_gpu.kernels.graph.scalar import Scalar, convert
-from jaxrl_gpu.kernels.jaxprs import Flat, aval_of, bind, interpret
-from jaxrl_gpu.kernels.keys import is_key
+from jaxrl_gpu.kernels.jaxprs.keys import is_key
+from jaxrl_gpu.kernels.jaxprs.traversal import Flat, aval_of, bind, interpret
 
 Ids = np.ndarray
 Rule = Callable[..., Any]

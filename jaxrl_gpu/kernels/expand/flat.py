@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jaxrl_gpu.kernels.jaxprs import CALLS, Atom, Flat, callee, open_jaxpr
+from jaxrl_gpu.kernels.jaxprs.traversal import CALLS, Atom, Flat, callee, open_jaxpr
 
 _SHORT_CALL = 50
 """JAX traces `jnp.where` and its like once, so their equations get the caller's place in the source."""

@@ -6,7 +6,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxrl_gpu.kernels.expand.flat import flatten
 from jaxrl_gpu.kernels.expand.roll import roll
-from jaxrl_gpu.kernels.jaxprs import Flat
+from jaxrl_gpu.kernels.jaxprs.traversal import Flat
 
 
 class Plans:

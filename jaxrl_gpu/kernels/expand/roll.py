@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 
 from jaxrl_gpu.kernels.expand.axes import Sources, arithmetic, parallel_axes
 from jaxrl_gpu.kernels.expand.flat import variables
-from jaxrl_gpu.kernels.jaxprs import Atom, Flat, aval_of
+from jaxrl_gpu.kernels.jaxprs.traversal import Atom, Flat, aval_of
 
 LEAST_WORK = 2000
 """Fewer operations than this are quicker written out."""

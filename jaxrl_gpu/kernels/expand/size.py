@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 from jaxrl_gpu.kernels.expand.axes import arithmetic
 from jaxrl_gpu.kernels.expand.flat import variables
 from jaxrl_gpu.kernels.expand.plan import Plans
-from jaxrl_gpu.kernels.jaxprs import Flat, aval_of, open_jaxpr, result_of
+from jaxrl_gpu.kernels.jaxprs.traversal import Flat, aval_of, open_jaxpr, result_of
 
 UNROLL_SIZE = 4000
 """A scan is written out if all its rounds together produce fewer array elements than this."""

@@ -83,7 +83,7 @@ def test_a_robot_task_trains_with_a_privileged_critic(slider, agent):
         agent, slider, total_steps=20_000, num_envs=32, eval_every=20_000, eval_episodes=32
     )
     last = result.history[-1]
-    assert "fused" in result.path and last["eval/length"] == 20
+    assert "fused" in result.stepping and last["eval/length"] == 20
     assert (
         last["eval/metrics/far"] == pytest.approx(-last["eval/return"]) and last["eval/return"] > -4
     )

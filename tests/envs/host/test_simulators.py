@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO, SAC
 from jaxrl_gpu.envs.host.base import HostVectorize
-from jaxrl_gpu.training import launch
+from jaxrl_gpu.training import resolve
 from tests import probes
 from tests.commands import here, saved_arrays
 from tests.envs.host.simulators import Counter, TorchCamera, TorchCounter
@@ -212,7 +212,9 @@ def test_isaac_labs_images_teacher_and_infinite_bounds(tmp_path):
 def test_weights_that_were_trained_on_a_teachers_view_keep_it(tmp_path):
     pytest.importorskip("torch")
     env, agent = TorchCamera(True), PPO(hidden_sizes=(), num_minibatches=1, rollout_length=2)
-    with mock.patch.object(launch, "_with_actor_keys", lambda config, *_: config):  # as in format 1
+    with mock.patch.object(
+        resolve, "_with_actor_keys", lambda config, *_: config
+    ):  # as in format 1
         jrl.train(agent, env, total_steps=4, run_dir=tmp_path, report=False)
     assert jrl.train(agent, env, total_steps=4, init_from=tmp_path).policy.agent.actor_keys is None
     with pytest.warns(UserWarning, match="episodes restart"):

@@ -11,7 +11,7 @@ import mujoco
 from jaxrl_gpu.envs.mjx.model import compiled, existing
 from jaxrl_gpu.envs.mjx.urdf.builder import Builder
 from jaxrl_gpu.envs.mjx.urdf.description import read
-from jaxrl_gpu.errors import UsageError, within
+from jaxrl_gpu.errors import UsageError, check_float
 
 
 def from_urdf(
@@ -33,10 +33,10 @@ def from_urdf(
         self_collisions: Links that no joint connects collide with each other. By default they do
             if the root is fixed, and a free robot collides only with its floor.
     """
-    within("kp", kp, 0, above=True)
-    within("kd", kd, 0)
+    check_float("kp", kp, 0, above=True)
+    check_float("kd", kd, 0)
     if height is not None:
-        within("height", height, 0)
+        check_float("height", height, 0)
     file = existing(path)
     self_collisions = height is None if self_collisions is None else self_collisions
     try:

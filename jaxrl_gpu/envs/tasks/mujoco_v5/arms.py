@@ -9,7 +9,7 @@ from jax import Array
 from mujoco import mjx
 
 from jaxrl_gpu.envs.tasks.mujoco_v5.base import Task, Terms, squares, uniform
-from jaxrl_gpu.trees import Key
+from jaxrl_gpu.support.trees import Key
 
 
 class _Arm(Task):

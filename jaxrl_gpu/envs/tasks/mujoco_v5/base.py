@@ -19,8 +19,8 @@ from jaxrl_gpu.envs.mjx import MjxEnv
 from jaxrl_gpu.envs.mjx.model import read
 from jaxrl_gpu.envs.tasks.mujoco_v5 import runge_kutta
 from jaxrl_gpu.envs.tasks.mujoco_v5.friction import along_capsules
-from jaxrl_gpu.errors import UsageError, whole
-from jaxrl_gpu.trees import Key, Obs
+from jaxrl_gpu.errors import UsageError, check_int
+from jaxrl_gpu.support.trees import Key, Obs
 
 Range = tuple[float, float]
 Terms = dict[str, Array]
@@ -51,7 +51,7 @@ class Task(_Options, MjxEnv):
         # float32 never meets the usual 1e-8, and the solver would go on for twice as long in vain.
         model.opt.tolerance = max(model.opt.tolerance, 1e-6)
         model.opt.ls_iterations = min(model.opt.ls_iterations, 8)
-        MjxEnv.__init__(self, model, whole("frame_skip", self.frame_skip))
+        MjxEnv.__init__(self, model, check_int("frame_skip", self.frame_skip))
 
     def begin_episode(self, key: Key, *info: Any) -> tuple[Any, Obs]:
         """As in Gymnasium, there are no contact forces yet, and a quaternion keeps its noise."""

@@ -10,7 +10,7 @@ from jax.extend import core
 from jaxrl_gpu.kernels.expand import regions, size
 from jaxrl_gpu.kernels.expand.expander import Expander, Ids, rule
 from jaxrl_gpu.kernels.graph.nodes import BOOL, I32, Unsupported
-from jaxrl_gpu.kernels.jaxprs import aval_of, open_jaxpr
+from jaxrl_gpu.kernels.jaxprs.traversal import aval_of, open_jaxpr
 
 _LOOP_SHARE = 0.5
 """A loop over rows must take at most this share of the nodes that they take when written out."""

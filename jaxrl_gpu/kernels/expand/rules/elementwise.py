@@ -13,7 +13,7 @@ from jaxrl_gpu.kernels.expand.axes import ELEMENTWISE
 from jaxrl_gpu.kernels.expand.expander import RULES, Expander, Ids, rule, type_of
 from jaxrl_gpu.kernels.graph.nodes import BOOL, F32, Unsupported
 from jaxrl_gpu.kernels.graph.scalar import Scalar, call, convert, maximum, minimum, where
-from jaxrl_gpu.kernels.jaxprs import aval_of, result_of
+from jaxrl_gpu.kernels.jaxprs.traversal import aval_of, result_of
 
 
 def _guarded_division(op: str) -> Callable[[Scalar, Scalar], Scalar]:

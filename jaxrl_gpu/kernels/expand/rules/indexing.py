@@ -17,7 +17,7 @@ from jax.lax import GatherScatterMode
 from jaxrl_gpu.kernels.expand.expander import Expander, Ids, Table, rule, type_of
 from jaxrl_gpu.kernels.graph.nodes import BOOL, I32
 from jaxrl_gpu.kernels.graph.scalar import Scalar, convert, maximum, minimum
-from jaxrl_gpu.kernels.jaxprs import result_of
+from jaxrl_gpu.kernels.jaxprs.traversal import result_of
 
 Start = Scalar | int
 

@@ -10,7 +10,7 @@ from jaxrl_gpu.kernels.expand.expander import Expander, Ids, rule, type_of
 from jaxrl_gpu.kernels.expand.rules.reductions import leading, total
 from jaxrl_gpu.kernels.graph.nodes import BOOL, I32
 from jaxrl_gpu.kernels.graph.scalar import Scalar, where
-from jaxrl_gpu.kernels.jaxprs import aval_of, result_of
+from jaxrl_gpu.kernels.jaxprs.traversal import aval_of, result_of
 
 
 def _per_matrix(eqn: JaxprEqn, function: Callable[..., list[Ids]], *args: Ids) -> list[Ids]:

@@ -4,7 +4,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxrl_gpu.kernels.expand.expander import Expander, Ids, Rule, rule, type_of
-from jaxrl_gpu.kernels.jaxprs import result_of
+from jaxrl_gpu.kernels.jaxprs.traversal import result_of
 
 PLACEMENTS = "pvary", "reshard", "sharding_constraint", "device_put"
 

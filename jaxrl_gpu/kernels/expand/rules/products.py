@@ -17,7 +17,7 @@ from jaxrl_gpu.kernels.expand import regions
 from jaxrl_gpu.kernels.expand.expander import Expander, Ids, rule, type_of
 from jaxrl_gpu.kernels.graph.nodes import BOOL
 from jaxrl_gpu.kernels.graph.scalar import Scalar
-from jaxrl_gpu.kernels.jaxprs import aval_of, result_of
+from jaxrl_gpu.kernels.jaxprs.traversal import aval_of, result_of
 
 LEAST_ROWS = 4
 LEAST_LOOPED = 400

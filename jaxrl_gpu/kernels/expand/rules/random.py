@@ -11,7 +11,7 @@ from jaxrl_gpu.kernels.expand import regions
 from jaxrl_gpu.kernels.expand.expander import Expander, Ids, rule, type_of
 from jaxrl_gpu.kernels.graph.nodes import KEY, U32, Unsupported
 from jaxrl_gpu.kernels.graph.scalar import Scalar, convert
-from jaxrl_gpu.kernels.jaxprs import result_of
+from jaxrl_gpu.kernels.jaxprs.traversal import result_of
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA

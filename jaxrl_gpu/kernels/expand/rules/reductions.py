@@ -14,7 +14,7 @@ from jaxrl_gpu.kernels.expand.expander import Expander, Ids, rule, type_of
 from jaxrl_gpu.kernels.expand.rules.elementwise import ordered
 from jaxrl_gpu.kernels.graph.nodes import BOOL, I32
 from jaxrl_gpu.kernels.graph.scalar import Scalar, maximum, minimum, where
-from jaxrl_gpu.kernels.jaxprs import result_of
+from jaxrl_gpu.kernels.jaxprs.traversal import result_of
 
 LONGEST_WRITTEN_OUT = 24
 """A search for the largest among more elements than this is a loop."""

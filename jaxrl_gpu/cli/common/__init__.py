@@ -1,0 +1,1 @@
+"""What the commands share: flags, the progress display, process setup and clusters."""

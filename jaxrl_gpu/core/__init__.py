@@ -1,0 +1,1 @@
+"""The pure functions of training: the loop, the policy, evaluation, curricula and populations."""

@@ -1,0 +1,115 @@
+"""Which devices a run uses, and how its processes agree with one another."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxrl_gpu.errors import UsageError, check_divides
+from jaxrl_gpu.kernels.backends.platforms import devices_of
+from jaxrl_gpu.support.trees import T
+
+AXIS = "devices"
+_MOST_VIRTUAL = 256
+"""Each virtual CPU device has threads of its own."""
+
+
+def provide(count: int) -> None:
+    """Asks for `count` CPU devices. That works only before JAX's first computation."""
+    if 1 < count <= _MOST_VIRTUAL:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+
+
+def start() -> None:
+    """Starts JAX's back ends, which its first computation would do with a traceback if they fail."""
+    try:
+        jax.local_devices()
+    except (RuntimeError, AssertionError) as error:  # the latter if it passed over every platform
+        cause = str(error).rstrip(".") or "it found no device"
+        raise UsageError(
+            f"JAX cannot start: {cause}. Check JAX_PLATFORMS, which is "
+            f"'{jax.config.jax_platforms or ''}', the driver, and the extra for your accelerator."  # type: ignore[attr-defined]
+        ) from error
+
+
+def for_training(num_devices: int | None, num_envs: int) -> list[jax.Device]:
+    """`num_devices` counts over all processes. By default: every accelerator, or one CPU each."""
+    processes, available = jax.process_count(), jax.local_device_count()
+    if num_devices is None:
+        each = 1 if jax.default_backend() == "cpu" else available
+        num_devices = math.gcd(each, num_envs) if processes == 1 else each * processes
+    check_divides("The number of processes", processes, "num_devices", num_devices)
+    if num_devices > processes * available:
+        hint = (
+            "Virtual CPU devices must be made before JAX's first computation: start the program "
+            f"with jax.config.update('jax_num_cpu_devices', {num_devices // processes})."
+            if jax.default_backend() == "cpu" and num_devices // processes <= _MOST_VIRTUAL
+            else f"Lower it. A CPU makes at most {_MOST_VIRTUAL} virtual ones."
+        )
+        raise UsageError(f"num_devices is {num_devices}, but JAX sees {jax.device_count()}. {hint}")
+    check_divides("num_devices", num_devices, "num_envs", num_envs)
+    each = num_devices // processes
+    return [device for index in range(processes) for device in jax.local_devices(index)[:each]]
+
+
+def find(name: str | jax.Device) -> jax.Device:
+    """A device, given as itself or by a name such as cpu or cuda:1."""
+    if isinstance(name, jax.Device):
+        return name
+    platform, _, index = str(name).strip().lower().partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(index or 0)]
+    except (RuntimeError, ValueError, IndexError):
+        groups = jax.local_devices(), devices_of("cpu")
+        known = sorted({f"{d.platform}:{k}" for group in groups for k, d in enumerate(group)})
+        mend = f"Choose from: {', '.join(known)}."
+        if platform == "cpu" and not devices_of("cpu"):
+            mend += " Or add cpu to JAX_PLATFORMS, as in cuda,cpu."
+        raise UsageError(f"There is no device '{name}'. {mend}") from None
+
+
+def is_leader() -> bool:
+    """Whether this is the process that evaluates, logs and owns the run directory."""
+    return jax.process_index() == 0
+
+
+def local(tree: T) -> T:
+    """Replicated arrays as ordinary ones on this process's first device."""
+    return jax.tree.map(lambda a: a.addressable_data(0) if isinstance(a, jax.Array) else a, tree)
+
+
+def largest(numbers: Sequence[int]) -> list[int]:
+    """Each number's maximum over the processes, all of which must call this."""
+    if jax.process_count() == 1:
+        return list(numbers)
+    return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(axis=0).tolist()
+
+
+def _from_each(text: str) -> list[str]:
+    """Every process's `text`, once all have called this."""
+    if jax.process_count() == 1:
+        return [text]
+    data = text.encode(errors="surrogateescape")
+    (size,) = largest([len(data) + 1])
+    rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(size, b"\0"), np.uint8))
+    return [bytes(row).rstrip(b"\0").decode(errors="surrogateescape") for row in rows]
+
+
+def from_leader(text: str) -> str:
+    return _from_each(text)[0]
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """If the block refuses in any process, every one raises the first such process's error."""
+    failure = None
+    try:
+        yield
+    except UsageError as error:
+        failure = error
+    if first := next(filter(None, _from_each(str(failure or ""))), None):
+        raise failure if failure and str(failure) == first else UsageError(first)

@@ -1,0 +1,1 @@
+"""Machine code for each platform, and its cache on disk."""

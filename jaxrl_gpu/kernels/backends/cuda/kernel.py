@@ -1,0 +1,86 @@
+"""A body as a kernel for NVIDIA's cards.
+
+XLA's own custom call for PTX launches it. Unlike an FFI handler, that needs no code of ours on the
+host, and XLA puts the launch into its CUDA graphs. The call is not a public interface: where a
+version of XLA lacks it, the first-use check fails, and the function runs through XLA.
+"""
+
+import ctypes
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters.mlir import ir as mlir
+
+from jaxrl_gpu.kernels.backends.base import Arrays, Kernel, Shapes
+from jaxrl_gpu.kernels.backends.cuda import ptx
+from jaxrl_gpu.kernels.backends.cuda.threads import BLOCK, emit_kernel
+from jaxrl_gpu.kernels.graph.body import Body
+from jaxrl_gpu.kernels.graph.nodes import Unsupported
+
+TARGET = "__gpu$xla.gpu.ptx"
+MAX_BUFFERS = 511
+"""A kernel's parameters hold 4,096 bytes: the addresses of this many, and of the list of sizes."""
+
+
+class CudaKernel(Kernel):
+    """Attributes: `ptx` is its code."""
+
+    trusted = False
+    trial_size = 200  # which leaves the last block part empty
+
+    def emit(self, body: Body) -> str:
+        if (count := len(body.read) + len(body.outputs)) > MAX_BUFFERS:
+            raise Unsupported(f"it takes and returns {count:,} arrays (limit {MAX_BUFFERS})")
+        return emit_kernel(body, self.rounds)
+
+    def compile(self, ir: str) -> str:
+        name, self.ptx = ptx.translate(ir)
+        return name
+
+    def launch(self, inputs: Arrays, outputs: Shapes, aliases: dict[int, int]) -> Arrays:
+        size, read = outputs[0].shape[0], [inputs[k] for k in self.read]
+        last_rows = np.array([size, *map(len, read)], np.uint32) - 1
+        places = {k: place for place, k in enumerate(self.read, 1)}
+        aliases = {places[k]: output for k, output in aliases.items() if k in places}
+        return self.start([jnp.asarray(last_rows), *read], outputs, aliases, -(-size // BLOCK))
+
+    def start(
+        self, inputs: Arrays, outputs: Shapes, aliases: dict[int, int], blocks: int
+    ) -> Arrays:
+        """XLA passes the addresses of the operands, and then those of the results."""
+        sizes = dict(grid_x=blocks, grid_y=1, grid_z=1, block_x=BLOCK, block_y=1, block_z=1)
+        texts = dict(name=self.name, kernel_type="ptx", kernel_data=self.ptx)
+        with mlir.Context():
+            entries = [f"{key} = {mlir.StringAttr.get(text)}" for key, text in texts.items()]
+        entries += [f"{key} = {n}" for key, n in (sizes | {"shared_mem_bytes": 0}).items()]
+        legacy = "{" + ", ".join(entries) + "}"
+        options: dict[str, Any] = {"custom_call_api_version": 2, "legacy_backend_config": legacy}
+        return jax.ffi.ffi_call(TARGET, outputs, input_output_aliases=aliases, **options)(*inputs)
+
+    @classmethod
+    def machine(cls, device: jax.Device) -> str | None:
+        kind, capability = device.device_kind, float(device.compute_capability)
+        if capability < ptx.OLDEST_CARD:
+            raise Unsupported(
+                f"the {kind} has compute capability {capability}, and kernels need {ptx.OLDEST_CARD}"
+            )
+        driver = driver_version()
+        return driver and f"{kind}, driver {driver}"
+
+
+@functools.cache
+def driver_version() -> str | None:
+    """From NVIDIA's management library, which comes with the driver. JAX does not tell it."""
+    try:
+        library = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None
+    version = ctypes.create_string_buffer(80)
+    if library.nvmlInit_v2() != 0:
+        return None
+    library.nvmlSystemGetDriverVersion(version, len(version))
+    library.nvmlShutdown()
+    return version.value.decode() or None

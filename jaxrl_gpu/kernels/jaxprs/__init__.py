@@ -1,0 +1,1 @@
+"""Reading, hashing and rewriting jaxprs."""

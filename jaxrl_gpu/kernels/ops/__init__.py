@@ -1,0 +1,1 @@
+"""Built-in operations with kernels of their own: networks and random noise."""

@@ -1,0 +1,120 @@
+"""Matrix products, and the copies that lay weights out for them."""
+
+import functools
+from typing import Literal, NamedTuple
+
+from jaxrl_gpu.kernels.ops.networks import pairs
+from jaxrl_gpu.kernels.ops.networks.functions import ZEROS, Function, Module
+
+Start = Literal["zero", "bias", "sum"]
+"""What a product is added to: nothing, a fourth array of one row, or what its result holds."""
+
+
+class Strides(NamedTuple):
+    """Of a matrix, in floats."""
+
+    row: int
+    column: int
+
+
+def panel_width(module: Module) -> int:
+    """The columns of a block of the result, which stays in registers."""
+    return module.width * (4 if module.width == 16 else 2)
+
+
+def packed(module: Module, rows: int) -> Strides:
+    """Of a matrix that is stored panel after panel. `column` holds for a panel's first."""
+    return Strides(panel_width(module), rows)
+
+
+def packed_size(module: Module, rows: int, columns: int) -> int:
+    return rows * -(-columns // panel_width(module)) * panel_width(module)
+
+
+class Product(NamedTuple):
+    """C[m, n] = A[m, k] · B[k, n]. C is row-major, and B that or `packed`.
+
+    Attributes:
+        paired: The elements of A and B are `pairs`.
+    """
+
+    m: int
+    n: int
+    k: int
+    a: Strides
+    b: Strides
+    start: Start
+    paired: bool = False
+
+    def define(self, module: Module) -> str:
+        """A function of (A, B, C, bias)."""
+        registers = 24 if module.width == 16 else 12  # of AVX-512's 32, or of the others' 16
+
+        def panel(columns: int) -> str:
+            height = min(registers // -(-columns // module.width), 12)
+            block = functools.partial(self._block, module, columns)
+            return module.pieces(self.m, height, block, (self.a.row, 0, self.n, 0))
+
+        return module.pieces(self.n, panel_width(module), panel, (0, self.b.column, 1, 1))
+
+    def _block(self, module: Module, columns: int, rows: int) -> str:
+        f, starts = Function(module.width), range(0, columns, module.width)
+        multiply_add = functools.partial(pairs.multiply_add, f) if self.paired else f.multiply_add
+        cells = [(i, j) for i in range(rows) for j in starts]
+        sums = [f.read("%p3", j, columns - j) if self.start == "bias" else ZEROS for _, j in cells]
+        with f.counting(self.k, carried=sums) as step:
+            of_a, of_b = f.at("%p0", step, self.a.column), f.at("%p1", step, self.b.row)
+            right = {j: f.read(of_b, j, columns - j) for j in starts}
+            for cell, (i, j) in enumerate(cells):
+                if j == 0:
+                    left = f.spread(of_a, i * self.a.row)
+                sums[cell] = multiply_add(left, right[j], sums[cell])
+        for (i, j), value in zip(cells, sums, strict=True):
+            if (
+                self.start == "sum"
+            ):  # last, so that a slab's small terms are not lost in a large sum
+                value = f.op("add", value, f.read("%p2", i * self.n + j, columns - j))
+            f.write(value, "%p2", i * self.n + j, columns - j)
+        return module.define(4, f)
+
+
+def pack(module: Module, k: int, n: int, transposed: bool) -> str:
+    """A function of (source, target) that makes B[k, n] `packed`, from B or from its transpose."""
+    width, wide = module.width, panel_width(module)
+
+    def square(rows: int, columns: int) -> str:
+        f = Function(width)
+        if transposed:  # by log2(width) rounds of interleaving
+            vectors = [f.read("%p0", j * k, rows) if j < columns else ZEROS for j in range(width)]
+            half, lanes = width // 2, range(width)
+            orders = [
+                [lane // 2 + lane % 2 * width + odd * half for lane in lanes] for odd in (0, 1)
+            ]
+            for _ in range(width.bit_length() - 1):
+                both = zip(vectors[:half], vectors[half:], strict=True)
+                vectors = [f.shuffle(a, b, order) for a, b in both for order in orders]
+        else:
+            vectors = [f.read("%p0", i * n, columns) for i in range(rows)]
+        for i in range(rows):
+            f.write(vectors[i], "%p1", i * wide, width)
+        return module.define(2, f)
+
+    source = Strides(1, k) if transposed else Strides(n, 1)
+
+    def strip(columns: int) -> str:
+        return module.pieces(k, width, lambda rows: square(rows, columns), (source.row, wide))
+
+    def panel(columns: int) -> str:
+        return module.pieces(columns, width, strip, (source.column, 1))
+
+    return module.pieces(n, wide, panel, (source.column, k))
+
+
+def onto_one(module: Module, m: int, k: int) -> str:
+    """A `Product` with a bias for n = 1, where all lanes but one would be idle."""
+    f, starts = Function(module.width), range(0, k, module.width)
+    with f.counting(m) as row:
+        x = f.at("%p0", row, k)
+        terms = [f.op("mul", f.read(x, j, k - j), f.read("%p1", j, k - j)) for j in starts]
+        f.write(f.op("add", f.total(terms), f.spread("%p3", 0)), f.at("%p2", row), 0, 1)
+    return module.define(4, f)

@@ -1,0 +1,1 @@
+"""Checks a kernel against XLA before its first use."""

@@ -1,0 +1,197 @@
+"""Runs kernels beside XLA on the same arguments, and says how far apart the two are."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrl_gpu.kernels.jaxprs.keys import as_words
+from jaxrl_gpu.kernels.jaxprs.lapack import without_hangs
+from jaxrl_gpu.kernels.verify.perturbation import Batch, Seeded, nudged, with_nudged_draws
+
+if TYPE_CHECKING:
+    from jaxrl_gpu.kernels.primitive import Program
+
+TOLERANCE = 1e-3
+MOST_WRONG = 0.03
+"""A contact that one side just makes and the other just misses spoils up to 0.3% of robots' steps."""
+FEWEST_COMPARED = 200
+"""Enough that one wrong result in ten shows as more than that share, in all but 1 trial of 5,000."""
+_PATIENCE = 5
+"""To compare that many, a trial goes on for up to this many times the rounds that would do."""
+_WIDEST_MEDIAN = 100
+"""In tolerances. Rounding alone moves a robot's step on a height field by up to 30. Where it moves
+results further than this, a trial shows too little to pass."""
+_MOST_NUDGES = 16
+
+_QUICK_TO_COMPILE: dict[str, dict[str, str | int | bool]] = {
+    # At level 0, XLA has given NaNs that no other level does.
+    "cpu": {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True},
+    "cuda": {"xla_gpu_autotune_level": 0},
+}
+if jax.__version_info__ < (0, 11):  # which still has the older code generator
+    _QUICK_TO_COMPILE["cpu"]["xla_cpu_use_fusion_emitters"] = False
+
+
+class _Distances(NamedTuple):
+    median: float
+    largest: float
+    tolerance: float
+
+
+class Agreement(_Distances):
+    """How far a kernel is from XLA after one step from the same state. True if it is `ok`.
+
+    Steps and resets are judged apart, and each figure is the worse of the two.
+
+    Attributes:
+        median: Of the differences, each of which is one environment's in one step.
+        largest: Of the differences. Contacts can amplify rounding far past the tolerance.
+        wrong: The share of them that is past the tolerance, and more than rounding explains.
+        compared: How many there are. One that is NaN on both sides shows nothing, and is left out.
+    """
+
+    wrong, compared = 0.0, 0
+
+    @classmethod
+    def of(
+        cls, median: float, largest: float, tolerance: float, wrong: float, compared: int
+    ) -> Agreement:
+        agreement = cls(median, largest, tolerance)
+        agreement.wrong, agreement.compared = wrong, compared
+        return agreement
+
+    @property
+    def ok(self) -> bool:
+        return self._is_close and self.compared >= FEWEST_COMPARED
+
+    @property
+    def _is_close(self) -> bool:
+        return self.wrong <= MOST_WRONG and self.median <= _WIDEST_MEDIAN * self.tolerance
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        if self._is_close and not self.ok:
+            return (
+                f"could be compared with XLA in only {self.compared} finite results, which is "
+                f"inconclusive: it takes {FEWEST_COMPARED}"
+            )
+        return (
+            f"differs from XLA by {self.median:.1e} at the median, and by more than "
+            f"{self.tolerance:.0e} in {self.wrong:.0%} of its results"
+        )
+
+
+class Trial:
+    """A comparison on the default device, whose platform is `platform`, in batches of `size`.
+
+    Each array among the arguments has a first axis of that length, or of 1 if it is shared.
+    """
+
+    def __init__(self, platform: str, size: int, tolerance: float = TOLERANCE) -> None:
+        self.platform, self.size, self.tolerance = platform, size, tolerance
+        self.random = np.random.default_rng(0)
+        self._compiled: dict[Program, tuple[Batch, Seeded]] = {}
+        self._differences: dict[str, list[float]] = defaultdict(list)
+        self._wrong: dict[str, list[bool]] = defaultdict(list)
+
+    def run(self, program: Program, *args: object) -> Any:
+        """The kernel's results, uncompared."""
+        on_kernel, _ = self._both_ways(program)
+        return program.unflatten(on_kernel(jax.tree.leaves(args)))
+
+    def rounds(self, group: str = "", planned: int = 1) -> Iterator[int]:
+        """Counts the `planned` comparisons, and then more while that group has too few results."""
+        needed = math.ceil(FEWEST_COMPARED / self.size)
+        for number in range(max(planned, _PATIENCE * needed)):
+            if number >= planned and len(self._wrong[group]) >= FEWEST_COMPARED:
+                return
+            yield number
+
+    def compare(
+        self,
+        program: Program,
+        *args: object,
+        group: str = "",
+        diverged: Callable[[Any], ArrayLike] = lambda results: False,
+    ) -> Any:
+        """The kernel's results. Each `group` of comparisons must pass on its own.
+
+        Args:
+            diverged: From the program's results to the instances in which it has hidden a NaN.
+        """
+        (on_kernel, on_xla), operands = self._both_ways(program), jax.tree.leaves(args)
+        results, expected = on_kernel(operands), on_xla(jnp.uint32(0), operands)
+        found = differences(results, expected, program.state_size, self.size)
+        wrong = found > self.tolerance
+        # Where XLA itself moves that far for a change in the last bits, rounding is the cause.
+        for _ in range(_MOST_NUDGES):
+            if not wrong.any():
+                break
+            seed = jnp.uint32(self.random.integers(2**32))
+            moved = on_xla(seed, [nudged(a, self.random) for a in operands])
+            wrong &= found > 10 * differences(moved, expected, program.state_size, self.size)
+        blank = np.asarray(diverged(program.unflatten(expected))) | np.zeros(self.size, bool)
+        for array in expected[program.state_size :]:  # a state may hold NaNs that nothing reads
+            if array.size and jnp.issubdtype(array.dtype, jnp.floating):
+                blank |= np.isnan(array).reshape(self.size, -1).any(1)
+        self._differences[group] += found[wrong | ~blank].tolist()
+        self._wrong[group] += wrong[wrong | ~blank].tolist()
+        return program.unflatten(results)
+
+    def agreement(self) -> Agreement:
+        median = max(float(np.median(group or 0)) for group in self._differences.values())
+        largest = max(max(group, default=0.0) for group in self._differences.values())
+        wrong = max(float(np.mean(group or 0)) for group in self._wrong.values())
+        return Agreement.of(
+            median, largest, self.tolerance, wrong, min(map(len, self._wrong.values()))
+        )
+
+    def _both_ways(self, program: Program) -> tuple[Batch, Seeded]:
+        if program not in self._compiled:
+            options = _QUICK_TO_COMPILE[self.platform]
+            reference = without_hangs(
+                self.platform, functools.partial(program.reference, self.size)
+            )
+            self._compiled[program] = (
+                jax.jit(functools.partial(program.on_kernel, self.platform, self.size)),
+                jax.jit(with_nudged_draws(reference), compiler_options=options),
+            )
+        return self._compiled[program]
+
+
+def differences(
+    kernel: Sequence[jax.Array], xla: Sequence[jax.Array], state_size: int, size: int
+) -> np.ndarray:
+    """For each of `size` instances, the largest |kernel - XLA| / (1 + |XLA|) over all its results.
+
+    The first `state_size` arrays hold a solver's accelerations, which have the rounding errors of
+    the largest one, magnified by stiff contacts. So there |XLA| is that of the array's largest
+    element, and a difference counts a tenth. Unequal integers differ by 1, and a number differs
+    without end from a NaN or an infinity.
+    """
+    worst = np.zeros(size)
+    for k, pair in enumerate(zip(kernel, xla, strict=True)):
+        if not pair[0].size:
+            continue
+        ours, theirs = (np.asarray(as_words(a)).reshape(size, -1) for a in pair)
+        if theirs.dtype.kind != "f":
+            worst = np.maximum(worst, (ours != theirs).any(1))
+            continue
+        finite = np.isfinite(theirs)
+        unlike = (finite != np.isfinite(ours)) | (np.isinf(theirs) & (ours != theirs))
+        worst[unlike.any(1)] = np.inf
+        ours, theirs = (np.where(finite, a, 0).astype(float) for a in (ours, theirs))
+        scale = 10 * (1 + abs(theirs).max(1, keepdims=True)) if k < state_size else 1 + abs(theirs)
+        worst = np.fmax(worst, (abs(ours - theirs) / scale).max(1))
+    return worst

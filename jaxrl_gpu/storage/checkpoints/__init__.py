@@ -1,0 +1,1 @@
+"""Checkpoints: their files, and the training state that they hold."""

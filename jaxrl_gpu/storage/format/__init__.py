@@ -1,0 +1,1 @@
+"""The run format: stored names, settings as JSON, and migrations from older formats."""

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of RL: pytrees, control flow, files, diagnostics and statistics."""

@@ -1,0 +1,87 @@
+"""The hooks through which a run shows its progress, and the words that it is shown in."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import time
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxrl_gpu.config import Config
+    from jaxrl_gpu.core.population import MetricsRow
+
+
+class Monitor:
+    """Is told how a run is going. This one shows nothing.
+
+    Attributes:
+        keeps_result: An interrupt ends the run as if it had finished, and goes no further.
+    """
+
+    keeps_result = False
+
+    def stage(self, text: str) -> None:
+        """Something that takes a while has begun."""
+
+    def begin(self, config: Config, stepping: str, step: int, total: int) -> None:
+        """Training begins."""
+
+    def advance(self, step: int) -> None:
+        """A chunk has ended."""
+
+    def log(self, rows: list[MetricsRow]) -> None:
+        """There is a new row of metrics for each member."""
+
+
+class Tracker(Monitor):
+    """Keeps what every display shows.
+
+    Attributes:
+        latest: The newest metrics. A population's are its members' means.
+    """
+
+    def __init__(self) -> None:
+        self.headline = ""
+        self.step = self.total = 0
+        self.latest: MetricsRow = {}
+        self._first = time.monotonic(), 0
+
+    def begin(self, config: Config, stepping: str, step: int, total: int) -> None:
+        env = config.env
+        name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+        size = config.num_seeds * math.prod(map(len, config.sweep.values()))
+        agents = f"{size} × " * (size > 1) + type(config.agent).__name__
+        self.headline = f"{agents} on {config.num_envs:,} × {name}: {stepping}"
+        self.step, self.total, self._first = step, total, (time.monotonic(), step)
+
+    def advance(self, step: int) -> None:
+        self.step = step
+
+    def log(self, rows: list[MetricsRow]) -> None:
+        row = rows[0] | {"train/diverged": sum(r.get("train/diverged", 0) for r in rows)}
+        for name in ("train/return", "eval/return"):
+            if values := [r[name] for r in rows if name in r]:
+                row[name] = sum(values) / len(values)
+        self.latest = {k: v for k, v in self.latest.items() if k != "eval/return"} | row
+
+    def status(self) -> str:
+        parts = [f"{short(self.step)}/{short(self.total)} steps"]
+        if "train/return" in self.latest:
+            parts.append(f"return {score(self.latest['train/return'])}")
+        began_at, first_step = self._first
+        pace = (time.monotonic() - began_at) / max(self.step - first_step, 1)
+        parts.append(f"{short(self.latest.get('steps_per_second', 1 / pace))} steps/s")
+        parts.append(f"{datetime.timedelta(seconds=round(pace * (self.total - self.step)))} left")
+        return "  ".join(parts)
+
+
+def short(number: float) -> str:
+    for scale, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= 0.9995 * scale:
+            return f"{number / scale:.3g}{suffix}"
+    return f"{number:.0f}"
+
+
+def score(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
