@@ -11,7 +11,6 @@ from jaxrl_gpu.envs.adjustable import never_read
 from jaxrl_gpu.envs.base import Outcome, Task
 from jaxrl_gpu.envs.episodes import DIVERGED, Episodes
 from jaxrl_gpu.envs.registry import make_pure
-from jaxrl_gpu.envs.tracing.purity import impurities
 from jaxrl_gpu.envs.tracing.trace import State, Traced, key_shape
 from jaxrl_gpu.errors import UsageError, check_int
 from jaxrl_gpu.kernels import FuseWarning
@@ -59,9 +58,7 @@ def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 
         warn(f"has no episode_length, and no episode ended in {steps} steps. Set one.")
     if traced.unread:
         warn(never_read(traced.unread))
-    for complaint in (impure := [*impurities(task.env)]):
-        warn(complaint)
-    if not impure and program.as_text() != _rollouts(task, Traced(task), shape).as_text():
+    if program.as_text() != _rollouts(task, Traced(task), shape).as_text():
         warn(
             "gives other results when it is traced again. Python runs only once, so draw random "
             "numbers from the key, and keep all that changes in the state."

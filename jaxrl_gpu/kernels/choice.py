@@ -1,6 +1,7 @@
 """Kernel or XLA: decided for each platform, when a program is first lowered for it."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import threading
@@ -160,12 +161,10 @@ class Choice:
         """For the kernel of that name: from the cache, or from a trial."""
         back_end, entry = BACK_ENDS[platform], _entry(platform, device, name)
         if (stored := cache.read(entry)) is not None:
-            return Agreement.of(*json.loads(stored))
+            return Agreement(**json.loads(stored))
         agreement = self.compare(device, back_end.trial_size, TOLERANCE, self.play)
         if back_end.machine(device) is not None:
-            cache.write(
-                entry, json.dumps([*agreement, agreement.wrong, agreement.compared]).encode()
-            )
+            cache.write(entry, json.dumps(dataclasses.asdict(agreement)).encode())
         return agreement
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -41,33 +42,25 @@ if jax.__version_info__ < (0, 11):  # which still has the older code generator
     _QUICK_TO_COMPILE["cpu"]["xla_cpu_use_fusion_emitters"] = False
 
 
-class _Distances(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Agreement:
+    """How far a kernel is from XLA after one step from the same state. True if it is `ok`.
+
+    Steps and resets are judged separately, and each figure is the worse of the two.
+
+    Attributes:
+        median: The median difference. There is one difference for each environment and step.
+        largest: The largest difference. Contacts can amplify rounding far past the tolerance.
+        tolerance: The difference up to which a result counts as equal.
+        wrong: The fraction of differences above the tolerance that rounding does not explain.
+        compared: The number of differences. Results that are NaN on both sides are left out.
+    """
+
     median: float
     largest: float
     tolerance: float
-
-
-class Agreement(_Distances):
-    """How far a kernel is from XLA after one step from the same state. True if it is `ok`.
-
-    Steps and resets are judged apart, and each figure is the worse of the two.
-
-    Attributes:
-        median: Of the differences, each of which is one environment's in one step.
-        largest: Of the differences. Contacts can amplify rounding far past the tolerance.
-        wrong: The share of them that is past the tolerance, and more than rounding explains.
-        compared: How many there are. One that is NaN on both sides shows nothing, and is left out.
-    """
-
-    wrong, compared = 0.0, 0
-
-    @classmethod
-    def of(
-        cls, median: float, largest: float, tolerance: float, wrong: float, compared: int
-    ) -> Agreement:
-        agreement = cls(median, largest, tolerance)
-        agreement.wrong, agreement.compared = wrong, compared
-        return agreement
+    wrong: float
+    compared: int
 
     @property
     def ok(self) -> bool:
@@ -150,11 +143,12 @@ class Trial:
         return program.unflatten(results)
 
     def agreement(self) -> Agreement:
-        median = max(float(np.median(group or 0)) for group in self._differences.values())
-        largest = max(max(group, default=0.0) for group in self._differences.values())
-        wrong = max(float(np.mean(group or 0)) for group in self._wrong.values())
-        return Agreement.of(
-            median, largest, self.tolerance, wrong, min(map(len, self._wrong.values()))
+        return Agreement(
+            median=max(float(np.median(group or 0)) for group in self._differences.values()),
+            largest=max(max(group, default=0.0) for group in self._differences.values()),
+            tolerance=self.tolerance,
+            wrong=max(float(np.mean(group or 0)) for group in self._wrong.values()),
+            compared=min(map(len, self._wrong.values())),
         )
 
     def _both_ways(self, program: Program) -> tuple[Batch, Seeded]:
