@@ -9,8 +9,9 @@ import numpy as np
 from benchmarks.results import records
 from benchmarks.results.goals import GROUPS, Goal
 from benchmarks.runs import ROOT
-from jaxrl_gpu.report.charts import COLOURS, number, svg
-from jaxrl_gpu.report.curves import Curve
+from jaxrl_gpu.report.curves import COLORS, Curve
+from jaxrl_gpu.report.figures import svg
+from jaxrl_gpu.report.tables import format_number
 from jaxrl_gpu.support.files import write_whole
 
 DOCS = ROOT / "docs"
@@ -84,7 +85,7 @@ def _row(name: str, goal: Goal, kept: list[records.Record]) -> str:
         ", ".join(dict.fromkeys(record.version for record in kept)),
         f"{', '.join(map(_score, scores))} (seed{'s' * (len(kept) > 1)} {seeds})",
         f"{target}: {verdict}",
-        number(float(f"{steps:.2g}")),
+        format_number(float(f"{steps:.2g}")),
         f"{minutes:.1f} ({machines})",
         _published(goal, steps),
     )
@@ -102,7 +103,7 @@ def _published(goal: Goal, steps: int) -> str:
     if budget is None:
         return f"{_score(score)}: {source}. Its budget is unconfirmed."
     more = f" We took {steps / budget:.2g} × as many." * (steps > 1.05 * budget)
-    return f"{_score(score)} at {number(budget)} steps: {source}.{more}"
+    return f"{_score(score)} at {format_number(budget)} steps: {source}.{more}"
 
 
 def _figure(name: str, goal: Goal, kept: list[records.Record]) -> str:
@@ -111,12 +112,11 @@ def _figure(name: str, goal: Goal, kept: list[records.Record]) -> str:
         for k, record in enumerate(kept)
     ]
     if goal.published is not None:
-        ends, dashed_grey = np.array([0, kept[0].steps[-1]]), len(COLOURS) + 6
+        ends, dashed_grey = np.array([0, kept[0].steps[-1]]), len(COLORS) + 6
         curves.append(Curve("Published", dashed_grey, ends, np.full((3, 2), goal.published.score)))
     return (
         '<svg xmlns="http://www.w3.org/2000/svg" width="330" viewBox="0 0 440 272" font-size="13" '
         f'font-family="sans-serif"><rect width="440" height="272" fill="white"/><text x="56" y="18" '
         f'font-weight="bold">{name}</text>'
-        + svg(name, "steps", curves).replace("<svg", '<svg y="22" width="440" height="250"', 1)
-        + "</svg>\n"
+        f'<g transform="translate(0 22)">{svg(curves, "step")}</g></svg>\n'
     )

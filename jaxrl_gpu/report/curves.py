@@ -13,7 +13,11 @@ from jaxrl_gpu.support import statistics
 RETURNS = {"eval/return": "Evaluation return", "train/return": "Training return"}
 ACROSS = {"step": "steps", "seconds": "seconds"}
 
-_MOST_POINTS = 200
+COLORS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #7f7f7f #8c6d31".split()
+"""Mostly Okabe and Ito's palette, which color-blind readers can tell apart."""
+
+_DASHES = "solid", "dashed", "dotted"
+_MAX_POINTS = 200
 
 
 class Line(NamedTuple):
@@ -24,10 +28,10 @@ class Line(NamedTuple):
 
 
 class Curve(NamedTuple):
-    """`y` is `[3, x]`: the band's lower edge, the line, and the upper edge. `index` picks a colour."""
+    """A line and its band. `y` is `[3, x]`: the lower edge, the line, and the upper edge."""
 
     label: str
-    index: int  # type: ignore[assignment]
+    style: int
     x: np.ndarray
     y: np.ndarray
 
@@ -36,20 +40,26 @@ Band = Callable[[np.ndarray], Sequence[np.ndarray]]
 """From values `[x, seed]` to a curve's `y`."""
 
 
+def line_style(style: int) -> tuple[str, str]:
+    """The color and the dashes of a numbered style, by names that Matplotlib and CSS share."""
+    cycle, color = divmod(style, len(COLORS))
+    return COLORS[color], _DASHES[cycle % len(_DASHES)]
+
+
 def middle_half(values: np.ndarray) -> Sequence[np.ndarray]:
-    """How much seeds differ. It is quick enough for every metric of a run that is going on."""
+    """The interquartile range: how much seeds differ. Cheap enough for live curves."""
     low, high = np.percentile(values, [25, 75], axis=-1)
     return low, statistics.iqm(values), high
 
 
 def interval(values: np.ndarray) -> Sequence[np.ndarray]:
-    """How sure the line is."""
+    """The 95% confidence interval of the line."""
     found = statistics.estimate([values])
     return found.low, found.iqm, found.high
 
 
 def lines_of(members: Sequence[Member], rows: Sequence[MetricsRow]) -> list[Line]:
-    """One for each point of a run's sweep."""
+    """One line for each point of a run's sweep."""
     histories = population.histories(rows, len(members))
     return [
         Line(population.label(settings), [histories[k] for k in numbers])
@@ -58,7 +68,7 @@ def lines_of(members: Sequence[Member], rows: Sequence[MetricsRow]) -> list[Line
 
 
 def curves_of(lines: Sequence[Line], metric: str, across: str, band: Band) -> list[Curve]:
-    """Of those lines that have the metric."""
+    """A curve for each line that has the metric."""
     found = []
     for index, line in enumerate(lines):
         x, values = _aligned(line.seeds, metric, across)
@@ -72,12 +82,12 @@ def _aligned(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`x`, and values `[x, seed]`. Between a seed's rows they are interpolated, and outside NaN.
 
-    Once a seed has failed, its return counts as the worst, or its failure would lift the line.
+    From the step at which a seed fails, it scores the worst return of these seeds at each `x`.
     """
     known = [[(row[across], row[metric]) for row in rows if metric in row] for rows in seeds]
     x = np.unique([at for points in known for at, _ in points]).astype(float)
-    if len(x) > _MOST_POINTS:
-        x = x[np.linspace(0, len(x) - 1, _MOST_POINTS).round().astype(int)]
+    if len(x) > _MAX_POINTS:
+        x = x[np.linspace(0, len(x) - 1, _MAX_POINTS).round().astype(int)]
     values = np.full((len(x), len(seeds)), np.nan)
     for k, points in enumerate(known):
         if points:
@@ -85,12 +95,14 @@ def _aligned(
             values[:, k] = np.interp(x, own_x, own_y, left=np.nan, right=np.nan)
     if metric in RETURNS and len(x):
         failed_at = [next((r[across] for r in rows if r.get(FAILED)), np.inf) for rows in seeds]
-        values = np.where(x[:, None] >= failed_at, np.nanmin(values, 1, keepdims=True), values)
+        for returns, failed in zip(values, x[:, None] >= failed_at, strict=True):
+            if failed.any():
+                returns[failed] = statistics.score_seeds(np.nan, compared_with=returns)
     return x, values
 
 
 def _banded(values: np.ndarray, band: Band) -> np.ndarray:
-    """The points at which the same seeds have values are worked out together."""
+    """A curve's `y`. Points at which the same seeds have values are computed in one call."""
     alike = collections.defaultdict(list)
     for k, present in enumerate(~np.isnan(values)):
         alike[tuple(present)].append(k)

@@ -1,43 +1,105 @@
-"""Matplotlib figures. Users' names are drawn as they are, and never read as mathematics."""
+"""Every plot, drawn with Matplotlib. Importing it is slow, so this module is imported on first use.
 
+Users' names are drawn as they are, and never parsed as mathtext.
+"""
+
+import io
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from html import escape
 from pathlib import Path
 from typing import cast
 
 import matplotlib as mpl
+import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter
 
-from jaxrl_gpu.report.charts import COLOURS, number
-from jaxrl_gpu.report.curves import ACROSS, RETURNS, Curve
+from jaxrl_gpu.report.curves import ACROSS, RETURNS, Curve, line_style
+from jaxrl_gpu.report.tables import format_number
 from jaxrl_gpu.support.files import replacing
 from jaxrl_gpu.support.imports import in_notebook
 from jaxrl_gpu.support.statistics import Estimate
 
-_DASHES = "-", "--", ":", "-."
 _COLUMNS, _PANEL_INCHES = 3, (3.4, 2.6)
 _LEGEND_ROW_INCHES = 0.22
+_WEB_STYLE = {
+    "axes.edgecolor": "gray",  # visible on a light and on a dark page
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "",  # the same curves give the same file
+}
 
 
 def _verbatim() -> AbstractContextManager[None]:
     return mpl.rc_context({"text.parse_math": False, "text.usetex": False})
 
 
-def plot(curves: Sequence[Curve], metric: str, across: str, axes: Axes | None) -> Figure:
-    """On the user's `axes`, beside what they already show, or else in a new figure of pyplot's."""
-    from matplotlib import pyplot
+def draw_curves(axes: Axes, curves: Sequence[Curve], across: str) -> list[Line2D]:
+    """Draws each curve as a line in its band, and returns the lines."""
+    lines = []
+    for curve in curves:
+        color, dashes = line_style(curve.style)
+        low, middle, high = curve.y
+        marker = "o" if len(curve.x) == 1 else ""
+        lines += axes.plot(curve.x, middle, c=color, ls=dashes, marker=marker, label=curve.label)
+        if (low != high).any():
+            axes.fill_between(curve.x, low, high, color=color, alpha=0.2, linewidth=0)
+    axes.set_xlabel(ACROSS[across].capitalize())
+    axes.xaxis.set_major_formatter(lambda value, _: format_number(value))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return lines
 
+
+def svg(curves: Sequence[Curve], across: str) -> str:
+    """An `<svg>` element for a web page. It is transparent, and its text inherits the CSS `fill`."""
+    with mpl.style.context(["default", _WEB_STYLE]):
+        figure = Figure((4.6, 2.6))
+        # Fixed margins and few ticks, since Matplotlib spends most of its time measuring text.
+        axes = figure.add_axes((0.15, 0.16, 0.81, 0.81))
+        axes.locator_params(nbins=5)
+        axes.xaxis.set_label_coords(0.5, -0.11)
+        axes.yaxis.set_label_coords(0, 0)
+        axes.set_title("", y=1)
+        for number, line in enumerate(draw_curves(axes, curves, across)):
+            line.set_gid(f"curve-{number}")
+        for band in axes.collections:
+            band.set_gid("band")
+        axes.set_xlim(left=0)
+        axes.yaxis.set_major_formatter(lambda value, _: format_number(value))
+        low, high = axes.get_ylim()
+        if high - low < 5e-3 * abs(high):  # the ticks' four digits would all be the same
+            axes.set_ylim(low - abs(low) / 100, high + abs(high) / 100)
+        file = io.StringIO()
+        no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(file, format="svg", transparent=True, metadata=no_metadata)
+
+    text = file.getvalue().replace('<g id="band">', '<g class="band">')
+    for number, curve in enumerate(curves):
+        tooltip = escape(f"{curve.label}: {format_number(curve.y[1, -1])}")
+        text = text.replace(
+            f'<g id="curve-{number}">', f'<g class="curve"><title>{tooltip}</title>'
+        )
+    return text[text.index("<svg") :]
+
+
+def plot(curves: Sequence[Curve], metric: str, across: str, axes: Axes | None) -> Figure:
+    """Adds the curves to the user's `axes`, or to a new figure that `pyplot.show` will show."""
     if axes is None:
+        from matplotlib import pyplot
+
         figure, axes = pyplot.subplots(figsize=(6, 3.8), layout="constrained")
         if in_notebook():  # which would show it twice: as an open figure, and as the result
             pyplot.close(figure)
     with _verbatim():
         first = len(axes.lines)
-        _draw(axes, [c._replace(index=first + c.index) for c in curves], metric, across)
+        draw_curves(axes, [c._replace(style=first + c.style) for c in curves], across)
+        axes.set_ylabel(RETURNS.get(metric, metric), parse_math=False)
         named = [line for line in axes.lines if not str(line.get_label()).startswith("_child")]
         if named:
             axes.legend(named, [str(line.get_label()) for line in named], frameon=False)
@@ -45,7 +107,7 @@ def plot(curves: Sequence[Curve], metric: str, across: str, axes: Axes | None) -
 
 
 def panels(tasks: Mapping[str, Sequence[Curve]], metric: str, across: str) -> Figure:
-    """One panel for each task, over a legend that they share."""
+    """One panel for each task, above a shared legend."""
     columns, rows = min(len(tasks), _COLUMNS), math.ceil(len(tasks) / _COLUMNS)
     width, height = _PANEL_INCHES
     names = {curve.label for curves in tasks.values() for curve in curves}
@@ -56,50 +118,33 @@ def panels(tasks: Mapping[str, Sequence[Curve]], metric: str, across: str) -> Fi
         for place, (task, curves) in enumerate(tasks.items(), 1):
             axes = figure.add_subplot(rows, columns, place)
             axes.set_title(task, fontsize="medium")
-            lines |= _draw(axes, curves, metric, across)
+            axes.set_ylabel(RETURNS.get(metric, metric), parse_math=False)
+            for curve, line in zip(curves, draw_curves(axes, curves, across), strict=True):
+                lines[curve.label] = line
         figure.legend(
             [*lines.values()], [*lines], loc="outside lower center", ncols=columns, frameon=False
         )
     return figure
 
 
-def intervals(estimates: Mapping[str, Estimate], colours: Mapping[str, int], about: str) -> Figure:
+def intervals(estimates: Mapping[str, Estimate], styles: Mapping[str, int], xlabel: str) -> Figure:
     """A row for each method: a bar over its interval, and a mark at its interquartile mean."""
     figure = Figure((4.5, 0.9 + 0.35 * len(estimates)))
     with _verbatim():
         axes = figure.add_subplot()
         axes.use_sticky_edges = False  # or the axis would hide a mark at its end
         for row, (method, found) in enumerate(estimates.items()):
-            colour = COLOURS[colours[method] % len(COLOURS)]
-            axes.barh(row, found.high - found.low, 0.6, left=found.low, color=colour, alpha=0.6)
+            color, _ = line_style(styles[method])
+            axes.barh(row, found.high - found.low, 0.6, left=found.low, color=color, alpha=0.6)
             axes.vlines(found.iqm, row - 0.3, row + 0.3, color="black")
         axes.set_yticks(range(len(estimates)), list(estimates), parse_math=False)
-        axes.set_xlabel(about)
+        axes.set_xlabel(xlabel)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 
 def save(figure: Figure, path: Path) -> None:
-    """Text stays text that can be searched and edited, and a PDF has no Type 3 font."""
+    """Writes a PDF or SVG whose text can be searched and edited, with no Type 3 font."""
     with mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}), replacing(path) as partial:
         figure.savefig(partial, bbox_inches="tight")
-
-
-def _draw(axes: Axes, curves: Sequence[Curve], metric: str, across: str) -> dict[str, Line2D]:
-    lines = {}
-    for curve in curves:
-        turn, colour = divmod(curve.index, len(COLOURS))
-        low, middle, high = curve.y
-        look = "o" if len(curve.x) == 1 else _DASHES[turn % len(_DASHES)]
-        (lines[curve.label],) = axes.plot(
-            curve.x, middle, look, c=COLOURS[colour], label=curve.label
-        )
-        if (low != high).any():
-            axes.fill_between(curve.x, low, high, color=COLOURS[colour], alpha=0.2, linewidth=0)
-    axes.set_xlabel(ACROSS[across].capitalize())
-    axes.set_ylabel(RETURNS.get(metric, metric), parse_math=False)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    return lines

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from jaxrl_gpu.core import population
 from jaxrl_gpu.core.population import Member, MetricsRow
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.report import charts, curves
-from jaxrl_gpu.report.page import moving_picture
+from jaxrl_gpu.report import curves
+from jaxrl_gpu.report.page import chart, legend_key, moving_picture
 from jaxrl_gpu.report.video import SUFFIXES, Film
 from jaxrl_gpu.support.files import output_file, replacing
 
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 def learning_curves(members: list[Member], rows: list[MetricsRow]) -> str:
     """The returns so far, as HTML."""
     lines = curves.lines_of(members, rows)
-    drawn = [charts.chart(lines, metric) for metric in curves.RETURNS]
-    boxes = "".join(f'<div style="width:440px">{chart}</div>' for chart in drawn if chart)
-    keys = [charts.key(k) + escape(line.label) for k, line in enumerate(lines)]
+    drawn = [chart(lines, metric) for metric in curves.RETURNS]
+    boxes = "".join(f'<div style="width:440px">{html}</div>' for html in drawn if html)
+    keys = [legend_key(k) + escape(line.label) for k, line in enumerate(lines)]
     legend = f"<div>{' &ensp; '.join(keys)}</div>" * (len(lines) > 1)
-    style = "display:flex;flex-wrap:wrap;font-size:12px;fill:currentColor"
+    style = "display:flex;flex-wrap:wrap;font-size:12px"
     return f'<div style="{style}">{boxes}</div>{legend}'
 
 

@@ -9,10 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl_gpu.core import population
-from jaxrl_gpu.report.charts import chart, key, number
 from jaxrl_gpu.report.comparison import Comparison, Run
-from jaxrl_gpu.report.curves import ACROSS, RETURNS, Line, lines_of
-from jaxrl_gpu.report.tables import rounded
+from jaxrl_gpu.report.curves import (
+    ACROSS,
+    RETURNS,
+    Line,
+    curves_of,
+    line_style,
+    lines_of,
+    middle_half,
+)
+from jaxrl_gpu.report.tables import format_number, rounded
 from jaxrl_gpu.storage.format.encoding import short_name
 from jaxrl_gpu.support.statistics import Estimate
 
@@ -28,7 +35,6 @@ h2 { margin-top: 1.6em }
 .grid { display: grid; gap: 1em; grid-template-columns: repeat(auto-fill, minmax(min(100%, 340px), 1fr)) }
 .wide { grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)) }
 figure { margin: 0 } figcaption { font-weight: 600 } img { max-width: 100%; border-radius: 4px }
-svg text { font-size: 12px; fill: currentColor; opacity: .75 }
 .table { overflow-x: auto } table { border-collapse: collapse }
 td, th { padding: .25em 1.2em .25em 0; min-width: 5em; text-align: left; border-bottom: 1px solid #8884 }
 .differs { background: #e69f0030 }
@@ -88,6 +94,26 @@ def _section(title: str, figures: Iterable[str], kind: str = "") -> str:
     return body and f'<h2>{title}</h2><div class="grid {kind}">{body}</div>'
 
 
+def chart(lines: Sequence[Line], metric: str, across: str = "step") -> str:
+    """A `<figure>` of one metric. Empty if no line has the metric."""
+    if not (curves := curves_of(lines, metric, across, middle_half)):
+        return ""
+    from jaxrl_gpu.report import figures
+
+    title = escape(RETURNS.get(metric, metric))
+    style = "width:100%;height:auto;fill:currentColor"
+    svg = figures.svg(curves, across).replace("<svg", f'<svg style="{style}"', 1)
+    image = f'<div role="img" aria-label="{title} by {ACROSS[across]}">{svg}</div>'
+    return f'<figure style="margin:0"><figcaption>{title}</figcaption>{image}</figure>'
+
+
+def legend_key(style: int) -> str:
+    """A short line in the style of a curve."""
+    color, dashes = line_style(style)
+    box = "display:inline-block;width:20px;margin-right:6px;vertical-align:middle"
+    return f'<span style="{box};border-top:3px {dashes} {color}"></span>'
+
+
 def moving_picture(webp: bytes) -> str:
     data = base64.b64encode(webp).decode()
     return f'<img alt="The policy in motion" src="data:image/webp;base64,{data}">'
@@ -113,16 +139,18 @@ def _summary(groups: Sequence[_Group]) -> str:
     for index in np.argsort([-g.rank.iqm if g.rank else np.inf for g in groups], kind="stable"):
         (label, (own, *_)), run, rank = groups[index]
         config, last = run.settings.config, own[-1] if own else {"step": 0, "seconds": 0}
-        steps, seeds, result = number(last["step"]), str(config["num_seeds"]), "–"
+        steps, seeds, result = format_number(last["step"]), str(config["num_seeds"]), "–"
         if last["step"] < config["total_steps"]:
-            steps += f" of {number(config['total_steps'])}"
+            steps += f" of {format_number(config['total_steps'])}"
         if rank is not None:
-            spread = f" ({number(rank.low)} to {number(rank.high)})" * (len(rank.members) > 1)
-            result = number(rank.iqm) + spread
+            spread = f" ({format_number(rank.low)} to {format_number(rank.high)})" * (
+                len(rank.members) > 1
+            )
+            result = format_number(rank.iqm) + spread
             seeds += f", {len(rank.failed)} failed" if rank.failed else ""
         agent, env = short_name(config["agent"]), short_name(config["env"])
         facts = agent, env, seeds, steps, f"{last['seconds']:,.0f} s", result
-        rows.append(f"<tr><td>{key(int(index))}{escape(label)}</td>{_cells(facts)}</tr>")
+        rows.append(f"<tr><td>{legend_key(int(index))}{escape(label)}</td>{_cells(facts)}</tr>")
     several = any(group.rank and len(group.rank.members) > 1 for group in groups)
     head = "Run", "Agent", "Environment", "Seeds", "Steps", "Time"
     return _table([*head, "Last return" + ": IQM (95% interval)" * several], rows)
@@ -137,7 +165,7 @@ def _pooled(compared: Comparison) -> str:
     for entry, metric, step, returns, _, estimate in compared.scores:
         failed = sum(seed.failed for seed in entry.seeds)
         seeds = str(len(returns)) + f", {failed} failed" * bool(failed)
-        facts = seeds, number(step), RETURNS[metric], in_words(estimate)
+        facts = seeds, format_number(step), RETURNS[metric], in_words(estimate)
         rows.append([entry.task, entry.method, *facts])
     for method, estimate in compared.across_tasks.items():
         rows.append(["All tasks", method, "", "", "Normalised return", in_words(estimate)])

@@ -19,11 +19,11 @@ _ACROSS_TASKS = "across-tasks"
 
 
 def write(folder: Path, compared: Comparison) -> None:
-    colours = {name: k for k, name in enumerate(dict.fromkeys(e.method for e in compared.entries))}
+    styles = {name: k for k, name in enumerate(dict.fromkeys(e.method for e in compared.entries))}
     _write_returns(folder, compared)
     _write_seeds(folder, compared.scores)
-    _write_curves(folder, compared.entries, colours)
-    _write_across_tasks(folder, compared, colours)
+    _write_curves(folder, compared.entries, styles)
+    _write_across_tasks(folder, compared, styles)
 
 
 def _write_returns(folder: Path, compared: Comparison) -> None:
@@ -69,7 +69,7 @@ def _write_seeds(folder: Path, scores: Sequence[Score]) -> None:
     )
 
 
-def _write_across_tasks(folder: Path, compared: Comparison, colours: Mapping[str, int]) -> None:
+def _write_across_tasks(folder: Path, compared: Comparison, styles: Mapping[str, int]) -> None:
     for stale in ("csv", "tex", "pdf", "svg"):  # an earlier report's would pass for this one's
         (folder / f"{_ACROSS_TASKS}.{stale}").unlink(missing_ok=True)
     (folder / "scales.csv").unlink(missing_ok=True)
@@ -88,19 +88,17 @@ def _write_across_tasks(folder: Path, compared: Comparison, colours: Mapping[str
         ["Method", title],
         [(k, Noted(v)) for k, v in found.items()],
     )
-    _save(figures.intervals(found, colours, title), folder, _ACROSS_TASKS)
+    _save(figures.intervals(found, styles, title), folder, _ACROSS_TASKS)
 
 
-def _write_curves(folder: Path, entries: Sequence[Entry], colours: Mapping[str, int]) -> None:
+def _write_curves(folder: Path, entries: Sequence[Entry], styles: Mapping[str, int]) -> None:
     """A figure for each metric, and the numbers of them all."""
     rows: list[list[Cell]] = []
     for name, metric, across in _charts(entries):
         panels: dict[str, list[Curve]] = {}
         for entry in entries:
             for curve in curves_of([entry.line], metric, across, interval):
-                panels.setdefault(entry.task, []).append(
-                    curve._replace(index=colours[entry.method])
-                )
+                panels.setdefault(entry.task, []).append(curve._replace(style=styles[entry.method]))
                 for x, (low, iqm, high) in zip(curve.x.tolist(), curve.y.T, strict=True):
                     values = _cells(Estimate(iqm, low, high), len(entry.seeds))
                     rows.append([entry.task, entry.method, metric, across, x, *values])

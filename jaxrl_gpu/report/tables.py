@@ -65,6 +65,16 @@ def _in_maths(cell: Noted) -> str:
     return f"{value} ({_escaped(cell.note)})" if cell.note else value
 
 
+def format_number(value: float) -> str:
+    """Four significant digits, with k, M or B for large numbers."""
+    if abs(value) >= 1e15:
+        return f"{value:.2g}"
+    for least, scale, suffix in ((1e9, 1e9, "B"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
+        if abs(value) >= least:
+            return f"{value / scale:.4g}{suffix}"
+    return f"{value:,.4g}"
+
+
 def rounded(estimate: Estimate) -> list[str]:
     """Three digits or more, and as many as show how wide the interval is."""
     size, width = max(map(abs, estimate)) or 1, float(estimate.high - estimate.low)

@@ -7,6 +7,7 @@ import pytest
 from tests.commands import ROOT
 
 nbclient, jupytext = pytest.importorskip("nbclient"), pytest.importorskip("jupytext")
+CURVE = 'class="curve"'
 TUTORIAL = ROOT / "examples/tutorial.ipynb"
 
 
@@ -32,7 +33,7 @@ def test_the_tutorial_runs_and_shows_what_it_says(tmp_path):
         return next(c for c in notebook.cells if c.cell_type == "code" and words in c.source)
 
     (progress,) = shown(cell("CartPole-v1"), "text/html")
-    assert "Finished" in progress and progress.count("<polyline") == 2
+    assert "Finished" in progress and progress.count(CURVE) == 2
     action, score = printed(cell("leans right")).split()
     assert action == "1" and float(score) > 400
     assert "image/webp" in shown(cell("seconds=6"), "text/html")[0]
@@ -54,7 +55,7 @@ def test_the_stop_button_returns_the_result_so_far(tmp_path, run_dir):
 
     def press_stop_once_there_is_a_curve(message):
         page = message["content"].get("data", {}).get("text/html", "")
-        if "<polyline" in page and not any("<polyline" in earlier for earlier in pages):
+        if CURVE in page and not any(CURVE in earlier for earlier in pages):
             manager.interrupt_kernel()
         pages.append(page)
 

@@ -57,17 +57,15 @@ def test_a_report_opens_in_a_browser_and_shows_names_as_text(run, unfinished):
         assert page.eval_on_selector_all("img", "all => all.map(i => i.naturalWidth)") == [480]
         for across in ("steps", "seconds"):
             line = page.get_by_role("img", name=f"Evaluation return by {across}").locator(
-                "polyline"
+                ".curve path"
             )
-            assert (
-                len(line.get_attribute("points").split()) == 8 and line.bounding_box()["width"] > 1
-            )
+            assert line.get_attribute("d").count("L") > 1 and line.bounding_box()["width"] > 1
 
         page.goto((unfinished / "both.html").as_uri())
         text = page.inner_text("body")
         assert page.title() == "2 runs" and "</td><script>" in text and "128 of 1,000" in text
         assert (
-            page.get_by_role("img", name="Training return by steps").locator("polyline").count()
+            page.get_by_role("img", name="Training return by steps").locator(".curve path").count()
             == 2
         )
         page.set_viewport_size({"width": 400, "height": 800})
@@ -135,4 +133,4 @@ def test_a_missing_gl_library_is_named_and_the_report_goes_without_the_video(tmp
     with pytest.warns(UserWarning, match="no video.*apt install libegl1"):
         jrl.train(AGENT, Filmed(), run_dir=tmp_path / "run", eval_every=0, fuse=False, **SIZES)
     text = (tmp_path / "run/report.html").read_text()
-    assert "<img" not in text and "<polyline" in text and "libegl1" in text
+    assert "<img" not in text and 'class="curve"' in text and "libegl1" in text
