@@ -1,1 +1,1 @@
-"""Speed and learning targets, each measured beside its peer: python -m benchmarks."""
+"""Speed and learning benchmarks, with their baselines and targets: python -m benchmarks."""

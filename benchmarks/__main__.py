@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME [ARGUMENT ...]]: one benchmark, or all but `gpu`, on the default device."""
+"""python -m benchmarks [NAME [ARGUMENT ...]]: one benchmark, or all except `gpu`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ NAMES = (
 
 
 def main(name: str | None = None, *args: str) -> int:
-    # Benchmarks, their runs and torch share a GPU, so none may take its memory ahead of need.
+    # Benchmarks, their runs and torch share a GPU, so none may preallocate its memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if name is None:  # a process each, so that none inherits another's memory or threads
         return max(subprocess.call([sys.executable, "-m", "benchmarks", each]) for each in NAMES)

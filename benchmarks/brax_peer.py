@@ -33,7 +33,7 @@ def environment(name: str, backend: str, wrapped: bool = False) -> Any:
 
 def trainer(train: Callable[..., Any], steps_per_epoch: int, **settings: Any) -> Work:
     """Each call runs one epoch, without its evaluation, and counts the steps that Brax reports."""
-    jax.device_put_replicated = _device_put_replicated  # type: ignore  # gone from JAX
+    jax.device_put_replicated = _device_put_replicated  # type: ignore  # removed from JAX
     acting.Evaluator.run_evaluation = lambda *args, **kwargs: {}
     reports: queue.Queue[int | Exception] = queue.Queue()
     go, epochs = threading.Semaphore(0), 1000

@@ -1,4 +1,4 @@
-"""Our environments stepped from Python, and the cost of handing arrays to torch and back."""
+"""Our environments stepped from Python, and the cost of array transfers to and from torch."""
 
 from __future__ import annotations
 

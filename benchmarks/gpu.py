@@ -1,9 +1,9 @@
-"""All that is to be measured on a GPU, the most valuable first.
+"""The GPU benchmarks, the most important first.
 
     python -m benchmarks gpu [PART ...]
 
-Each part runs in a process of its own and is stopped after nine minutes. Every result is appended to
-`gpu.jsonl` as it comes, in `$OUT` or else in `runs/`. Without a GPU it rehearses at small sizes.
+Each part runs in its own process, with a nine-minute limit. Results are appended to `gpu.jsonl`, in
+`$OUT` or else in `runs/`. Without a GPU, this is a dry run at small sizes.
 """
 
 from __future__ import annotations
@@ -35,13 +35,13 @@ _SECONDS_PER_PART = 540
 _RESULTS = Path(os.environ.get("OUT", runs.ROOT / "runs"), "gpu.jsonl")
 
 
-def _rehearsing() -> bool:
+def _is_dry_run() -> bool:
     return jax.default_backend() != "gpu"
 
 
 def _record(what: str, **figures: Any) -> None:
     machine = {"hardware": timing.hardware(), "driver": driver_version(), "jax": jax.__version__}
-    row = {"what": what, **figures, **machine, "rehearsal": _rehearsing()}
+    row = {"what": what, **figures, **machine, "dry_run": _is_dry_run()}
     _RESULTS.parent.mkdir(parents=True, exist_ok=True)
     with _RESULTS.open("a") as file:
         print(json.dumps(row), file=file)
@@ -49,8 +49,8 @@ def _record(what: str, **figures: Any) -> None:
 
 
 def _compare(what: str, contenders: dict[str, timing.Work], target: float | None = None) -> None:
-    """The first contender against the second."""
-    found = timing.rates(contenders, 0.05 if _rehearsing() else 0.5)
+    """Records the speed ratio of the first contender to the second."""
+    found = timing.rates(contenders, 0.05 if _is_dry_run() else 0.5)
     ratio = round(timing.ratio(*found.values()), 2)
     speeds = {f"{name}, steps/s": round(statistics.median(each)) for name, each in found.items()}
     _record(what, **speeds, ratio=ratio, **({"target": target} if target else {}))
@@ -62,14 +62,14 @@ def _ant(backend: str = "spring", fuse: bool = True) -> Any:
 
 def _config(name: str) -> jrl.Config:
     config = config_files.load_config(name)
-    if not _rehearsing():
+    if not _is_dry_run():
         return config
     smaller = {"batch_size": 64, "buffer_size": 10**4, "warmup_steps": 64} if "sac" in name else {}
     return config.replace(num_envs=64, agent=config.agent.replace(hidden_sizes=(16, 16), **smaller))
 
 
 def numbers() -> None:
-    """Each kernel against XLA, and how long its first use takes."""
+    """Checks each kernel against XLA, and times its first use."""
     tasks = {"Pendulum": "classic/Pendulum-v1", "Ant, spring": _ant()}
     for name, env in (tasks | {"Ant, MJX": _ant("mjx"), "pup": Pup}).items():
         started = time.perf_counter()
@@ -80,7 +80,7 @@ def numbers() -> None:
             seconds=round(time.perf_counter() - started),
         )
         try:
-            found = jrl.check_fused(envs.env, num_envs=16 if _rehearsing() else 1000, steps=10)
+            found = jrl.check_fused(envs.env, num_envs=16 if _is_dry_run() else 1000, steps=10)
             _record(f"{name} against XLA", **found._asdict(), wrong=found.wrong, ok=found.ok)
         except jrl.UsageError as error:
             _record(f"{name} against XLA", error=str(error))
@@ -88,14 +88,14 @@ def numbers() -> None:
 
 def stepping(backend: str) -> None:
     ways = {"kernel": _ant(backend), "XLA": _ant(backend, fuse=False)}
-    for size in (16,) if _rehearsing() else (8192, 1024, 65_536, 262_144):
+    for size in (16,) if _is_dry_run() else (8192, 1024, 65_536, 262_144):
         contenders = {name: timing.stepping(env, size, 32) for name, env in ways.items()}
         _compare(f"Stepping {size:,} Ants, {backend}", contenders, 10 if size == 8192 else None)
 
 
-def beside_brax(name: str) -> None:
-    """Both trainers at the sizes of a config."""
-    config, updates = _config(name), 2 if _rehearsing() else 20
+def against_brax(name: str) -> None:
+    """Times our trainer and Brax's at the sizes of a config."""
+    config, updates = _config(name), 2 if _is_dry_run() else 20
     peer, target = (ppo.peer, 4) if "ppo" in name else (sac.peer, None)
     if "sac" in name:  # as in Brax, so that both do the same work
         config = config.replace(agent=config.agent.replace(actor_every=1, warmup_steps=0))
@@ -103,15 +103,15 @@ def beside_brax(name: str) -> None:
         "ours": timing.running(config, updates),
         "Brax": peer(config.agent, config.num_envs, updates),  # type: ignore[arg-type]
     }
-    _compare(f"{name} beside Brax", contenders, target)
+    _compare(f"{name} against Brax", contenders, target)
 
 
 def to_a_return() -> None:
     """`ant_ppo_gpu` as a command. Its evaluations count towards the time."""
     flags: list[object] = ["--log-every", "1M", "--eval-every", "4M", "--no-report"]
-    flags += ["--num-envs", 64, "--total-steps", "20k"] * _rehearsing()
+    flags += ["--num-envs", 64, "--total-steps", "20k"] * _is_dry_run()
     with tempfile.TemporaryDirectory() as folder:
-        for seed, caches in enumerate(["cold"] + ["warm"] * (1 if _rehearsing() else 2)):
+        for seed, caches in enumerate(["cold"] + ["warm"] * (1 if _is_dry_run() else 2)):
             run = runs.train(folder, "ant_ppo_gpu", *flags, "--seed", seed, cache=Path(folder, "c"))
             first = run.rows[0]
             began = first["seconds"] - first["step"] / first["steps_per_second"]
@@ -127,7 +127,7 @@ def to_a_return() -> None:
 
 
 def resume() -> None:
-    """With `deterministic`, a stopped and resumed run should end where a whole one does."""
+    """Checks that a resumed `deterministic` run is bit-identical to an uninterrupted one."""
 
     def saved_bytes(run_dir: Path) -> list[bytes]:
         checkpoint = Checkpoints(run_dir).newest()
@@ -158,7 +158,7 @@ def dlpack() -> None:
     from jaxrl_gpu.envs.host.tensors import share
     from jaxrl_gpu.interop import TorchVectorEnv
 
-    ant, size = _ant(), 16 if _rehearsing() else 8192
+    ant, size = _ant(), 16 if _is_dry_run() else 8192
     envs = TorchVectorEnv(ant, size)
     obs = envs.reset(seed=0)[0]
     shared = share(obs).unsafe_buffer_pointer() == obs.data_ptr()
@@ -175,7 +175,7 @@ def dlpack() -> None:
 
 
 def env_on_cpu() -> None:
-    """Few environments on the CPU beside the learner, and the same all on the GPU."""
+    """Compares a GPU learner with few CPU environments against everything on the GPU."""
     config = _config("ant_sac_gpu").replace(env=_ant(), env_options={}, num_envs=16)
     config = config.replace(agent=config.agent.replace(warmup_steps=0))
     apart = config.replace(env_device="cpu")
@@ -187,10 +187,10 @@ def env_on_cpu() -> None:
 PARTS = {
     "numbers": numbers,
     "stepping": functools.partial(stepping, "spring"),
-    "ppo": functools.partial(beside_brax, "ant_ppo_gpu"),
+    "ppo": functools.partial(against_brax, "ant_ppo_gpu"),
     "return": to_a_return,
     "stepping-mjx": functools.partial(stepping, "mjx"),
-    "sac": functools.partial(beside_brax, "ant_sac_gpu"),
+    "sac": functools.partial(against_brax, "ant_sac_gpu"),
     "resume": resume,
     "dlpack": dlpack,
     "env-on-cpu": env_on_cpu,
@@ -216,6 +216,6 @@ if __name__ == "__main__":
     from jaxrl_gpu.cli.common.process import cache_compilations
 
     cache_compilations()  # later parts reuse the programs of earlier ones
-    if _rehearsing():
-        print("There is no GPU, so this is a rehearsal at small sizes. Its figures mean nothing.")
+    if _is_dry_run():
+        print("There is no GPU, so this is a dry run at small sizes. Its figures mean nothing.")
     PARTS[sys.argv[1]]()  # type: ignore[operator]

@@ -1,4 +1,4 @@
-"""PPO's learner: its share of the products' peak, each activation beside ReLU, and bfloat16."""
+"""PPO's learner: its fraction of peak FLOP/s, and each activation and bfloat16 against ReLU."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SHARES = {(64, 64): 75, (512, 256, 128): 90}
 
 
 def _flops(agent: PPO, obs: int, actions: int) -> int:
-    """For each step of the rollout. No gradient goes to the observations."""
+    """The FLOP per rollout step. The observations need no gradient."""
     actor, critic = (
         sum(a * b for a, b in itertools.pairwise((obs, *agent.hidden_sizes, outputs)))
         for outputs in (actions, 1)
@@ -29,7 +29,7 @@ def _flops(agent: PPO, obs: int, actions: int) -> int:
 
 
 def _learning(agent: PPO) -> timing.Work:
-    """All of `learn` at the Ant's sizes, counted in the FLOP of its products."""
+    """`learn` at the Ant's sizes, counted in the FLOP of its matrix products."""
     envs, key = jrl.Vectorize(jrl.make("brax/ant", backend="spring"), _NUM_ENVS), jax.random.key(0)
     state = jax.jit(lambda: jrl.init(agent, envs, key, 10**6))()
     obs = jax.random.normal(key, (agent.rollout_length, *state.obs.shape))

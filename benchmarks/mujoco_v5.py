@@ -1,4 +1,4 @@
-"""The `mjx/` tasks beside Gymnasium's own: how far one step differs, and how fast they step."""
+"""The `mjx/` tasks compared with Gymnasium's: the one-step error, and the speed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jaxrl_gpu.errors import choose
 
 
 class Steps(NamedTuple):
-    """One row for each."""
+    """A batch of transitions, one per row."""
 
     first_obs: Any
     obs: Any
@@ -27,26 +27,26 @@ class Steps(NamedTuple):
 
 
 def theirs(name: str, count: int, **options: Any) -> tuple[tuple[np.ndarray, ...], Steps]:
-    """States and actions along random episodes of Gymnasium's, and one step from each."""
-    played, probe = (gymnasium.make(name, **options) for _ in range(2))
-    played.reset(seed=0)
-    played.action_space.seed(0)
+    """Samples states and actions from random Gymnasium episodes, and takes one step from each."""
+    env, probe = (gymnasium.make(name, **options) for _ in range(2))
+    env.reset(seed=0)
+    env.action_space.seed(0)
     starts, steps = [], []
     for _ in range(count):
-        data, own = played.unwrapped.data, probe.unwrapped  # type: ignore[attr-defined]
-        start = np.float32(data.qpos), np.float32(data.qvel), played.action_space.sample()
+        data, own = env.unwrapped.data, probe.unwrapped  # type: ignore[attr-defined]
+        start = np.float32(data.qpos), np.float32(data.qvel), env.action_space.sample()
         probe.reset()
         own.set_state(*start[:2])  # type: ignore[attr-defined]
         starts.append(start)
         steps.append(Steps(own._get_obs(), *probe.step(start[2])[:3]))  # type: ignore[attr-defined]
         for _ in range(3):
-            if any(played.step(played.action_space.sample())[2:4]):
-                played.reset()
+            if any(env.step(env.action_space.sample())[2:4]):
+                env.reset()
     return jax.tree.map(lambda *rows: np.stack(rows), *zip(starts, steps, strict=True))
 
 
 def ours(name: str, starts: tuple[np.ndarray, ...], **options: Any) -> Steps:
-    """The same steps, in a kernel."""
+    """Takes the same steps with the fused kernel."""
     env = jrl.make(f"mjx/{name}", **options).env
 
     def step(qpos: jax.Array, qvel: jax.Array, action: jax.Array) -> Steps:
@@ -59,7 +59,7 @@ def ours(name: str, starts: tuple[np.ndarray, ...], **options: Any) -> Steps:
 
 
 def differences(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Each row's largest, relative to 1 + that row's largest value."""
+    """Each row's largest error, relative to 1 + that row's largest value."""
     found, expected = (np.float64(rows).reshape(len(rows), -1) for rows in (found, expected))
     return abs(found - expected).max(1) / (1 + abs(expected).max(1))
 
@@ -81,7 +81,7 @@ def _in_gymnasium(name: str) -> timing.Work:
 def main(*names: str) -> None:
     known = registry.adapter("mjx").names()
     print(
-        "| Task | Median | 99th percentile | Reward's | Other endings | Steps/s | Ratio | Start, s |"
+        "| Task | Median | 99th percentile | Reward | Mismatches | Steps/s | Ratio | Compile, s |"
     )
     for name in [choose("task", name, known) for name in names] or known:
         starts, expected = theirs(name, 1000)

@@ -1,5 +1,5 @@
-"""Peers in processes of their own. Rejax and SBX need other versions than ours, so they get an
-environment of their own too: set PEERS_PYTHON to its interpreter (see benchmarks/peers.txt).
+"""Baseline libraries, each in its own process. Rejax and SBX need other dependency versions, so
+install them in a separate environment and set PEERS_PYTHON to its Python (see benchmarks/peers.txt).
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 
 
 def peer(name: str, *args: int) -> Any:
-    """The work of the function `name` below. It is idle between calls."""
+    """Runs the function `name` below in another process, which is idle between calls."""
     python = sys.executable if name == "sb3_ppo" else os.environ.get("PEERS_PYTHON")
     if python is None:
         raise SystemExit(__doc__)
@@ -22,7 +22,7 @@ def peer(name: str, *args: int) -> Any:
 
 @contextlib.contextmanager
 def served(command: list[str]) -> Iterator[Callable[[], int]]:
-    """The work of a process that answers each line with a number of steps."""
+    """Wraps a process that answers each input line with the number of steps that it ran."""
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
     ) as child:

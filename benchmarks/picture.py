@@ -1,4 +1,4 @@
-"""Films the README's robot from a run of go1_joystick: python -m benchmarks.picture RUN_DIR [SEED]."""
+"""Renders the README's Go1 from a go1_joystick run: python -m benchmarks.picture RUN_DIR [SEED]."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""PPO on spring Ant beside Brax's: 1,024 envs × 16 steps, 8 minibatches, 2 epochs, 2 × 64."""
+"""PPO on spring Ant against Brax's: 1,024 envs × 16 steps, 8 minibatches, 2 epochs, 2 × 64."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where the time of `ant_ppo.py` goes: each part alone, beside what it could not go below."""
+"""A profile of `ant_ppo.py`: each part timed in isolation, with its lower bound."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def main() -> None:
     rows = steps // agent.num_minibatches
 
     def repeated(function: Any, *args: Any, share: float = 1) -> timing.Work:
-        """`share` is the part of an update's worth that one call does."""
+        """`share` is the fraction of an update's work that one call does."""
         run = jax.jit(
             lambda *args: jax.lax.map(lambda k: function(k, *args), jax.random.split(key, 16))
         )

@@ -1,6 +1,6 @@
-"""This checkout beside an earlier commit, in turns: PPO's speed, and how soon a run gets going.
+"""This checkout against an earlier commit, interleaved: PPO's throughput and start-up times.
 
-With parts of names after the commit, it times the stepping of those environments instead.
+With name filters after the commit, it times the stepping of the matching environments instead.
 """
 
 from __future__ import annotations
@@ -45,8 +45,8 @@ _SPEEDS = {
 }
 
 
-def _in_turns(earlier: Path, code: str, seconds: float) -> dict[str, list[float]]:
-    """The speeds of the `work` that the code makes."""
+def _interleaved(earlier: Path, code: str, seconds: float) -> dict[str, list[float]]:
+    """Times the `work` that `code` defines, in both commits."""
     command = [sys.executable, "-W", "ignore", "-c", _SERVER.format(code)]
     with served([*command, str(runs.ROOT)]) as now, served([*command, str(earlier)]) as then:
         return timing.rates({"now": now, "earlier": then}, seconds, rounds=9)
@@ -55,7 +55,7 @@ def _in_turns(earlier: Path, code: str, seconds: float) -> dict[str, list[float]
 def _speeds(earlier: Path) -> None:
     for label, (settings, target) in _SPEEDS.items():
         code = f"work = timing.running(Config(agent=PPO(), num_envs=1024, {settings}), 10)"
-        timing.compare(label, _in_turns(earlier, code, 1), "now", "earlier", target)
+        timing.compare(label, _interleaved(earlier, code, 1), "now", "earlier", target)
 
 
 def _stepping(earlier: Path, label: str, rate: float) -> None:
@@ -69,8 +69,8 @@ def _stepping(earlier: Path, label: str, rate: float) -> None:
         setting = f"mjx_env.MENAGERIE_PATH = pathlib.Path({str(folder)!r})"
         code = f"from mujoco_playground._src import mjx_env; {setting}{code}"
     try:
-        found = _in_turns(earlier, code, 0.1)
-    except (BrokenPipeError, ValueError):  # its process has ended, and said why
+        found = _interleaved(earlier, code, 0.1)
+    except (BrokenPipeError, ValueError):  # its process has ended, and printed why
         print(f"{label}: one of the two commits has no kernel for it", flush=True)
         return
     timing.compare(label, found, "now", "earlier", 1.3 if label == _GO1 else 0.9)
@@ -78,7 +78,7 @@ def _stepping(earlier: Path, label: str, rate: float) -> None:
 
 def _starts(earlier: Path, folder: Path) -> None:
     def pairs(config: str, *flags: object) -> list[list[runs.Run]]:
-        """For three seeds. A second call with the same config finds the caches warm."""
+        """Runs both commits on three seeds. A second call with the same config finds the caches warm."""
         return [
             [
                 runs.train(

@@ -1,4 +1,4 @@
-"""What a large replay buffer costs in time, memory and saving, and our buffer beside flashbax's."""
+"""The time, memory and checkpoint cost of a large replay buffer, and ours against flashbax's."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _BYTES_PER_TRANSITION = 4 * (2 * 27 + 8 + 1) + 3
 
 
 def _filled(state: Any) -> Any:
-    """As after a long run, so that samples come from all over the buffer."""
+    """Fills the buffer, as after a long run, so that samples span all of it."""
     rows = state.memory.rows._replace(valid=jnp.ones_like(state.memory.rows.valid))
     return state._replace(
         memory=dataclasses.replace(state.memory, rows=rows, steps=jnp.int32(10**8))

@@ -1,4 +1,4 @@
-"""CheetahRun through XLA with fresh resets, beside Playground's wrappers, which reuse one start."""
+"""CheetahRun in XLA with fresh resets, against Playground's wrappers, which reuse one state."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SIZE, _LENGTH = 1024, 10
 
 
 def _scanned(step: Any, state: Any, actions: jax.Array, length: int, outer: tuple[int, ...]) -> Any:
-    """Work for each state like `state`: `length` steps from it, with the batch split by `outer`."""
+    """Times `length` steps from a state shaped like `state`, with the batch split by `outer`."""
 
     def split(a: jax.Array) -> jax.Array:
         return a.reshape(*outer, _SIZE // math.prod(outer), *a.shape[1:])
@@ -40,8 +40,8 @@ def main() -> None:
     actions = task.action_space.sample(jax.random.key(0), (16, _SIZE))
     first = jax.jit(jrl.Vectorize(task, _SIZE).reset)(jax.random.key(0))[0]
     their_first = jax.jit(theirs.reset)(jax.random.split(jax.random.PRNGKey(0), _SIZE))
-    # Every episode lasts 1,000 steps, and all end together. Timing that step apart gives the
-    # average over whole episodes without playing five of them.
+    # Every episode lasts 1,000 steps, and all end together. Timing that step separately gives the
+    # average over full episodes without running five of them.
     last = first._replace(episode=first.episode._replace(length=jnp.full(_SIZE, 999)))
 
     for label, outer in (("alone", ()), ("under an outer vmap", (4,))):

@@ -1,4 +1,4 @@
-"""Large models: compiling their kernels, and 1,024 of each beside XLA and beside MuJoCo in C."""
+"""Large models: kernel compile times, and the speed of 1,024 of each against XLA and C MuJoCo."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _SIZE, _STEPS = 1024, 20
 
 
 class _Targets(NamedTuple):
-    beside_xla: float
+    against_xla: float
     seconds: float
-    beside_c: float | None = None
+    against_c: float | None = None
 
 
 _ROBOTS = {
@@ -37,7 +37,7 @@ _ROBOTS = {
 
 
 def _in_c(name: str) -> timing.Work:
-    """The physics alone, on every core, from the task's first pose and under its random actions."""
+    """Steps only the physics, on every core, from the task's initial pose with random actions."""
     import mujoco
     from mujoco import rollout
 
@@ -59,7 +59,7 @@ def _in_c(name: str) -> timing.Work:
 
 def measure(name: str) -> None:
     targets, task = _ROBOTS[name], jrl.make(f"playground/{name}")
-    task = dataclasses.replace(task, checked=True)  # the time is the kernel's, not its trial's
+    task = dataclasses.replace(task, checked=True)  # exclude the first-use check from the time
     envs = jrl.Vectorize(task, _SIZE)
     started = time.perf_counter()
     if not envs.fused:
@@ -72,12 +72,12 @@ def measure(name: str) -> None:
         "fused": timing.stepping(task, _SIZE, _STEPS),
         "XLA": timing.stepping(jrl.make(task, fuse=False), _SIZE, 1),
     }
-    if targets.beside_c:
+    if targets.against_c:
         contenders["C"] = _in_c(name)
     found = timing.rates(contenders, warm_ups=1)
-    timing.compare(name, found, "fused", "XLA", targets.beside_xla)
-    if targets.beside_c:
-        timing.compare(name, found, "fused", "C", targets.beside_c)
+    timing.compare(name, found, "fused", "XLA", targets.against_xla)
+    if targets.against_c:
+        timing.compare(name, found, "fused", "C", targets.against_c)
 
 
 def main(*parts: str) -> None:

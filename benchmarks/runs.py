@@ -1,4 +1,4 @@
-"""Whole runs of `train.py`, each in a process of its own."""
+"""Complete runs of `train.py`, each in its own process."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Run(NamedTuple):
     peak_gb: float
     processor_seconds: float
     earlier_seconds: float
-    """Those that it had taken when it was stopped."""
+    """The seconds that the run had taken before it was resumed."""
 
     @property
     def final_return(self) -> float:
@@ -42,7 +42,7 @@ def peak_gb(usage: resource.struct_rusage) -> float:
 
 
 def with_cache(folder: str | Path) -> dict[str, str]:
-    """Environment variables under which all that a run caches goes to `folder`."""
+    """Environment variables that put all of a run's caches in `folder`."""
     others = "JAX_COMPILATION_CACHE_DIR", "CUDA_CACHE_PATH"
     kept = {name: value for name, value in os.environ.items() if name not in others}
     return kept | {"JAXRL_GPU_CACHE": str(folder)}
@@ -56,7 +56,7 @@ def train(
     root: Path = ROOT,
     run_dir: Path | None = None,
 ) -> Run:
-    """Runs a config in a new directory under `folder`, or goes on in `run_dir`.
+    """Runs a config in a new directory under `folder`, or resumes `run_dir`.
 
     Without a `cache`, the start is cold.
     """
@@ -72,7 +72,7 @@ def train(
     try:
         _, status, usage = os.wait4(process.pid, 0)
     except KeyboardInterrupt:
-        process.wait()  # it has the signal too, and is saving a checkpoint
+        process.wait()  # the child got the signal too, and is saving a checkpoint
         raise SystemExit(f"{config} was stopped.") from None
     seconds, process.returncode = time.perf_counter() - started, status
     if status:

@@ -1,4 +1,4 @@
-"""SAC on spring Ant beside Brax's: 128 envs, 4 updates of 256 per step, 2 × 256."""
+"""SAC on spring Ant against Brax's: 128 envs, 4 updates of 256 per step, 2 × 256."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def flops_per_update(obs: int, action: int, rows: int = 256) -> int:
     """The matrix products of one update of 2 × 256 networks, at two FLOP per multiply-add."""
 
     def passes(inputs: int, outputs: int) -> tuple[int, int]:
-        """Of a forward pass, and of one with the weights' gradients."""
+        """The FLOP of a forward pass, and of one with weight gradients."""
         sizes = [a * b for a, b in itertools.pairwise((inputs, 256, 256, outputs))]
         return sum(sizes), 3 * sum(sizes) - sizes[0]
 
@@ -30,7 +30,7 @@ def flops_per_update(obs: int, action: int, rows: int = 256) -> int:
 
 
 def products(size: int = 1024) -> timing.Work:
-    """XLA's large square products, counted in FLOP: the ceiling."""
+    """XLA's large square products, counted in FLOP: the peak."""
     return timing.carried(lambda a: a @ a, jnp.full((size, size), 1 / size), 2 * size**3)
 
 

@@ -1,4 +1,4 @@
-"""What checkpoints at the default interval cost: ant_sac with its buffer of a million, full."""
+"""The cost of checkpoints at the default interval, for ant_sac with a full buffer of a million."""
 
 from __future__ import annotations
 

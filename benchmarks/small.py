@@ -1,4 +1,4 @@
-"""Classic control beside Rejax, at equal sizes: PPO, 64 seeds of it, and SAC."""
+"""Classic control against Rejax, at equal sizes: PPO, 64 seeds of PPO, and SAC."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""1,024 Ants with observation, reward and resets, beside Brax's own wrapped environment."""
+"""1,024 Ants with observation, reward and resets, against Brax's own wrapped environment."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A policy's return in unmodified Brax, with nothing of ours between the two."""
+"""A policy's return in unmodified Brax, without our adapter or vectoriser."""
 
 from __future__ import annotations
 

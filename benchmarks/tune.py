@@ -1,7 +1,7 @@
-"""`jaxrl-gpu tune`'s search, beside Optuna running the same trials one by one.
+"""`jaxrl-gpu tune` against Optuna running the same trials one by one.
 
-The peer replays our study's trials, each with its seeds as one population, and stops each where ours
-was stopped. Every contender is a process with empty caches, timed from its start to its end.
+The baseline replays our study's trials, each with its seeds as one population, and stops each where
+ours was pruned. Every contender is a process with empty caches, timed from start to exit.
 """
 
 from __future__ import annotations

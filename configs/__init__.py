@@ -1,1 +1,1 @@
-"""Your own configs. One can start from another: `from configs.ant_ppo import config`."""
+"""Your configs. One can extend another: `from configs.ant_ppo import config`."""

@@ -1,4 +1,4 @@
-"""Brax's Ant learns to run with PPO, sized for a laptop's CPU."""
+"""PPO on Brax's Ant, sized for a laptop's CPU."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import PPO
@@ -11,7 +11,7 @@ config = Config(
         gae_lambda=0.88,
         rollout_length=32,
         num_epochs=3,
-        # Small first actions find a gait soonest, and the bonus keeps them from shrinking further.
+        # A small initial std finds a gait soonest, and the entropy bonus stops it collapsing.
         initial_log_std=-1.3,
         entropy_bonus=0.01,
     ),

@@ -1,4 +1,4 @@
-"""Brax's Ant learns to run with SAC, sized for a laptop's CPU."""
+"""SAC on Brax's Ant, sized for a laptop's CPU."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import SAC

@@ -1,4 +1,4 @@
-"""Brax's Ant with SAC, in batches large enough to fill a GPU. Not tuned on one."""
+"""SAC on Brax's Ant, with batch sizes for a GPU. Not run or tuned on one."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import SAC

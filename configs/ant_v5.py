@@ -8,7 +8,7 @@ from jaxrl_gpu.agents import SAC
 
 
 class WithoutContactForces(nn.Module):
-    """Keeps the 27 positions and velocities, and drops the 78 forces after them."""
+    """Keeps the 27 positions and velocities, and drops the 78 contact forces."""
 
     def __call__(self, obs: Array) -> Array:
         return obs[:, :27]
@@ -35,5 +35,5 @@ config = Config(
     eval_env="gymnasium/Ant-v5",
     eval_episodes=16,
     eval_every=480_000,
-    save_replay=False,  # it would be 1 GB in each checkpoint
+    save_replay=False,  # the buffer would add 1 GB to each checkpoint
 )

@@ -1,4 +1,4 @@
-"""MinAtar's Breakout from pixels, with PQN, for about as long as `breakout_minatar_ppo` takes."""
+"""MinAtar's Breakout from pixels, with PQN, in about the wall time of `breakout_minatar_ppo`."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import PQN

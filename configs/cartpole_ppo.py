@@ -1,4 +1,4 @@
-"""PPO balances the classic pole."""
+"""PPO on CartPole-v1."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import PPO

@@ -12,9 +12,9 @@ config = Config(
         num_epochs=4,
         num_minibatches=16,
         initial_log_std=0.0,
-        entropy_bonus=0.05,  # or the deviation collapses while it balances, and the swing drifts
+        entropy_bonus=0.05,  # else the std collapses while balancing, and the swing-up degrades
     ),
-    action_repeat=4,  # so that it looks 4 s ahead
+    action_repeat=4,  # for an effective horizon of 4 s
     num_envs=512,
     total_steps=2_500_000,
 )

@@ -1,4 +1,4 @@
-"""SAC on dm_control's cheetah, which steps on the host."""
+"""SAC on dm_control's cheetah-run, a host simulator."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import SAC

@@ -1,4 +1,4 @@
-"""PPO on EnvPool's Ant, which steps in its own threads on the host."""
+"""PPO on EnvPool's Ant-v5, a multithreaded host simulator."""
 
 from configs.ant_v5 import WithoutContactForces
 from jaxrl_gpu import Config

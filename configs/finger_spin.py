@@ -1,4 +1,4 @@
-"""Playground's FingerSpin, with SAC. It trains on a smoother reward, and is evaluated on the stock one."""
+"""Playground's FingerSpin, with SAC. Trained on a shaped reward, and evaluated on the original."""
 
 from typing import Any
 
@@ -10,11 +10,11 @@ from jaxrl_gpu.agents import SAC
 from jaxrl_gpu.envs.wrappers import Wrapper
 
 TASK = "playground/FingerSpin"
-HINGE_VELOCITY = 6  # its place in the observation
+HINGE_VELOCITY = 6  # index in the observation
 
 
 class PaidForSpeed(Wrapper):
-    """The task pays only above 15 rad/s. On that alone, some seeds stay with a weak stroke."""
+    """Shapes the sparse reward (1 above 15 rad/s), with which some seeds stay at a weak stroke."""
 
     def __init__(self) -> None:
         super().__init__(TASK)

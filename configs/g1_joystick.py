@@ -1,4 +1,4 @@
-"""Playground's G1, a humanoid, learns to follow a joystick, with randomised physics and pushes."""
+"""Velocity tracking for Playground's G1 humanoid, with PPO, domain randomization and pushes."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -7,7 +7,7 @@ from jaxrl_gpu import Config
 from jaxrl_gpu.agents import PPO
 
 TASK = "playground/G1JoystickFlatTerrain"
-WEIGHTS = {  # while it learns to walk, and in the end
+WEIGHTS = {  # initial and final reward weights
     "reward_config.scales.alive": (1.0, 0.5),
     "reward_config.scales.tracking_lin_vel": (2.5, 1.25),
     "reward_config.scales.feet_phase": (8.0, 1.5),
@@ -19,7 +19,7 @@ WEIGHTS = {  # while it learns to walk, and in the end
 def step_first(
     values: dict[str, Array], progress: Array, episodes: dict[str, Array]
 ) -> dict[str, Array]:
-    """Unless lifting its feet in time pays far more than all else at first, it learns to shuffle."""
+    """Weights the gait-phase reward heavily at first. Otherwise the robot learns to shuffle."""
     ramp = jnp.array([0.2, 0.5])
     return {name: jnp.interp(progress, ramp, jnp.array(ends)) for name, ends in WEIGHTS.items()}
 
@@ -33,7 +33,7 @@ config = Config(
         learning_rate=4e-4,
         hidden_sizes=(256, 128),
         activation="elu",
-        critic_keys=("privileged_state",),  # which holds the actor's too
+        critic_keys=("privileged_state",),  # includes the actor's observation
         gamma=0.98,
         gae_lambda=0.9,
         num_epochs=4,

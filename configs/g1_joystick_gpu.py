@@ -1,4 +1,4 @@
-"""`g1_joystick` with batches and networks large enough to fill a GPU. Not tuned on one."""
+"""`g1_joystick` with batch and network sizes for a GPU. Not run or tuned on one."""
 
 from configs.g1_joystick import config as laptop
 

@@ -1,4 +1,4 @@
-"""A Go1 with only its noisy sensors learns from the run of `go1_teacher`, which comes first."""
+"""Distils `go1_teacher` into a recurrent student with only noisy sensors. Train the teacher first."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import Distill

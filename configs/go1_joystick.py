@@ -1,4 +1,4 @@
-"""Playground's Go1 learns to follow a joystick, with randomised physics, on a laptop."""
+"""Velocity tracking for Playground's Go1, with PPO and domain randomization, sized for a laptop."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -7,17 +7,17 @@ from jaxrl_gpu import Config
 from jaxrl_gpu.agents import PPO
 
 TASK = "playground/Go1JoystickFlatTerrain"
-WEIGHTS = {  # while it learns to walk, and in the end
+WEIGHTS = {  # initial and final reward weights
     "reward_config.scales.tracking_lin_vel": (4.0, 1.1),
     "reward_config.scales.tracking_ang_vel": (1.5, 0.55),
-    "reward_config.scales.lin_vel_z": (-4.0, -2.5),  # or some seeds bound, and do not trot
+    "reward_config.scales.lin_vel_z": (-4.0, -2.5),  # else some seeds bound instead of trot
 }
 
 
 def walk_first(
     values: dict[str, Array], progress: Array, episodes: dict[str, Array]
 ) -> dict[str, Array]:
-    """At Playground's weights, standing still is too good to leave. So at first, following pays more."""
+    """Weights tracking more at first: with Playground's weights, standing is a local optimum."""
     ramp = jnp.array([0.04, 0.2])
     return {name: jnp.interp(progress, ramp, jnp.array(ends)) for name, ends in WEIGHTS.items()}
 
@@ -27,8 +27,8 @@ config = Config(
     env_options={
         "randomize": True,
         "adjustable": tuple(WEIGHTS),
-        # How often it is told to go forward, sideways and round. Playground's odds, with few turns
-        # on the spot, leave some seeds unable to make one.
+        # Probabilities of a nonzero forward, lateral and yaw command. Playground's give so few
+        # turns on the spot that some seeds never learn them.
         "command_config.b": [0.7, 0.3, 0.6],
     },
     curriculum=walk_first,
@@ -37,7 +37,7 @@ config = Config(
         learning_rate=1e-3,
         hidden_sizes=(128, 128),
         activation="elu",
-        critic_keys=("privileged_state",),  # which holds the actor's too
+        critic_keys=("privileged_state",),  # includes the actor's observation
         gamma=0.97,
         gae_lambda=0.9,
         num_epochs=3,

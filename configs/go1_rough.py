@@ -1,4 +1,4 @@
-"""Playground's Go1 learns to follow a joystick over rough ground, as `go1_joystick` does on flat."""
+"""`go1_joystick` on rough terrain."""
 
 from configs.go1_joystick import config as flat
 

@@ -1,4 +1,4 @@
-"""`go1_rough` with batches and networks large enough to fill a GPU. Not tuned on one."""
+"""`go1_rough` with batch and network sizes for a GPU. Not run or tuned on one."""
 
 from configs.go1_rough import config as laptop
 

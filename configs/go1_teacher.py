@@ -1,4 +1,4 @@
-"""`go1_joystick` for an actor that sees the privileged state. `go1_distill` learns from its run."""
+"""`go1_joystick` with a privileged actor: the teacher for `go1_distill`."""
 
 from configs.go1_joystick import config as blind
 

@@ -1,4 +1,4 @@
-"""FlashSAC on Gymnasium's HalfCheetah, which C MuJoCo steps on the host."""
+"""FlashSAC on Gymnasium's HalfCheetah-v5, a host simulator (C MuJoCo)."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import FlashSAC

@@ -1,4 +1,4 @@
-"""SAC on Gymnasium's HalfCheetah, which C MuJoCo steps on the host."""
+"""SAC on Gymnasium's HalfCheetah-v5, a host simulator (C MuJoCo)."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import SAC

@@ -15,7 +15,7 @@ config = Config(
         actor_every=2,
         target_entropy=-0.5,
         warmup_steps=64_000,
-        buffer_size=200_000,  # with a million, some seeds stay with a slow gait for too long
+        buffer_size=200_000,  # with a million, some seeds keep a slow gait for too long
         gamma=0.98,
     ),
     num_envs=64,

@@ -1,4 +1,4 @@
-"""Playground's HopperHop, on which PPO finds hardly any reward, with FlashSAC."""
+"""Playground's HopperHop, with FlashSAC. PPO finds almost no reward on this task."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import FlashSAC

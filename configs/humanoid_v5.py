@@ -5,7 +5,7 @@ from jaxrl_gpu.agents import SAC
 
 config = Config(
     env="mjx/Humanoid-v5",
-    env_options={"forward_reward_weight": 3.0},  # in training. At 1.25, most seeds only stand.
+    env_options={"forward_reward_weight": 3.0},  # training only: at 1.25, most seeds just stand
     agent=SAC(
         learning_rate=1e-3,
         final_rate_fraction=0.2,
@@ -24,5 +24,5 @@ config = Config(
     eval_env="gymnasium/Humanoid-v5",
     eval_episodes=16,
     eval_every=140_000,
-    save_replay=False,  # it would be 2 GB in each checkpoint
+    save_replay=False,  # the buffer would add 2 GB to each checkpoint
 )

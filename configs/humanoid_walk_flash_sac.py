@@ -1,4 +1,4 @@
-"""Playground's HumanoidWalk with FlashSAC. In training a fall ends the episode, and in evaluation not."""
+"""Playground's HumanoidWalk, with FlashSAC. A fall terminates the episode in training only."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from jaxrl_gpu.agents import FlashSAC
 from jaxrl_gpu.envs.wrappers import Wrapper
 
 TASK = "playground/HumanoidWalk"
-HEAD_HEIGHT = 21  # its place in the observation
+HEAD_HEIGHT = 21  # index in the observation
 
 
 class UntilItFalls(Wrapper):
-    """Or nearly all steps are spent on the ground, where there is no reward."""
+    """Terminates at a fall. Otherwise nearly all steps are on the ground, with no reward."""
 
     def __init__(self) -> None:
         super().__init__(TASK)

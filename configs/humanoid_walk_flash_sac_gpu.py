@@ -1,4 +1,4 @@
-"""Playground's HumanoidWalk with FlashSAC, at its authors' sizes. Not run on a GPU."""
+"""Playground's HumanoidWalk, with FlashSAC at the paper's sizes. Not run on a GPU."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import FlashSAC

@@ -1,4 +1,4 @@
-"""SAC swings the pendulum up."""
+"""SAC on Pendulum-v1."""
 
 from jaxrl_gpu import Config
 from jaxrl_gpu.agents import SAC

@@ -1,4 +1,4 @@
-"""An agent of your own: TD3, from agents/td3.py, swings the pendulum up."""
+"""A custom agent: TD3, from agents/td3.py, on Pendulum-v1."""
 
 from agents.td3 import TD3
 from jaxrl_gpu import Config

@@ -1,4 +1,4 @@
-"""The pup of envs/pup_joystick.py learns to follow commands, which a curriculum makes harder."""
+"""Velocity tracking for the quadruped of envs/pup_joystick.py, with PPO and a curriculum."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,7 +11,7 @@ from jaxrl_gpu.agents import PPO
 def harder(
     values: dict[str, Array], progress: Array, episodes: dict[str, Array]
 ) -> dict[str, Array]:
-    """Faster while it keeps up, and stronger shoves as the run goes on."""
+    """Raises the top speed while tracking is good, and the push strength with progress."""
     keeps_up = episodes["reward/speed"] > 0.7 * 500
     top_speed = jnp.minimum(values["top_speed"] + 3e-4 * episodes["count"] * keeps_up, 1.0)
     return {"top_speed": top_speed, "push": 0.5 * progress}

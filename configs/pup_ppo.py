@@ -1,4 +1,4 @@
-"""A robot of your own: the quadruped of envs/pup.py learns to trot."""
+"""A custom robot: PPO trains the quadruped of envs/pup.py to trot."""
 
 from envs.pup import Pup
 from jaxrl_gpu import Config

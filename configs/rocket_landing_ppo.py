@@ -1,4 +1,4 @@
-"""An environment of your own: PPO lands the rocket of envs/rocket_landing.py."""
+"""A custom environment: PPO on envs/rocket_landing.py."""
 
 from envs.rocket_landing import RocketLanding
 from jaxrl_gpu import Config

@@ -1,8 +1,8 @@
-"""What the bundled configs learn. It trains those without a current record, and writes docs/results.md.
+"""The bundled configs' returns. Trains those without a current record, and writes docs/results.md.
 
     python -m benchmarks results [CONFIG ...] [--seeds N ...] [--page-only] [FLAGS FOR train.py]
 
-Stop it at any time, and the same command goes on. With flags for `train.py`, it only prints.
+After an interrupt, the same command resumes. With flags for `train.py`, results are only printed.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from jaxrl_gpu import __version__
 from jaxrl_gpu.errors import choose
 
 _FIRST_SEED, _SEEDS = 3, 3
-"""The lower seeds are for tuning."""
+"""Lower seeds are reserved for tuning."""
 
 
 def main(*arguments: str) -> None:
@@ -39,7 +39,7 @@ def main(*arguments: str) -> None:
 
 
 def _seeds(name: str) -> list[int]:
-    """Those on record, and then the next ones."""
+    """The recorded seeds, followed by new ones up to three in all."""
     kept = [seed for seed in records.read(name) if seed >= _FIRST_SEED]
     after = max(kept, default=_FIRST_SEED - 1) + 1
     return [*kept, *range(after, after + _SEEDS - len(kept))]

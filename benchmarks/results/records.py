@@ -1,4 +1,4 @@
-"""What is kept of each run: one line of JSON in `records/CONFIG.jsonl`."""
+"""The record of each run: one line of JSON in `records/CONFIG.jsonl`."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ FOLDER = Path(__file__).with_name("records")
 class Record(NamedTuple):
     seed: int
     config: str
-    """Its `digest`."""
+    """The config's `digest`."""
     version: str
     """The release of this package that trained it."""
     machine: str
     seconds: float
     steps: list[int]
     scores: list[float]
-    """Of the evaluations at those steps."""
+    """The evaluation score at each of `steps`."""
 
     @property
     def score(self) -> float:
@@ -39,7 +39,7 @@ class Record(NamedTuple):
 
 
 def of(name: str, seed: int, run: Run) -> Record:
-    """A process that is bound to one core counts its processor time, whatever else runs."""
+    """Builds a run's record. A process pinned to one core reports CPU time, to exclude other load."""
     metric, process = GOALS[name].metric, psutil.Process()
     rows = [row for row in run.rows if metric in row]
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
@@ -57,7 +57,7 @@ def of(name: str, seed: int, run: Run) -> Record:
 
 
 def digest(name: str) -> str:
-    """Of a config's code and of the configs that it imports, but not of their words."""
+    """A hash of a config's code and of the configs that it imports, without docstrings or comments."""
     module = ast.parse((ROOT / f"configs/{name}.py").read_bytes())
     parts = []
     for node in ast.walk(module):
@@ -71,7 +71,7 @@ def digest(name: str) -> str:
 
 
 def read(name: str) -> dict[int, Record]:
-    """By seed, those of the config as it is now."""
+    """The records that match the config's current code, by seed."""
     path = FOLDER / f"{name}.jsonl"
     lines = path.read_bytes().splitlines() if path.exists() else []
     found = [Record(**json.loads(line)) for line in lines]
