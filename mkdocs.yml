@@ -25,7 +25,8 @@ markdown_extensions:
   - toc: {permalink: true}
 
 plugins:
-  - search
+  - search:
+      pipeline: [trimmer]  # no stop words, which would make "on-policy" and "off-policy" just "policy"
   - mkdocstrings:
       handlers:
         python:
@@ -44,13 +45,12 @@ plugins:
 nav:
   - Home: index.md
   - tutorial.md
-  - How to:
+  - Guides:
       - notebooks.md
       - own-environment.md
       - robots.md
       - curricula.md
       - own-agent.md
-      - mistakes.md
       - tuning.md
       - scaling.md
       - resuming.md
@@ -59,14 +59,16 @@ nav:
       - bridges.md
       - gpu.md
       - coming-from.md
-  - Look up:
+      - troubleshooting.md
+  - Reference:
       - runs.md
       - environments.md
-      - environment-table.md
       - agents.md
+  - Benchmarks:
       - results.md
       - performance.md
-  - Understand:
+      - environment-table.md
+  - Internals:
       - how-it-works.md
       - fuse.md
   - API:

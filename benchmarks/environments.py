@@ -1,4 +1,4 @@
-"""Every environment at 1,024 instances, fused and through XLA. It writes docs/environment-table.md."""
+"""The speed of 1,024 of each environment, fused and in XLA. Writes docs/environment-table.md."""
 
 from __future__ import annotations
 
@@ -33,20 +33,23 @@ _SIZE, _SETTLING_STEPS, _PER_PROCESS = 1024, 30, 6
 _READY = "ready to time"
 _EXAMPLES = {"envs/rocket_landing.py": RocketLanding, "envs/pup.py": Pup}
 _PAGE = ROOT / "docs/environment-table.md"
-_HEAD = """# Every environment
+_HEAD = """# Speed of each environment
 
-`python -m benchmarks environments` writes this page, and with parts of names after it, only their
-rows. Each ran on two cores, and names its CPU and its JAX, which for gymnax must be
-below 0.12. Speeds and times differ by up to three times between these CPUs. XLA is slower on MJX's
-physics in JAX 0.10.2 than in 0.12, so those rows are measured with the newer one.
+```sh
+python -m benchmarks environments            # writes this page
+python -m benchmarks environments brax/ant   # updates only the matching rows
+```
 
-Each row is 1,024 environments in a compiled loop, with observation, reward and resets, from the
-state that 30 random actions led to. The ratio is to the same loop with `fuse=False`, as the median
-of five interleaved timings. The [differences](fuse.md#checking-a-kernel) are those of the observation,
-the reward and the endings, over the 1,024 single steps from that state.
-Compiling is the processor time for its kernel, with an empty cache.
+Each row is 1,024 environments in a compiled loop, including observation, reward and resets, starting
+after 30 random actions. The ratio is to the same loop with `fuse=False`, as the median of five
+interleaved timings. The [differences](fuse.md#checking-a-kernel) from XLA cover the observation, reward and
+termination flags, over one step of each environment. Compile time is CPU time, with an empty cache.
 
-| Environment | Fused steps/s | Ratio to XLA | Median difference | Largest | Compiling, s | CPU, JAX |
+Each row ran on two cores, and names its CPU and JAX version (gymnax needs JAX below 0.12). These CPUs
+differ in speed by up to three times. XLA runs MJX more slowly in JAX 0.10.2 than in 0.12, so those rows
+use the newer version. Rows that name no version of this package were measured with 0.1.0.
+
+| Environment | Fused steps/s | Ratio to XLA | Median difference | Largest | Compile time, s | CPU, JAX |
 |---|--:|--:|--:|--:|--:|---|
 """
 
@@ -60,7 +63,7 @@ def _names(family: str) -> list[str]:
 
 
 def labels(known: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Those that can be measured here; and the page's, where a missing extra keeps its rows."""
+    """Returns the labels that can be measured here, and the page's, with those of missing extras."""
     measurable, page = [], []
     for family in ("brax", "playground", "classic", "gymnax"):
         try:
@@ -78,7 +81,7 @@ def _outcome(step: Transition) -> list[jax.Array]:
 
 
 def _work(loop: Any, state: timing.Stepping) -> timing.Work:
-    """Enough steps for 50 ms, so that the call from Python does not count."""
+    """Runs enough steps for 50 ms, so that Python's call overhead is negligible."""
     started = time.perf_counter()
     jax.block_until_ready(loop(state, 1))
     steps = int(np.clip(0.05 / (time.perf_counter() - started), 1, 200))
@@ -86,7 +89,7 @@ def _work(loop: Any, state: timing.Stepping) -> timing.Work:
 
 
 def measure(label: str) -> list[str]:
-    """The cells of its row."""
+    """Measures one environment, and returns the cells of its row."""
     name, _, backend = label.partition(" ")
     try:
         options: dict[str, Any] = {"backend": backend} if backend else {}
@@ -112,7 +115,7 @@ def measure(label: str) -> list[str]:
         f"{timing.ratio(found['fused'], found['XLA']):.1f}",
         *(f"{gap:.0e}" if gap else "0" for gap in (np.median(gaps), gaps.max())),
         f"{seconds:.1f}",
-        f"{processor().cpu}, {jax.__version__}",
+        f"{processor().cpu}, {jax.__version__}; version {jrl.__version__}",
     ]
 
 
@@ -126,7 +129,7 @@ def _line(label: str, cells: list[str]) -> str:
 
 
 class _Workers:
-    """Processes that compile side by side. While one is timed, the others are paused."""
+    """Processes that compile in parallel. While one is timed, the others are paused."""
 
     def __init__(self) -> None:
         self._children, self._alone = set[Any](), threading.Lock()
@@ -162,10 +165,10 @@ def _judge(rows: dict[str, list[str]]) -> None:
         return [float(cells[index]) for k, cells in fused.items() if any(p in k for p in parts)]
 
     mean, verdict = statistics.geometric_mean, timing.verdict
-    verdict("Least on spring and positional", min(column(1, " spring", " positional")), 40, "×")
+    verdict("Minimum on spring and positional", min(column(1, " spring", " positional")), 40, "×")
     verdict("MJX and Playground, geometric mean", mean(column(1, " mjx", "playground/")), 25, "×")
     verdict("Generalized, geometric mean", mean(column(1, " generalized")), 8, "×")
-    verdict("Least of all", min(column(1, "")), 1, "×")
+    verdict("Minimum of all", min(column(1, "")), 1, "×")
     verdict("Longest compilation", max(column(4, "")), 60, " s", at_most=True)
 
 
@@ -187,7 +190,7 @@ def main(*parts: str) -> None:
                 table = "".join(_line(label, rows[label]) for label in every if label in rows)
                 _PAGE.write_text(_HEAD + table)
 
-    # A few to a process, since it never frees a kernel.
+    # Few environments per process, since a process never frees a kernel.
     groups = [chosen[k : k + _PER_PROCESS] for k in range(0, len(chosen), _PER_PROCESS)]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, groups))

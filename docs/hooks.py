@@ -1,6 +1,6 @@
 """Adds to the site what lives outside `docs/`: the README, linked source files and the docstrings.
 
-So each page also reads as it stands in the repository.
+This lets each page use links that also work in the repository.
 """
 
 import importlib
@@ -15,11 +15,11 @@ _LINK_OUT = re.compile(r"\]\(\.\./([^)]+)\)")
 _LINK_OUT_OF_README = re.compile(r"\]\((?!docs/|https?:|#)([^)]+)\)")
 _RETURNED = {
     "jaxrl_gpu": [
-        "result.Trained",
-        "population.Rank",
+        "training.result.Trained",
+        "core.population.Rank",
         "report.notebook.Video",
-        "trajectories.Trajectories",
-        "evaluation.Evaluation",
+        "training.rollout.Trajectories",
+        "core.evaluation.Evaluation",
     ]
 }
 """Classes that public functions return, and that nobody needs to import."""

@@ -1,4 +1,4 @@
-"""What each config should reach, and what others have published."""
+"""Each config's target, and the best published result on its task."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from typing import NamedTuple
 class Published(NamedTuple):
     score: float
     steps: int | None
-    """Its budget, if that is known."""
+    """The step budget, or None if it is unconfirmed."""
     source: str
 
 
 class Goal(NamedTuple):
+    """A target: the score of the worst or the median seed, within `minutes` on two cores."""
+
     score: float
     minutes: float | None
     published: Published | None = None
@@ -23,35 +25,41 @@ class Goal(NamedTuple):
 
 
 _M = 1_000_000
-_CLEANRL = "CleanRL's SAC, on v4"
-_BRAX_PPO, _BRAX_SAC, _REPPO = (
-    f"{a} in REPPO's files" for a in ("Brax's PPO", "Brax's SAC", "REPPO")
-)
+_FLASH_SAC = "FlashSAC on v4, in its authors' result files"
+_BRAX_PPO = "Brax's PPO, in REPPO's result files"
+_BRAX_SAC = "Brax's SAC, in REPPO's result files"
+_FAST_TD3 = "FastTD3, in REPPO's result files"
+_REPPO = "REPPO, in its result files"
+_HALFCHEETAH = Published(14465, _M, _FLASH_SAC)
+_ANT = Published(7590, _M, _FLASH_SAC)
+_GO1 = Published(28.8, 200 * _M, "Playground's published policy, evaluated in our environment")
+_G1 = Published(39.9, 50 * _M, "FlashSAC with pushes off, in its authors' result files")
 
 GROUPS = {
+    # The targets are SAC's returns at 1M steps: CleanRL's on v4, and for Ant RL Baselines3 Zoo's on v3.
     "Gymnasium's MuJoCo tasks": {
-        "halfcheetah_v5": Goal(9635, 10, Published(9635, _M, _CLEANRL)),
-        "hopper_v5": Goal(2310, 10, Published(2310, _M, _CLEANRL)),
-        "walker2d_v5": Goal(3591, 10, Published(3591, _M, _CLEANRL)),
-        "ant_v5": Goal(4616, 10, Published(4616, _M, "RL Baselines3 Zoo's SAC, on v3")),
-        "humanoid_v5": Goal(4996, 20, Published(4996, _M, _CLEANRL)),
+        "halfcheetah_v5": Goal(9635, 10, _HALFCHEETAH),
+        "hopper_v5": Goal(2310, 10, Published(4064, _M, _FLASH_SAC)),
+        "walker2d_v5": Goal(3591, 10, Published(7346, _M, _FLASH_SAC)),
+        "ant_v5": Goal(4616, 10, _ANT),
+        "humanoid_v5": Goal(4996, 20, Published(12606, _M, _FLASH_SAC)),
     },
     "Playground's DM Control tasks": {
         "acrobot_swingup": Goal(250, 10, Published(402, None, _REPPO)),
         "pendulum_swingup": Goal(630, 10, Published(627, None, _REPPO)),
-        "finger_spin": Goal(880, 10, Published(878, None, _BRAX_SAC)),
+        "finger_spin": Goal(880, 10, Published(904, 50 * _M, _FAST_TD3)),
         "ball_in_cup": Goal(950, 10, Published(971, None, _BRAX_SAC)),
-        "walker_run": Goal(700, 10, Published(711, None, _BRAX_SAC)),
-        "cartpole_swingup_ppo": Goal(850, 5, Published(645, 50 * _M, _BRAX_PPO)),
-        "cheetah_run_ppo": Goal(850, 5, Published(747, 50 * _M, _BRAX_PPO)),
+        "walker_run": Goal(700, 10, Published(894, None, _REPPO)),
+        "cartpole_swingup_ppo": Goal(850, 5, Published(867, 50 * _M, _FAST_TD3)),
+        "cheetah_run_ppo": Goal(850, 5, Published(933, None, _REPPO)),
         "walker_walk_ppo": Goal(950, 5, Published(961, 50 * _M, _BRAX_PPO)),
-        "hopper_hop_flash_sac": Goal(120, 15, Published(2, 50 * _M, _BRAX_PPO), median),
-        "humanoid_walk_flash_sac": Goal(490, 30, Published(45, 50 * _M, _BRAX_PPO), median),
+        "hopper_hop_flash_sac": Goal(120, 15, Published(164, None, _REPPO), median),
+        "humanoid_walk_flash_sac": Goal(490, 30, Published(991, None, _REPPO), median),
     },
     "Robots": {
-        "go1_joystick": Goal(28, 10, Published(28.8, 200 * _M, "Playground's own policy"), median),
+        "go1_joystick": Goal(28, 10, _GO1, median),
         "go1_rough": Goal(25, 20),
-        "g1_joystick": Goal(23.4, 60, Published(23.4, 202 * _M, "Brax's PPO in FastTD3's files")),
+        "g1_joystick": Goal(23.4, 60, _G1),  # the target is Brax's PPO at 202M steps
         "pup_ppo": Goal(400, 5),
     },
     "Brax's tasks": {
@@ -61,19 +69,19 @@ GROUPS = {
         "ant_sac": Goal(4000, 10),
     },
     "Small tasks": {
-        "cartpole_ppo": Goal(495, 5, Published(490, 500_000, "CleanRL's PPO"), median),
-        "pendulum_sac": Goal(-170, 1, Published(-157, 20_000, "RL Baselines3 Zoo's SAC")),
+        "cartpole_ppo": Goal(
+            495, 5, Published(490, 500_000, "PPO, on CleanRL's benchmark pages"), median
+        ),
+        "pendulum_sac": Goal(-170, 1, Published(-157, 20_000, "SAC, in RL Baselines3 Zoo")),
         "rocket_landing_ppo": Goal(0.9, 5, metric="eval/metrics/landed"),
         "breakout_minatar_ppo": Goal(20, 5, over_seeds=median),
         "breakout_minatar_pqn": Goal(20, 5, over_seeds=median),
     },
-    "Simulators on the host": {
-        "gym_halfcheetah_flash_sac": Goal(  # 1.3 × our SAC's return at as many steps
-            5930, None, Published(9815, 100_000, "FlashSAC's authors, on v4"), median
-        ),
-        "gym_halfcheetah_sac": Goal(4000, None, Published(9635, _M, _CLEANRL), median),
+    "Host simulators": {
+        "gym_halfcheetah_flash_sac": Goal(5930, None, _HALFCHEETAH, median),  # 1.3 × our SAC
+        "gym_halfcheetah_sac": Goal(4000, None, _HALFCHEETAH, median),
         "dmc_cheetah_run_sac": Goal(400, None),
-        "envpool_ant_ppo": Goal(2000, None),
+        "envpool_ant_ppo": Goal(2000, None, _ANT),
     },
 }
 GOALS = {name: goal for group in GROUPS.values() for name, goal in group.items()}

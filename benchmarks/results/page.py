@@ -7,8 +7,9 @@ from statistics import median
 import numpy as np
 
 from benchmarks.results import records
-from benchmarks.results.goals import GROUPS, Goal
+from benchmarks.results.goals import GROUPS, Goal, Published
 from benchmarks.runs import ROOT
+from jaxrl_gpu import load_config
 from jaxrl_gpu.report.curves import COLORS, Curve
 from jaxrl_gpu.report.figures import svg
 from jaxrl_gpu.report.tables import format_number
@@ -17,36 +18,43 @@ from jaxrl_gpu.support.files import write_whole
 DOCS = ROOT / "docs"
 _HEAD = """# Results
 
-`python -m benchmarks results` writes this page. It trains each config that has no record of its present
-settings with the present version, and can be stopped and continued. With configs' names after it, it trains
-only those. A row of an earlier version has not been run with the present one.
+```sh
+python -m benchmarks results             # trains what has no current record, and writes this page
+python -m benchmarks results hopper_v5   # only that config
+```
 
-A return is the last evaluation's: the mean over deterministic episodes. No config was tuned on a
-seed that is listed. A target holds for every seed, unless it
-says median, and its minutes are for two cores. Ours are the median of the whole command from a cold start.
-On one core they are its processor time.
+A return is the mean over the final evaluation's deterministic episodes. No config was tuned on a listed seed.
+Steps count actions, and "× 4" is an action repeat. Minutes are the median for the whole command from a cold
+start (CPU time on one core), on the cores, CPU and JAX shown. A row of an earlier version has not been rerun.
 
-Our steps are cheap, and most configs take more of them than the published run did. The last column says
-so. In a figure, each line is a seed, and the dashed one is the published return.
+The last column is the best published return that we found, from any algorithm. Compare the budgets too:
+our configs are tuned for wall-clock time, not sample efficiency. In a figure, each line is a seed, and the
+dashed one is the published return.
 """
 _NOTES = {
     "Gymnasium's MuJoCo tasks": (
-        "They train in [our JAX copies](environments.md#gymnasiums-mujoco-tasks), and are evaluated "
-        "in Gymnasium itself. In training, `humanoid_v5` is paid more for speed. We found no "
-        "published table for v5.\n\n"
+        "These train in [our JAX ports](environments.md#gymnasiums-mujoco-tasks), and are evaluated "
+        "in Gymnasium's v5. The published returns are on v4, since we found none for v5. "
+        "`humanoid_v5` trains with a larger forward reward.\n\n"
         "`ant_v5` finds one of two gaits. Some seeds turn by 45° and row with two legs, for "
         "about 6,300. The others hop on all four, for 4,000 to 4,300."
     ),
     "Playground's DM Control tasks": (
-        "All are evaluated on the stock task. In training, `finger_spin` has a smoother reward, and "
-        "`humanoid_walk_flash_sac` ends an episode at a fall."
+        "All are evaluated on the unmodified task. `finger_spin` trains on a shaped reward, and "
+        "`humanoid_walk_flash_sac` with termination at a fall. For WalkerWalk, we have only "
+        "PPO's published return. `hopper_hop_flash_sac` has "
+        "[one run](performance.md#comparing-agents)."
     ),
-    "Robots": ("[Robots](robots.md#how-well-they-walk) has more runs, and says how they walk."),
-    "Brax's tasks": "They differ from Gymnasium's tasks of the same names, and by back end.",
-    "Small tasks": "The rocket's figure is its share of landings.",
+    "Robots": "[Robot learning](robots.md#locomotion-results) has G1, more Go1 runs, and the gaits.",
+    "Brax's tasks": "These differ from Gymnasium's tasks of the same names, and by back end.",
+    "Small tasks": "The rocket's score is its landing rate.",
+    "Host simulators": (
+        "Ours are on v5. At 100k steps, FlashSAC's authors have 9,815 on HalfCheetah-v4. The "
+        "published CheetahRun returns above are for Playground's port, not for dm_control."
+    ),
 }
-_TABLE = """| Config | Version | Return by seed | Target | Steps | Minutes | Published |
-|---|---|---|---|--:|--:|---|"""
+_TABLE = """| Config | Version | Return by seed | Steps | Minutes | Best published |
+|---|---|---|--:|--:|---|"""
 
 
 def write() -> None:
@@ -59,7 +67,7 @@ def write() -> None:
             parts += [_TABLE, *(_row(name, goals[name], kept) for name, kept in done.items()), ""]
             parts += [*(f"![{name}](results/{name}.svg)" for name in done), ""]
         if missing := [f"`{name}`" for name in goals if name not in done]:
-            parts.append(f"No record: {', '.join(missing)}.\n")
+            parts.append(f"No recorded curve: {', '.join(missing)}.\n")
         figures |= {f"{name}.svg": _figure(name, goals[name], kept) for name, kept in done.items()}
     (folder := DOCS / "results").mkdir(exist_ok=True)
     for stale in (path for path in folder.glob("[!.]*.svg") if path.name not in figures):
@@ -70,24 +78,19 @@ def write() -> None:
 
 
 def _row(name: str, goal: Goal, kept: list[records.Record]) -> str:
-    scores, steps = [record.score for record in kept], kept[0].steps[-1]
-    minutes = median(record.seconds for record in kept) / 60
-    one_core = all(record.machine.startswith("1 × ") for record in kept)
-    slower = "met, but **slower**" + " on one core" * one_core
-    verdict = "met" if minutes <= (goal.minutes or minutes) else slower
-    verdict = verdict if goal.over_seeds(scores) >= goal.score else "**missed**"
-    target = _score(goal.score) + " as the median" * (goal.over_seeds is median)
-    target += f" in {goal.minutes:g} min" if goal.minutes else ""
-    machines = "; ".join(dict.fromkeys(record.machine for record in kept))
+    scores = ", ".join(_score(record.score) for record in kept)
     seeds = ", ".join(str(record.seed) for record in kept)
+    steps = format_number(float(f"{kept[0].steps[-1]:.2g}"))
+    repeat = load_config(ROOT / f"configs/{name}.py").action_repeat
+    minutes = median(record.seconds for record in kept) / 60
+    machines = "; ".join(dict.fromkeys(record.machine for record in kept))
     cells = (
         f"[`{name}`](../configs/{name}.py)",
         ", ".join(dict.fromkeys(record.version for record in kept)),
-        f"{', '.join(map(_score, scores))} (seed{'s' * (len(kept) > 1)} {seeds})",
-        f"{target}: {verdict}",
-        format_number(float(f"{steps:.2g}")),
+        f"{scores} (seed{'s' * (len(kept) > 1)} {seeds})",
+        f"{steps} × {repeat}" if repeat else steps,
         f"{minutes:.1f} ({machines})",
-        _published(goal, steps),
+        _published(goal.published),
     )
     return f"| {' | '.join(cells)} |"
 
@@ -96,14 +99,14 @@ def _score(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _published(goal: Goal, steps: int) -> str:
-    if goal.published is None:
-        return ""
-    score, budget, source = goal.published
-    if budget is None:
-        return f"{_score(score)}: {source}. Its budget is unconfirmed."
-    more = f" We took {steps / budget:.2g} × as many." * (steps > 1.05 * budget)
-    return f"{_score(score)} at {format_number(budget)} steps: {source}.{more}"
+def _published(published: Published | None) -> str:
+    if published is None:
+        return "We have no comparable figure"
+    if published.steps is None:
+        return f"{_score(published.score)}, budget unconfirmed: {published.source}"
+    return (
+        f"{_score(published.score)} at {format_number(published.steps)} steps: {published.source}"
+    )
 
 
 def _figure(name: str, goal: Goal, kept: list[records.Record]) -> str:
