@@ -1,6 +1,7 @@
 """Checks of a new environment: for the usual mistakes, and of its kernel against XLA."""
 
 import dataclasses
+import functools
 import warnings
 
 import jax
@@ -23,13 +24,13 @@ from jaxrl_gpu.support.trees import Key, Obs, Tree, where
 
 
 def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 0) -> None:
-    """Plays random actions, and says what would go wrong in training.
+    """Takes random actions, and reports what would go wrong in training.
 
     Args:
         env: Anything that `make` takes or returns, written in JAX.
-        num_envs: How many copies play.
-        steps: For how long.
-        seed: Decides the starts and the actions.
+        num_envs: The number of parallel environments.
+        steps: The number of steps in each.
+        seed: Seeds the resets and the actions.
 
     Raises:
         UsageError: `reset` and `step` disagree in structure, shape or dtype; Python branches on a
@@ -40,9 +41,10 @@ def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 
             never read an adjustable value.
         FuseWarning: The step cannot be fused, or its kernel differs from XLA.
     """
-    task, shape = make_pure(env), (check_int("steps", steps), check_int("num_envs", num_envs))
+    steps, num_envs = check_int("steps", steps), check_int("num_envs", num_envs)
+    task = make_pure(env)
     traced = Traced(task)
-    program, key = _rollouts(task, traced, shape), jax.random.key(seed)
+    program, key = _rollouts(task, traced, steps, num_envs), jax.random.key(seed)
     first, outcomes = jax.device_get(program.compile()(key))
     _require_finite(f"{task.name}.reset gives an obs", jax.tree.map(lambda a: a[None], first))
     _require_finite(f"{task.name}.step gives an outcome", outcomes)
@@ -58,17 +60,17 @@ def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 
         warn(f"has no episode_length, and no episode ended in {steps} steps. Set one.")
     if traced.unread:
         warn(never_read(traced.unread))
-    if program.as_text() != _rollouts(task, Traced(task), shape).as_text():
+    if program.as_text() != _rollouts(task, Traced(task), steps, num_envs).as_text():
         warn(
             "gives other results when it is traced again. Python runs only once, so draw random "
             "numbers from the key, and keep all that changes in the state."
         )
-    if default_platform() not in BACK_ENDS:  # where nothing is fused, nothing can be mended
+    if default_platform() not in BACK_ENDS:  # this platform has no kernels to check
         return
     try:
-        agreement = check_fused(dataclasses.replace(task, fuse=True), seed=seed)
-    except UsageError as error:
-        warn(str(error).removeprefix(f"{task.name} ") + " It will run through XLA.", FuseWarning)
+        agreement = _compare(dataclasses.replace(task, fuse=True), seed=seed)
+    except Unsupported as error:
+        warn(f"cannot be fused because {error}. It will run through XLA.", FuseWarning)
     else:
         if not agreement:
             warn(f"may run through XLA: its kernel {agreement}.", FuseWarning)
@@ -83,16 +85,22 @@ def check_fused(
         UsageError: The environment has no kernel there. The message says why.
     """
     num_envs, steps = check_int("num_envs", num_envs), check_int("steps", steps)
-    episodes = Episodes(make_pure(env))
+    task = make_pure(env)
     try:
-        return episodes.choice.compare(
-            default_device(), num_envs, tolerance, lambda trial: episodes.play(trial, steps, seed)
-        )
+        return _compare(task, seed=seed, num_envs=num_envs, steps=steps, tolerance=tolerance)
     except Unsupported as error:
-        raise UsageError(f"{episodes.task.name} cannot be fused because {error}.") from None
+        raise UsageError(f"{task.name} cannot be fused because {error}.") from None
 
 
-def _rollouts(task: Task, traced: Traced, shape: tuple[int, int]) -> jax.stages.Lowered:
+def _compare(
+    task: Task, seed: int, num_envs: int = 32, steps: int = 20, tolerance: float = TOLERANCE
+) -> Agreement:
+    episodes = Episodes(task)
+    verify = functools.partial(episodes.play, steps=steps, seed=seed)
+    return episodes.choice.compare(default_device(), num_envs, tolerance, verify)
+
+
+def _rollouts(task: Task, traced: Traced, steps: int, num_envs: int) -> jax.stages.Lowered:
     """A lowered program from a key to first observations and `[time, env]` outcomes, unguarded."""
 
     def episodes(key: Key) -> tuple[Obs, Outcome]:
@@ -105,11 +113,11 @@ def _rollouts(task: Task, traced: Traced, shape: tuple[int, int]) -> jax.stages.
             again = traced.restart(keys[1], state, traced.values)[0] if traced.restarts else start
             return where(done, again, state), outcome
 
-        keys = jax.random.split(jax.random.fold_in(key, 2**20), (shape[0], 2))
+        keys = jax.random.split(jax.random.fold_in(key, 2**20), (steps, 2))
         return obs, jax.lax.scan(step, start, keys)[1]
 
     batch = without_hangs(default_platform(), jax.vmap(episodes, out_axes=(0, 1)))
-    return jax.jit(lambda key: batch(jax.random.split(key, shape[1]))).lower(key_shape())
+    return jax.jit(lambda key: batch(jax.random.split(key, num_envs))).lower(key_shape())
 
 
 def _require_finite(subject: str, tree: Tree) -> None:

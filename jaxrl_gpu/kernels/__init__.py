@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def fuse(function: F) -> F:
-    """Returns `function` again. Under `jax.vmap` on a CPU or an NVIDIA GPU it runs as one kernel.
+    """Wraps `function`, so that under `jax.vmap` on a CPU or an NVIDIA GPU it is one kernel.
 
     Write `function` for one instance, over small arrays. As with `jax.jit`, its arguments are
     pytrees of arrays. Derivatives and other platforms use the function as it is, and so does a

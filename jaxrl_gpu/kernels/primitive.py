@@ -1,43 +1,35 @@
 """The JAX primitive behind `fuse`: one call that stands for a whole batch of instances.
 
 Every operand has a first axis of length `size`, or of length 1 if all instances share it. `vmap`
-merges its axis into that one, so any nest of them ends as a single flat batch.
+merges its axis into that one, so any nesting of them ends as a single flat batch.
 """
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.core import Tracer
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxrl_gpu.kernels.backends.base import Arrays, Kernel
 from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS
 from jaxrl_gpu.kernels.choice import Choice
-from jaxrl_gpu.kernels.graph.nodes import Unsupported
 from jaxrl_gpu.kernels.jaxprs.lapack import without_hangs
-from jaxrl_gpu.kernels.jaxprs.meshless import has_mesh, without_mesh
-from jaxrl_gpu.kernels.verify.random_inputs import on_made_up_arguments
+from jaxrl_gpu.kernels.traced import TracedFunction, vmapped
+from jaxrl_gpu.kernels.verify.random_inputs import compare_on_random_inputs
 
 
-class Program:
-    """`function`, traced for arguments like `args`, as something that `vmap` turns into a batch.
+class Program(TracedFunction):
+    """A traced function whose call is the `fused` primitive, so that `vmap` makes it one batch.
 
     Args:
-        name: What warnings call it.
-        batched: The same function of a whole batch, if it has a better form for XLA than `vmap`.
-        stateful: It returns `(state, ...)`.
-        loops: That state is the next value of its first argument.
-        choice: The one to join. By default it has its own, with a trial on made-up arguments.
-        borrowed: Runs a batch on a platform by the kernel of that choice's program, so that this
-            one needs none.
-
-    Attributes:
-        state_size: How many of its first results are the state's arrays.
+        name: Its name in warnings.
+        batched: The same function of a whole batch, if that suits XLA better than `vmap`.
+        stateful: Whether it returns `(state, ...)`.
+        loops: Whether that state is the next value of its first argument.
+        choice: Decides between its kernel and XLA. The default verifies it on random inputs.
+        borrowed: Replaces `on_kernel`, to run on the kernel of another program with that `choice`.
     """
 
     def __init__(
@@ -49,97 +41,35 @@ class Program:
         stateful: bool = False,
         loops: bool = False,
         choice: Choice | None = None,
-        borrowed: Callable[[str, int, Arrays], list[jax.Array]] | None = None,
+        borrowed: Callable[[str, int, Sequence[jax.Array]], list[jax.Array]] | None = None,
     ) -> None:
-        closed, self.out_shape = jax.make_jaxpr(function, return_shape=True)(*args)
-        self._in_tree: Any = jax.tree.structure(tuple(args))
-        self.name, self.captured = name, [c for c in closed.consts if isinstance(c, Tracer)]
-        self.jaxpr = _with_captured_as_arguments(closed) if self.captured else closed
-        self._batched = None if self.captured else batched
-        self.state_size = len(jax.tree.leaves(self.out_shape[0])) if stateful or loops else 0
-        self._carried = self.state_size if loops and not self.captured else 0
-        self.choice = choice or Choice(name, functools.partial(on_made_up_arguments, self))
-        self._borrowed = borrowed
+        super().__init__(function, args, batched=batched, stateful=stateful, loops=loops)
+        self.name, self._borrowed = name, borrowed
+        self.choice = choice or Choice(name, functools.partial(compare_on_random_inputs, self))
         if borrowed is None:
             self.choice.program = self
         self.transposed: Program | None = None
-        """If it is linear in its last arguments: from the others and a cotangent, to theirs."""
-        self._kernels: dict[str, Kernel] = {}
-        self._lock = threading.Lock()
+        """The transpose with respect to its last arguments, if it is linear in those."""
 
     def __repr__(self) -> str:
         return self.name
 
     def __call__(self, *args: object) -> Any:
-        operands = [*self.captured, *self._in_tree.flatten_up_to(args)]
+        operands = [*self.captured, *self.in_tree.flatten_up_to(args)]
         if self.jaxpr.effects:  # JAX must see these, in order, so they cannot hide in a primitive
-            self.choice.refusal("cpu")  # which warns, since no platform will get to
+            self.choice.refusal("cpu")  # warns here, since nothing is lowered
             return self.unflatten(core.jaxpr_as_fun(self.jaxpr)(*operands))
         rows = fused_p.bind(*(jnp.asarray(a)[None] for a in operands), program=self, size=1)
         return self.unflatten([jax.lax.squeeze(row, [0]) for row in rows])
 
-    def unflatten(self, results: Sequence[object]) -> Any:
-        return jax.tree.unflatten(jax.tree.structure(self.out_shape), results)
-
-    def kernel(self, platform: str) -> Kernel:
-        """Compiles it on the first call, and checks nothing. Raises `Unsupported` if it cannot."""
-        if self.jaxpr.effects:
-            raise Unsupported("it has a side effect, such as a callback, a print or a collective")
-        with self._lock:
-            if platform not in self._kernels:
-                try:
-                    kernel = BACK_ENDS[platform](self.jaxpr, platform, self._carried)
-                except RecursionError:
-                    raise Unsupported("its branches are nested too deeply") from None
-                self._kernels[platform] = kernel
-            return self._kernels[platform]
-
-    def on_kernel(self, platform: str, size: int, args: Arrays) -> list[jax.Array]:
-        if self._borrowed is not None:
-            return self._borrowed(platform, size, args)
-        return self.kernel(platform)(size, args)
-
-    def mapped(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
-        """The batch under plain `vmap`, which is the source of derivatives."""
-        return _mapped(self.jaxpr, size, args)
-
-    def reference(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
-        """The batch through XLA for a trial, which is on one device."""
-        if has_mesh(self.jaxpr):
-            return _mapped(without_mesh(self.jaxpr), size, args)
-        return self.on_xla(size, args)
-
-    def on_xla(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
-        if self._batched is None:
-            return self.mapped(size, args)
-        whole = [jnp.broadcast_to(a, (size, *a.shape[1:])) for a in args]
-        return jax.tree.leaves(self._batched(*jax.tree.unflatten(self._in_tree, whole)))
+    def on_kernel(self, platform: str, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
+        return (self._borrowed or super().on_kernel)(platform, size, args)
 
     def on(self, platform: str, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
-        """The batch on a platform that has a back end."""
+        """Runs a batch on a platform that has a back end: as a kernel, or else through XLA."""
         if size == 0 or self.choice.refusal(platform) is not None:
             return without_hangs(platform, functools.partial(self.on_xla, size))(args)
         return self.on_kernel(platform, size, args)
-
-
-def _mapped(jaxpr: core.ClosedJaxpr, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
-    shared = [len(a) != size for a in args]
-    operands = [a[0] if one else a for a, one in zip(args, shared, strict=True)]
-    axes = tuple(None if one else 0 for one in shared)
-    return jax.vmap(core.jaxpr_as_fun(jaxpr), axes, axis_size=size)(*operands)
-
-
-def _with_captured_as_arguments(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """Moves the closed-over tracers to the front of the arguments. Constants stay constants."""
-    fixed = [None if isinstance(c, Tracer) else c for c in closed.consts]
-
-    def function(captured: list[jax.Array], args: list[jax.Array]) -> object:
-        supply = iter(captured)
-        consts = [next(supply) if c is None else c for c in fixed]
-        return core.jaxpr_as_fun(core.ClosedJaxpr(closed.jaxpr, consts))(*args)
-
-    avals = [jax.typeof(c) for c in closed.consts if isinstance(c, Tracer)]
-    return jax.make_jaxpr(function)(avals, list(closed.in_avals))
 
 
 fused_p = core.Primitive("fused")
@@ -180,14 +110,14 @@ def _merge_axis(
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], *, program: Program, size: int
 ) -> tuple[list[jax.Array], list[Any]]:
-    moving = [k for k, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    active = [k for k, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def function(*values: jax.Array) -> list[jax.Array]:
-        chosen = dict(zip(moving, values, strict=True))
-        return program.mapped(size, [chosen.get(k, a) for k, a in enumerate(primals)])
+        chosen = dict(zip(active, values, strict=True))
+        return vmapped(program.jaxpr, size, [chosen.get(k, a) for k, a in enumerate(primals)])
 
-    results, slopes = jax.jvp(function, [primals[k] for k in moving], [tangents[k] for k in moving])
-    return results, [ad.Zero(jax.typeof(s)) if s.dtype == jax.dtypes.float0 else s for s in slopes]
+    results, outs = jax.jvp(function, [primals[k] for k in active], [tangents[k] for k in active])
+    return results, [ad.Zero(jax.typeof(s)) if s.dtype == jax.dtypes.float0 else s for s in outs]
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, program: Program, size: int) -> list[Any]:
@@ -207,7 +137,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, program: Program, size: in
 def _lower(
     platform: str | None, context: Any, *operands: Any, program: Program, size: int
 ) -> Sequence[Any]:
-    # An export outlives this process and its kernels, and runs on devices that were never checked.
+    # An export outlives this process and its kernels, and runs on devices that were never verified.
     portable = context.module_context.lowering_parameters.for_export
     on_xla = platform is None or portable
     batch = program.on_xla if on_xla else functools.partial(program.on, str(platform))

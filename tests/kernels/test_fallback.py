@@ -10,7 +10,7 @@ from jaxrl_gpu.kernels import FuseWarning, expand, fuse
 from jaxrl_gpu.kernels.backends.cpu import handler
 from jaxrl_gpu.kernels.expand import expander
 from jaxrl_gpu.kernels.expand.rules import control
-from jaxrl_gpu.kernels.graph import nodes
+from jaxrl_gpu.kernels.graph import builder
 from jaxrl_gpu.kernels.primitive import Program
 from tests.kernels.compare import assert_matches_vmap, assert_same, normal
 
@@ -84,8 +84,8 @@ def test_side_effects_still_happen():
     "module, limit, cause",
     [
         (expand, "MAX_OPERATIONS", r"operations \(limit 50\)"),
-        (nodes, "MAX_NODES", "more than 50 scalar values"),
-        (nodes, "MAX_STEPS", "more than 50 steps"),
+        (builder, "MAX_NODES", "more than 50 scalar values"),
+        (builder, "MAX_STEPS", "more than 50 steps"),
     ],
 )
 def test_each_limit_on_size(module, limit, cause, monkeypatch):
@@ -111,7 +111,7 @@ def _all_pairs(x):
 
 
 def test_a_huge_function_is_refused_unexpanded_with_its_size_and_the_cause(monkeypatch):
-    monkeypatch.setattr(nodes.Graph, "op", lambda *args: pytest.fail("it was expanded"))
+    monkeypatch.setattr(builder.ScalarGraph, "op", lambda *args: pytest.fail("it was expanded"))
     size = r"about [\d,]{9,} operations before simplification \(limit 900,000\)"
     place = r"100% in _all_pairs of test_fallback.py; .* a 'sort' of shape \(360000,\)"
     assert_falls_back(_all_pairs, f"{size}: {place}")

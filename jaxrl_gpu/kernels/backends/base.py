@@ -1,68 +1,75 @@
-"""What a back end is: a class of kernels, each made from a `Body` and called on a batch."""
+"""The interface of a back end: a subclass of `Kernel`."""
 
 import abc
-import functools
-import hashlib
 import json
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxrl_gpu.kernels.backends import cache
-from jaxrl_gpu.kernels.expand import expand, row_of
-from jaxrl_gpu.kernels.graph.body import Body
-from jaxrl_gpu.kernels.jaxprs.digest import digest, is_complete
+from jaxrl_gpu.kernels.expand import buffer_spec, expand
+from jaxrl_gpu.kernels.expand.expander import RULES
+from jaxrl_gpu.kernels.graph.schedule import KernelBody
+from jaxrl_gpu.kernels.jaxprs.digest import digest
 from jaxrl_gpu.kernels.jaxprs.keys import as_words, is_key
+from jaxrl_gpu.kernels.jaxprs.traversal import CALLS, equations
 
 Arrays = Sequence[jax.Array]
 Shapes = Sequence[jax.ShapeDtypeStruct]
 
 
 class Kernel(abc.ABC):
-    """A jaxpr compiled for one platform. Making one raises `Unsupported` if it cannot be.
+    """A jaxpr compiled for one platform. The constructor raises `Unsupported` if it cannot be.
 
     Attributes:
-        trusted: The test suite runs this back end's machine code. If not, no kernel of its is used
-            before it has agreed with XLA on the device at hand.
-        trial_size: The instances in one batch of a comparison with XLA.
-        carried: This many first results take the places of the first arguments, in RAM too. A
-            kernel reads an instance's rows before it writes any, and a loop then copies no state.
-        rounds: For trials on a back end that is not trusted: an instance whose loops would go
-            round more often than this writes nothing.
+        trusted: Whether the test suite runs this back end's machine code. If not, each kernel must
+            agree with XLA on the actual device before it is used.
+        verification_size: The instances in one batch of a comparison with XLA.
+        carried: How many of the first results alias the first arguments. A kernel reads an
+            instance's rows before it writes any, so a loop over it copies no state.
+        max_iterations: For verifying an untrusted back end: an instance whose loops run for longer
+            than this writes nothing.
         read: The inputs that it reads, by their number among those that are not empty.
         name: Changes whenever the machine code does.
     """
 
     trusted: ClassVar[bool]
-    trial_size: ClassVar[int]
+    verification_size: ClassVar[int]
 
     def __init__(
-        self, jaxpr: ClosedJaxpr, platform: str, carried: int = 0, rounds: int | None = None
+        self, jaxpr: ClosedJaxpr, platform: str, carried: int = 0, max_iterations: int | None = None
     ) -> None:
-        self.jaxpr, self.carried, self.rounds = jaxpr, carried, rounds
-        entry = _entry(jaxpr, (type(self).__name__, platform, rounds, self.target()))
+        self.jaxpr, self.carried, self.max_iterations = jaxpr, carried, max_iterations
+        entry = self._cache_entry(platform)
         if entry and (stored := cache.read(entry)):
             self.operations, self.read, ir = json.loads(zlib.decompress(stored))
         else:
             body = expand(jaxpr, platform)
-            self.operations, self.read, ir = body.operations, sorted(body.read), self.emit(body)
+            self.operations, self.read, ir = body.operations, body.read, self.emit(body)
             if entry:
                 text = json.dumps([self.operations, self.read, ir])
                 cache.write(entry, zlib.compress(text.encode(), level=1))
         self.name = self.compile(ir)
+
+    def _cache_entry(self, platform: str) -> str | None:
+        """The name of its cached IR, or None if the jaxpr's digest does not determine that."""
+        if any(map(_depends_on_python_objects, equations(self.jaxpr))):
+            return None
+        stream = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+        settings = type(self).__name__, platform, self.max_iterations, self.target(), stream
+        return cache.entry("expansion-{}.json.z", (digest(self.jaxpr), settings))
 
     def target(self) -> object:
         """What the IR depends on besides the body."""
         return None
 
     @abc.abstractmethod
-    def emit(self, body: Body) -> str:
-        """Its LLVM IR."""
+    def emit(self, body: KernelBody) -> str:
+        """The kernel's LLVM IR."""
 
     @abc.abstractmethod
     def compile(self, ir: str) -> str:
@@ -83,7 +90,9 @@ class Kernel(abc.ABC):
     def __call__(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
         """Runs `size` instances. Each argument has a first axis of that length, or of 1."""
         avals = self.jaxpr.out_avals
-        shapes = [jax.ShapeDtypeStruct((size, *row.shape), row.type) for row in map(row_of, avals)]
+        shapes = [
+            jax.ShapeDtypeStruct((size, *row.shape), row.type) for row in map(buffer_spec, avals)
+        ]
         inputs = [as_words(a) for a in args if a.size]
         outputs = [shape for shape in shapes if shape.size]
         carried = [a for a in args[: self.carried] if a.size]
@@ -96,19 +105,7 @@ class Kernel(abc.ABC):
         ]
 
 
-def _entry(jaxpr: ClosedJaxpr, settings: object) -> str | None:
-    """Where the cache keeps an expansion, which changes with the function's code and data."""
-    if not is_complete(jaxpr):
-        return None
-    stream = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-    identity = repr((digest(jaxpr), settings, own_code(), jax.__version__, stream))
-    return f"expansion-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json.z"
-
-
-@functools.cache
-def own_code() -> str:
-    """A digest of the compiler."""
-    files = sorted(
-        path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".ll")
-    )
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+def _depends_on_python_objects(eqn: JaxprEqn) -> bool:
+    if (name := eqn.primitive.name) in RULES or name in CALLS:
+        return name in ("fused", "call_hi_primitive")
+    return any(map(callable, jax.tree.leaves(eqn.params)))

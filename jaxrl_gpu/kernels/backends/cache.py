@@ -1,12 +1,14 @@
 """An on-disk cache of bytes that tolerates concurrent writers, damage and a read-only disk."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import llvmlite.binding as llvm
 
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
@@ -19,6 +21,18 @@ def cache_dir() -> Path:
     """`$JAXRL_GPU_CACHE`, or `jaxrl-gpu` in the user's cache directory."""
     base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.expanduser(os.environ.get("JAXRL_GPU_CACHE") or f"{base}/jaxrl-gpu"))
+
+
+def entry(pattern: str, identity: object) -> str:
+    """An entry's name: `pattern` with a hash of `identity`, the compiler's source and JAX's version."""
+    text = repr((identity, _compiler_digest(), jax.__version__))
+    return pattern.format(hashlib.sha256(text.encode()).hexdigest()[:32])
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    files = sorted(p for p in Path(__file__).parents[1].rglob("*") if p.suffix in (".py", ".ll"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _digest(name: str, data: bytes) -> bytes:

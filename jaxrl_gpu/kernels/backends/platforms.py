@@ -10,7 +10,7 @@ BACK_ENDS: dict[str, type[Kernel]] = {"cpu": CpuKernel, "cuda": CudaKernel}
 
 
 def devices_of(platform: str) -> list[jax.Device]:
-    """This process's. There are none if JAX lacks the platform, or `JAX_PLATFORMS` leaves it out."""
+    """This process's devices: none if JAX lacks the platform, or `JAX_PLATFORMS` leaves it out."""
     try:
         return jax.local_devices(backend=platform)
     except RuntimeError:
@@ -18,7 +18,7 @@ def devices_of(platform: str) -> list[jax.Device]:
 
 
 def platform_of(device: jax.Device) -> str:
-    """A device's own `platform` is "gpu" for NVIDIA's cards and for AMD's."""
+    """A device's own `platform` is "gpu" for both NVIDIA's GPUs and AMD's."""
     return "cuda" if device in devices_of("cuda") else device.platform
 
 

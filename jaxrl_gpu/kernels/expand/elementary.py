@@ -3,18 +3,101 @@
 Each reduces its argument to a small range and evaluates a polynomial there, in float32 or float64.
 """
 
+import decimal
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import numpy as np
 
-from jaxrl_gpu.kernels.expand.constants import HALF_PI, LOG_2, coefficients, split
-from jaxrl_gpu.kernels.graph.nodes import F64
-from jaxrl_gpu.kernels.graph.scalar import Scalar, call, convert, maximum, minimum, rarely, where
+from jaxrl_gpu.kernels.graph.nodes import F32, F64
+from jaxrl_gpu.kernels.graph.scalar import (
+    Scalar,
+    call,
+    convert,
+    lazy_where,
+    maximum,
+    minimum,
+    where,
+)
 
 _LARGE_ANGLE = 1e5
+_PI_BITS = 1300
+"""Enough to reduce the largest float64 angle."""
+
+
+def _arctan_of_inverse(n: int) -> int:
+    """atan(1 / n), times 2 to the `_PI_BITS`."""
+    odd = range(1, _PI_BITS, 2)
+    return sum((-1) ** (k // 2) * (2**_PI_BITS // (k * n**k)) for k in odd)
+
+
+HALF_PI = Fraction(8 * _arctan_of_inverse(5) - 2 * _arctan_of_inverse(239), 2**_PI_BITS)  # Machin
+LOG_2 = Fraction(decimal.Context(prec=60).ln(2))
+
+
+@functools.cache
+def split(value: Fraction, parts: int, type_: str) -> list[float]:
+    """Numbers of a type whose sum is `value` to many more bits than one of them holds."""
+    head = float(np.array(float(value), type_))
+    return [head] if parts == 1 else [head, *split(value - Fraction(head), parts - 1, type_)]
+
+
+@functools.cache
+def coefficients(type_: str) -> dict[str, list[float]]:
+    """The coefficients of a polynomial over each function's reduced range, the lowest power first.
+
+    They stand for what is left after the function's first term: (sin x - x) / x³ in powers of x²,
+    and likewise for the other odd ones; (cos x - 1) / x² in powers of x²; (expm1 x - x) / x².
+    """
+    return _interpolated() if type_ == F32 else _series()
+
+
+def _fit(f: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(f), degree, domain=[low, high])
+    return series.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
+
+
+def _in_square(f: Callable[[float], float], high: float, degree: int) -> list[float]:
+    return _fit(lambda square: f(math.sqrt(square)), 0.0, high**2, degree)
+
+
+def _inverse_erf(w: float) -> float:
+    """erfinv(x) / x, where w = -log(1 - x²)."""
+    x = math.sqrt(-math.expm1(-w))
+    tail, low, high = math.exp(-w) / (1 + x), 0.0, 6.0
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (middle, high) if math.erfc(middle) > tail else (low, middle)
+    return low / x
+
+
+def _interpolated() -> dict[str, list[float]]:
+    """Chebyshev interpolants of the true functions, which take the fewest terms."""
+    return {
+        "sin": _in_square(lambda x: (math.sin(x) - x) / x**3, 0.8, 2),
+        "cos": _in_square(lambda x: (math.cos(x) - 1) / x**2, 0.8, 3),
+        "atan": _in_square(lambda x: (math.atan(x) - x) / x**3, 1.0, 8),
+        "asin": _in_square(lambda x: (math.asin(x) - x) / x**3, 0.5, 4),
+        "atanh": _in_square(lambda x: (math.atanh(x) - x) / x**3, 0.172, 2),
+        "expm1": _fit(lambda x: (math.expm1(x) - x) / x**2, -0.35, 0.35, 5),
+        "erf_inv_centre": _fit(lambda u: _inverse_erf(u + 2.5), -2.5, 2.5, 9),
+        "erf_inv_tail": _fit(lambda u: _inverse_erf((u + 3) ** 2), math.sqrt(5) - 3, 1.0, 9),
+    }
+
+
+def _series() -> dict[str, list[float]]:
+    """Taylor series, since float64 values are too coarse to fit float64 polynomials to."""
+    return {
+        "sin": [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 9)],
+        "cos": [(-1) ** k / math.factorial(2 * k) for k in range(1, 9)],
+        "atan": [(-1) ** k / (2 * k + 1) for k in range(1, 21)],
+        "asin": [math.comb(2 * k, k) / (4**k * (2 * k + 1)) for k in range(1, 25)],
+        "atanh": [1 / (2 * k + 1) for k in range(1, 13)],
+        "expm1": [1 / math.factorial(k) for k in range(2, 15)],
+        "erf": [(-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(1, 13)],
+    }
 
 
 def _horner(x: Scalar, coefficients: Sequence[float]) -> Scalar:
@@ -43,20 +126,20 @@ def from_bits(bits: Scalar) -> Scalar:
 
 
 def exact_product(a: Scalar, b: Scalar | float) -> tuple[Scalar, Scalar]:
-    """a·b as its rounded value and the rest. Unlike a plain product, it is fused with no sum."""
+    """a·b as its rounded value and its rounding error. Unlike a plain product, it is fused with no sum."""
     rounded = a.apply("fma", b, 0)
     return rounded, a.apply("fma", b, -rounded)
 
 
 def exact_sum(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
-    """a + b as its rounded value and the rest (Knuth)."""
+    """a + b as its rounded value and its rounding error (Knuth)."""
     rounded = a + b
     from_b = rounded - a
     return rounded, (a - (rounded - from_b)) + (b - from_b)
 
 
 def _reduce(x: Scalar, period: Fraction, parts: int) -> tuple[Scalar, Scalar]:
-    """The nearest whole number of periods in x, as an integer, and the rest (Cody and Waite)."""
+    """The nearest integer number of periods in x, and the remainder (Cody and Waite)."""
     # Adding this rounds to an integer and leaves that integer in the low bits.
     shift = x.like(1.5 * 2 ** np.finfo(x.type).nmant)
     shifted = x.apply("fma", float(1 / period), shift)
@@ -69,7 +152,7 @@ def _reduce(x: Scalar, period: Fraction, parts: int) -> tuple[Scalar, Scalar]:
 def _reduce_large_angle(x: Scalar) -> tuple[Scalar, Scalar]:
     """`_reduce` by π/2 for any size, in float64 (Payne and Hanek).
 
-    With x = n·2^e for a whole n, only 2^e·2/π modulo 4 matters. A table has that for every 32nd e.
+    With x = n·2^e for an integer n, only 2^e·2/π modulo 4 matters. A table has that for every 32nd e.
     """
     exponents = range(0, np.finfo(x.type).maxexp, 32)
     x = convert(x, F64)
@@ -78,9 +161,9 @@ def _reduce_large_angle(x: Scalar) -> tuple[Scalar, Scalar]:
         unit, reached = Fraction(2) ** (exponent - 52), abs(x) >= 2.0**exponent
         entries = [float(1 / unit), *split(unit / HALF_PI % 4, 4, F64)]
         row = [where(reached, new, old) for new, old in zip(entries, row, strict=True)]
-    whole, turns, excess = x * row[0], x.like(0), x.like(0)
+    integer, turns, excess = x * row[0], x.like(0), x.like(0)
     for part in row[1:]:
-        for term in exact_product(whole, part):
+        for term in exact_product(integer, part):
             turns, lost = exact_sum(turns, term - 4 * (0.25 * term).apply("rint"))
             excess = excess + lost
     nearest = turns.apply("rint")
@@ -100,10 +183,10 @@ def _large_sine(x: Scalar, ahead: Scalar) -> Scalar:
 
 
 def _sine_ahead(x: Scalar, ahead: int) -> Scalar:
-    """The sine of x plus so many quarter turns."""
+    """The sine of x plus `ahead` quarter turns."""
     quarter_turns, rest = _reduce(x, HALF_PI, 3)
     large = call(_large_sine, x, x.like(ahead))
-    return rarely(abs(x) > _LARGE_ANGLE, large, _sine(quarter_turns + ahead, rest))
+    return lazy_where(abs(x) > _LARGE_ANGLE, large, _sine(quarter_turns + ahead, rest))
 
 
 sin, cos = (functools.partial(_sine_ahead, ahead=ahead) for ahead in (0, 1))
@@ -153,7 +236,7 @@ def acos(x: Scalar) -> Scalar:
 
 
 def power_of_two(exponent: Scalar) -> tuple[Scalar, Scalar]:
-    """Two factors of it, which between them reach both ends of the floats' range."""
+    """Two factors of 2^exponent, which between them reach both ends of the floats' range."""
     info, half = np.finfo(f"f{exponent.type[1]}"), exponent.apply("sar", 1)
     a, b = (from_bits((e + (info.maxexp - 1)) << info.nmant) for e in (half, exponent - half))
     return a, b
@@ -177,14 +260,14 @@ def exp(x: Scalar) -> Scalar:
 
 
 def moderate_expm1(x: Scalar) -> Scalar:
-    """For |x| up to 80, where one factor holds the power of two."""
+    """expm1 for |x| up to 80, where one factor holds the power of two."""
     (small, exponent), info = _reduced_exp(x), np.finfo(x.type)
     power = from_bits((exponent + (info.maxexp - 1)) << info.nmant)
     return small.apply("fma", power, power - 1)
 
 
 def expm1(x: Scalar) -> Scalar:
-    return rarely(x > 80, call(exp, x), moderate_expm1(maximum(x, -80.0)))
+    return lazy_where(x > 80, call(exp, x), moderate_expm1(maximum(x, -80.0)))
 
 
 def tanh(x: Scalar) -> Scalar:

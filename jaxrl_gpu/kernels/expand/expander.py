@@ -10,11 +10,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxrl_gpu.kernels.expand.plan import Plans
-from jaxrl_gpu.kernels.graph.nodes import BOOL, KEY, TYPES, Graph, Unsupported
+from jaxrl_gpu.kernels.expand.planning.plans import Planner
+from jaxrl_gpu.kernels.graph.builder import ScalarGraph
+from jaxrl_gpu.kernels.graph.nodes import BOOL, KEY, TYPES, U32, Unsupported
 from jaxrl_gpu.kernels.graph.scalar import Scalar, convert
 from jaxrl_gpu.kernels.jaxprs.keys import is_key
-from jaxrl_gpu.kernels.jaxprs.traversal import Flat, aval_of, bind, interpret
+from jaxrl_gpu.kernels.jaxprs.traversal import FlatJaxpr, aval_of, bind, interpret
 
 Ids = np.ndarray
 Rule = Callable[..., Any]
@@ -26,7 +27,7 @@ _TAKE_TABLES: set[str] = set()
 
 MAX_ARRAY_SIZE = 500_000
 MAX_TABLE_SIZE = 4_194_304
-_LEAST_TABLE = 1024
+_MIN_TABLE_SIZE = 1024
 
 
 class Table(np.ndarray):
@@ -57,25 +58,30 @@ def type_of(dtype: object) -> str:
 class Expander:
     """A graph, and array-level helpers for the rules that build it."""
 
-    def __init__(self, platform: str) -> None:
-        self.graph, self.platform, self.plans = Graph(), platform, Plans()
+    def __init__(self, jaxpr: core.ClosedJaxpr, platform: str) -> None:
+        self.graph, self.platform, self.planner = ScalarGraph(), platform, Planner(jaxpr)
         self.factored: dict[bytes, Ids] = {}
-        """Each Cholesky factor's matrix."""
+        """Maps each Cholesky factor to its matrix."""
         self.half_solved: dict[tuple[bytes, bytes], Ids] = {}
-        """For such a factor L and a y with L·y = b: that b."""
+        """Maps a Cholesky factor L and a solution y of L·y = b to b."""
         self.masks: dict[int, int] = {}
-        """For each float that was converted from a boolean: that boolean."""
+        """Maps each float that was converted from a boolean to that boolean."""
 
     def lift(self, array: Any, type_: str | None = None) -> Ids:
         """The nodes of a constant array."""
         if type_ is None and is_key(array.dtype):
             type_of(array.dtype)
             with jax.core.eval_context():
-                words = self.lift(jax.random.key_data(array))
-            return self.map("pair", KEY, words[..., 0], words[..., 1])
+                return self.keys(self.lift(jax.random.key_data(array)))
         array = np.asarray(array, type_)
         type_ = type_of(array.dtype)
         return self.pack([self.graph.const(value, type_) for value in array.flat], array.shape)
+
+    def keys(self, words: Ids) -> Ids:
+        return self.map("pair", KEY, words[..., 0], words[..., 1])
+
+    def words(self, keys: Ids) -> Ids:
+        return np.stack([self.map("first", U32, keys), self.map("second", U32, keys)], -1)
 
     def nodes(self, a: Ids) -> Ids:
         if not isinstance(a, Table):
@@ -84,7 +90,7 @@ class Expander:
         return self.lift(a)
 
     def array(self, elements: Ids) -> int:
-        """The graph's array of these, in row-major order."""
+        """The graph's array of `elements`, in row-major order."""
         if isinstance(elements, Table):
             return self.graph.table(np.asarray(elements))
         return self.graph.array(elements.ravel().tolist())
@@ -101,11 +107,8 @@ class Expander:
 
     def each(self, function: Callable[..., int], *arrays: Ids) -> Ids:
         """Applies a function of node ids element by element, with broadcasting."""
-        shape = arrays[0].shape
-        for array in arrays:
-            if array.shape != shape:
-                shape = np.broadcast(*arrays).shape
-                break
+        shapes = {array.shape for array in arrays}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast(*arrays).shape
         size = math.prod(shape)
         return self.pack(list(map(function, *[_spread(a, shape, size) for a in arrays])), shape)
 
@@ -113,7 +116,7 @@ class Expander:
         return self.each(functools.partial(self.graph.op, op, type_), *arrays)
 
     def apply(self, function: Callable[..., Scalar], *arrays: Ids) -> Ids:
-        """As `each`, for a function of Scalars."""
+        """`each`, for a function of Scalars."""
         graph = self.graph
         return self.each(lambda *ids: function(*[Scalar(graph, a) for a in ids]).id, *arrays)
 
@@ -121,7 +124,7 @@ class Expander:
         return self.each(self.graph.select, np.asarray(on), yes, no)
 
     def scalar(self, a: Ids | int) -> Scalar:
-        """`a` may be a piece of a table, whose number is a value and names no node."""
+        """`a` may be a piece of a table, which holds a value and not a node id."""
         return Scalar(self.graph, int(self.nodes(a) if isinstance(a, Table) else a))
 
     def convert(self, a: Ids, type_: str) -> Ids:
@@ -145,22 +148,17 @@ class Expander:
 
         return self.each(product, mask, a)
 
-    def call(self, jaxpr: core.ClosedJaxpr | Flat, args: Sequence[Ids]) -> list[Ids]:
+    def call(self, jaxpr: core.ClosedJaxpr | FlatJaxpr, args: Sequence[Ids]) -> list[Ids]:
         """Expands a jaxpr on arrays of nodes."""
-        plan = self.plans.of(jaxpr, map(self.known, args))
+        plan = self.planner.plan(jaxpr, map(self.known, args))
         results = interpret(plan, args, self._constant, self._equation)
         return list(map(self.nodes, results))
-
-    def call_function(self, function: Rule, eqn: core.JaxprEqn, args: Sequence[Ids]) -> list[Ids]:
-        """Expands an equation by way of an equivalent JAX function of its operands."""
-        shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in map(aval_of, eqn.invars)]
-        return self.call(jax.make_jaxpr(function)(*shapes), args)
 
     def _constant(self, value: object, aval: jax.core.ShapedArray) -> Ids:
         type_ = _checked_type(aval)
         if is_key(aval.dtype):
             return self.lift(value)
-        if aval.size < _LEAST_TABLE:
+        if aval.size < _MIN_TABLE_SIZE:
             return self.lift(value, type_)
         _check_size(aval.size, MAX_TABLE_SIZE, "a table")
         return np.asarray(value, type_).view(Table)
@@ -187,7 +185,7 @@ class Expander:
         return arrays
 
     def _evaluate(self, eqn: core.JaxprEqn, args: list[Ids]) -> list[Ids] | None:
-        """The results by JAX itself, if all operands are constants."""
+        """Constant folding by JAX itself, if all operands are constants."""
         dtypes, known = [aval_of(var).dtype for var in eqn.invars], self.graph.values
         if not all(map(self.known, args)) or any(map(is_key, dtypes)):
             return None
@@ -197,7 +195,7 @@ class Expander:
             ids if isinstance(ids, Table) else np.reshape([known[a] for a in ids.flat], ids.shape)
             for ids in args
         ]
-        # It fails for a collective, which means nothing on its own.
+        # This fails for a collective, which means nothing on its own.
         with contextlib.suppress(Exception), jax.core.eval_context():
             results = bind(eqn, list(map(np.asarray, values, dtypes)))
             # In the body of `rows`, a parameter may still name all the rows.
@@ -213,7 +211,7 @@ def _spread(a: Ids, shape: tuple[int, ...], size: int) -> list[int]:
 
 
 def _checked_type(aval: jax.core.ShapedArray) -> str:
-    """Also refuses a value that is no array, such as a token."""
+    """`type_of`, which also refuses a value that is no array, such as a token."""
     return type_of(getattr(aval, "dtype", type(aval).__name__))
 
 

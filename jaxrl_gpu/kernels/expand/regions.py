@@ -8,10 +8,10 @@ from jaxrl_gpu.kernels.expand.expander import Expander, Ids
 from jaxrl_gpu.kernels.graph.nodes import I32
 from jaxrl_gpu.kernels.graph.scalar import Scalar
 
-Round = Callable[[list[Ids]], tuple[int, list[Ids]]]
-"""From the carries to whether to go on, and the next carries."""
-Step = Callable[[list[Ids], list[Ids]], tuple[list[Ids], list[Ids]]]
-"""From the carries and a row of each input to the next carries and a row of each output."""
+LoopBody = Callable[[list[Ids]], tuple[int, list[Ids]]]
+"""Maps the carries to the condition for another iteration, and the next carries."""
+ScanBody = Callable[[list[Ids], list[Ids]], tuple[list[Ids], list[Ids]]]
+"""Maps the carries and a row of each input to the next carries and a row of each output."""
 
 
 def flatten(arrays: Sequence[Ids]) -> list[int]:
@@ -24,24 +24,21 @@ def unflatten(ids: Sequence[int], like: Sequence[Ids]) -> list[Ids]:
     return [Expander.pack(ids[end - array.size : end], array.shape) for array, end in pairs]
 
 
-def choose(x: Expander, go: int, outs: list[Ids], others: list[Ids]) -> list[Ids]:
-    """`outs` in the lanes that have `go`, and else `others`."""
-    return [x.select(go, *pair) for pair in zip(outs, others, strict=True)]
+def choose(x: Expander, cond: int, outs: list[Ids], others: list[Ids]) -> list[Ids]:
+    """`outs` in the lanes that have `cond`, and else `others`."""
+    return [x.select(cond, *pair) for pair in zip(outs, others, strict=True)]
 
 
-def lazily(x: Expander, go: int, outs: list[Ids], others: list[Ids]) -> list[Ids]:
-    """The same, with no work if no lane has it."""
-    chosen = choose(x, go, outs, others)
-    if go in x.graph.values:
-        return chosen
-    results = x.graph.unless_idle(go, flatten(chosen), flatten(others))
-    return unflatten(results, outs)
+def choose_lazily(x: Expander, cond: int, outs: list[Ids], others: list[Ids]) -> list[Ids]:
+    """`choose`, with the work for `outs` skipped if no lane has `cond`."""
+    chosen = flatten(choose(x, cond, outs, others))
+    return unflatten(x.graph.branch(cond, chosen, defaults=flatten(others)), outs)
 
 
 def loop(
-    x: Expander, inits: list[Ids], body: Round, changing: bool = False
+    x: Expander, inits: list[Ids], body: LoopBody, changing: bool = False
 ) -> tuple[int, list[Ids]]:
-    """A loop of at least one round. Returns its index in the graph, and the final carries.
+    """A loop of at least one iteration. Returns its index in the graph, and the final carries.
 
     Unless all are known to be `changing`, constant elements of carried arrays are assumed to stay
     constant, which keeps structural zeros visible inside the loop. The body is expanded again while
@@ -49,28 +46,33 @@ def loop(
     """
     graph, starts = x.graph, flatten(inits)
     sure = [changing or array.size == 1 for array in inits for _ in range(array.size)]
-    moving = [k for k, a in enumerate(starts) if sure[k] or a not in graph.values]
+    varying = [k for k, a in enumerate(starts) if sure[k] or a not in graph.values]
 
     def fill(values: Sequence[int]) -> list[Ids]:
         ids = np.array(starts, np.int32)
-        ids[moving] = values
+        ids[varying] = values
         return unflatten(ids.tolist(), inits)
 
     while True:
-        index, params = graph.open_loop([starts[k] for k in moving])
-        go, arrays = body(fill(params))
+        index, params = graph.open_loop([starts[k] for k in varying])
+        cond, arrays = body(fill(params))
         nexts = flatten(arrays)
-        results = graph.close_loop(index, go, [nexts[k] for k in moving])
+        results = graph.close_loop(index, cond, [nexts[k] for k in varying])
         changed = {k for k, a in enumerate(starts) if nexts[k] != a}
-        if changed.issubset(moving):
+        if changed.issubset(varying):
             return index, fill(results)
-        moving = sorted(changed.union(moving))
+        varying = sorted(changed.union(varying))
 
 
 def scan(
-    x: Expander, length: int, step: Step, inits: list[Ids], xs: list[Ids], changing: bool = False
+    x: Expander,
+    length: int,
+    step: ScanBody,
+    inits: list[Ids],
+    xs: list[Ids],
+    changing: bool = False,
 ) -> tuple[list[Ids], list[Ids]]:
-    """As `lax.scan`, with the rows of the inputs and of the outputs in arrays on the stack."""
+    """`lax.scan`, with the rows of the inputs and of the outputs in arrays on the stack."""
     graph, first_inside = x.graph, len(x.graph.nodes)
     columns: dict[int, Ids] = {}
     ys: list[Ids] = []
@@ -92,14 +94,14 @@ def scan(
 
     index, (_, *carries) = loop(x, [x.lift(0, I32), *inits], body, changing)
 
-    def in_every_round(a: int) -> Ids:
+    def per_iteration(a: int) -> Ids:
         if a not in columns:
             unchanged = a < first_inside or a in graph.values
             columns[a] = np.array([a] * length if unchanged else graph.stack(index, a, length))
         return x.nodes(columns[a])
 
     def stacked(y: Ids) -> Ids:
-        by_element = np.array(list(map(in_every_round, y.ravel().tolist())), np.int32)
+        by_element = np.array(list(map(per_iteration, y.ravel().tolist())), np.int32)
         return by_element.T.reshape(length, *y.shape)
 
     return carries, list(map(stacked, ys))

@@ -7,17 +7,16 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxrl_gpu.kernels.expand import elementary
-from jaxrl_gpu.kernels.expand.constants import LOG_2, split
-from jaxrl_gpu.kernels.expand.elementary import bits_of, exact_product, exact_sum, exp, log
+from jaxrl_gpu.kernels.expand.elementary import LOG_2, bits_of, exact_product, exact_sum, exp, log
 from jaxrl_gpu.kernels.graph.nodes import F64
-from jaxrl_gpu.kernels.graph.scalar import Scalar, convert, maximum, minimum, repeat, where
+from jaxrl_gpu.kernels.graph.scalar import Scalar, convert, do_while, maximum, minimum, where
 
 _LARGE = 1e8
 """Beyond this, x² ± 1 is x² in float64."""
 
 
 def _in_float64(function: Callable[..., Scalar]) -> Callable[..., Scalar]:
-    """One formula then serves both types."""
+    """Computes in float64, so that one formula serves both types."""
 
     @functools.wraps(function)
     def widened(*args: Scalar) -> Scalar:
@@ -65,9 +64,9 @@ def atanh(x: Scalar) -> Scalar:
 @_in_float64
 def exp2(x: Scalar) -> Scalar:
     x = minimum(maximum(x, -1100.0), 1100.0)
-    whole = x.apply("rint")
-    a, b = elementary.power_of_two(convert(whole, "i8"))
-    return exp((x - whole) * math.log(2)) * a * b
+    integer = x.apply("rint")
+    a, b = elementary.power_of_two(convert(integer, "i8"))
+    return exp((x - integer) * math.log(2)) * a * b
 
 
 @_in_float64
@@ -88,7 +87,7 @@ def _small_erf(x: Scalar) -> Scalar:
 
 
 def _large_erfc(x: Scalar) -> Scalar:
-    """For x from 1/2: an integral for erfc by the trapezoid rule, whose step of 1/2 errs by e^(-4π²).
+    """erfc for x from 1/2, as an integral by the trapezoid rule, whose step of 1/2 errs by e^(-4π²).
 
     erfc x = x·e^(-x²)/π · (1/(2x²) + Σ e^(-t²)/(t² + x²)) - 2/(e^(4πx) - 1), for t = 1/2, 1, ...
     The last term is that of a pole, and counts only below 2π (Matta and Reichel, 1971).
@@ -114,13 +113,13 @@ def erfc(x: Scalar) -> Scalar:
 
 
 def _precise_log(x: Scalar) -> tuple[Scalar, Scalar]:
-    """log x as its rounded value and the rest, since a power magnifies its error."""
+    """log x as its rounded value and its rounding error, since a power magnifies its error."""
     mantissa, count = elementary.reduced_log(x)
     # log m = 2·atanh(s), where s = (m - 1) / (m + 1).
     below, below_rest = exact_sum(mantissa, x.like(1))
     s = (mantissa - 1) / below
     s_rest = (s.apply("fma", -below, mantissa - 1) - s * below_rest) / below
-    high, low = split(LOG_2, 2, F64)
+    high, low = elementary.split(LOG_2, 2, F64)
     octaves, octaves_rest = exact_product(count, high)
     leading, rest = exact_sum(octaves, s + s)
     rest = rest + octaves_rest + count * low + 2 * s_rest * (1 + s * s)
@@ -130,20 +129,20 @@ def _precise_log(x: Scalar) -> tuple[Scalar, Scalar]:
 
 @_in_float64
 def power(base: Scalar, exponent: Scalar) -> Scalar:
-    """With the special cases of C's `pow`."""
+    """A power with the special cases of C's `pow`."""
     logarithm, logarithm_rest = _precise_log(abs(base))
     product, rest = exact_product(exponent, logarithm)
     size = exp(product) * where(abs(product) < 800, 1 + (rest + exponent * logarithm_rest), 1)
     size = where(abs(base).eq(1), 1, size)
-    whole = exponent.apply("floor").eq(exponent)
-    odd = whole & (0.5 * exponent).apply("floor").ne(0.5 * exponent)
+    integer = exponent.apply("floor").eq(exponent)
+    odd = integer & (0.5 * exponent).apply("floor").ne(0.5 * exponent)
     result = where(odd, size.apply("copysign", base), size)
-    result = where((base < 0) & (base > -math.inf) & ~whole, math.nan, result)
+    result = where((base < 0) & (base > -math.inf) & ~integer, math.nan, result)
     return where(exponent.eq(0), 1, result)
 
 
 def fmod(x: Scalar, y: Scalar) -> Scalar:
-    """Exact, as C's is: the remainder of a rounded quotient can be held without rounding."""
+    """C's exact `fmod`: the remainder of a rounded quotient can be held without rounding."""
     size, far = abs(y), 2.0 ** (np.finfo(x.type).maxexp * 4 // 5)
     defined = (size > 0) & (abs(x) < math.inf)
 
@@ -157,7 +156,7 @@ def fmod(x: Scalar, y: Scalar) -> Scalar:
         smaller = (rest / divisor).apply("rint").apply("fma", -divisor, rest)
         return where(too_large(rest), smaller, rest)
 
-    rest = repeat(where(defined, abs(x), math.nan), take_multiple, too_large)
+    rest = do_while(where(defined, abs(x), math.nan), take_multiple, too_large)
     return where(rest < 0, rest + size, rest).apply("copysign", x)
 
 

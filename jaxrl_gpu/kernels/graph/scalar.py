@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxrl_gpu.kernels.graph.nodes import BOOL, Graph, Routine
+from jaxrl_gpu.kernels.graph.builder import Routine, ScalarGraph
+from jaxrl_gpu.kernels.graph.nodes import BOOL
 
 
 def _binary(op: str, swap: bool = False, boolean: bool = False) -> Callable[..., Scalar]:
@@ -24,12 +25,12 @@ class Scalar:
 
     __slots__ = ("graph", "id")
 
-    def __init__(self, graph: Graph, id: int) -> None:
+    def __init__(self, graph: ScalarGraph, id: int) -> None:
         self.graph, self.id = graph, id
 
     @property
     def type(self) -> str:
-        return self.graph.nodes[self.id][1]
+        return self.graph.nodes[self.id].type
 
     @property
     def known(self) -> bool:
@@ -79,20 +80,20 @@ def where(on: Scalar, yes: Scalar | float, no: Scalar | float) -> Scalar:
     return Scalar(on.graph, on.graph.select(on.id, model.like(yes).id, model.like(no).id))
 
 
-def rarely(on: Scalar, yes: Scalar, no: Scalar) -> Scalar:
-    """As `where`, but the work for `yes` is skipped unless some lane needs it."""
+def lazy_where(on: Scalar, yes: Scalar, no: Scalar) -> Scalar:
+    """`where`, with the work for `yes` skipped unless a lane needs it."""
     (lazy,) = on.graph.branch(on.id, [yes.id])
     return where(on, Scalar(on.graph, lazy), no)
 
 
-def repeat(
-    start: Scalar, step: Callable[[Scalar], Scalar], again: Callable[[Scalar], Scalar]
+def do_while(
+    start: Scalar, step: Callable[[Scalar], Scalar], cond: Callable[[Scalar], Scalar]
 ) -> Scalar:
-    """Applies `step` once, and then for as long as `again`. It must keep a finished value as it is."""
+    """Applies `step` once, and then while `cond` holds. `step` must not change a finished value."""
     graph = start.graph
     index, (value,) = graph.open_loop([start.id])
     after = step(Scalar(graph, value))
-    (result,) = graph.close_loop(index, again(after).id, [after.id])
+    (result,) = graph.close_loop(index, cond(after).id, [after.id])
     return Scalar(graph, result)
 
 
@@ -106,16 +107,16 @@ def call(function: Callable[..., Scalar], *args: Scalar) -> Scalar:
 
 @functools.cache
 def _routine(function: Callable[..., Scalar], type_: str, count: int) -> Routine:
-    graph = Graph()
-    arguments = [graph.node("input", type_, k, 0) for k in range(count)]
+    graph = ScalarGraph()
+    arguments = [graph.node("input", type_, owner=k) for k in range(count)]
     return Routine(graph, arguments, function(*(Scalar(graph, a) for a in arguments)).id)
 
 
-def _extreme(a: Scalar, b: Scalar, beats: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
+def _extreme(a: Scalar, b: Scalar, wins: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
     # A failed comparison picks the second operand, so only a NaN in the first needs a test.
     if b.known:
         a, b = b, a
-    best = where(beats(a, b), a, b)
+    best = where(wins(a, b), a, b)
     return where(a.is_nan(), a, best) if a.type[0] == "f" else best
 
 

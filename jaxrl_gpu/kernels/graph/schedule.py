@@ -1,28 +1,29 @@
-"""Turns a graph into nested blocks of live nodes, in the order in which to compute them.
+"""Schedules a graph: nested blocks of live nodes, in the order in which to compute them.
 
-A node goes where it is needed and no further out: into a branch if only that branch reads it, after
-a loop if only the last round's value is read, and after the loop's test if only another round reads
-it. What a loop does not change goes before it.
+A node sinks to where it is needed: into a branch if only that branch reads it, after a loop if only
+its last value is read, and after the loop's test if only the next iteration reads it. Loop
+invariants are hoisted.
 """
 
 from __future__ import annotations
 
 import contextlib
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxrl_gpu.kernels.graph.nodes import Branch, Graph
+from jaxrl_gpu.kernels.graph.builder import ScalarGraph
+from jaxrl_gpu.kernels.graph.nodes import Branch
 
-_LEAVES = frozenset({"const", "table", "input"})
 _OF_REGIONS = frozenset({"region", "param", "result", "stacked"})
 _FREE = frozenset({"const", "table", "param", "result", "stacked"})
-"""These take no place in a block."""
+"""Nodes that need no instruction, and so take no place in a block."""
 
 
-class Carry(NamedTuple):
+class LoopCarry(NamedTuple):
     param: int
     init: int
     next: int
@@ -30,9 +31,9 @@ class Carry(NamedTuple):
 
 @dataclass
 class BranchBlock:
-    """Attributes: `results` and `defaults` give each result node's value if it runs, and if not."""
+    """`results` maps each result node to its value if `body` runs, and `defaults` if it does not."""
 
-    go: int
+    cond: int
     body: Block
     results: dict[int, int]
     defaults: dict[int, int]
@@ -40,15 +41,15 @@ class BranchBlock:
 
 @dataclass
 class LoopBlock:
-    """`before`, leave for `after` unless some lane has `go`, `between`, and round again.
+    """Each iteration runs `before`, exits to `after` unless a lane has `cond`, and runs `between`.
 
     Attributes:
         stacked: Each array of `length` elements, with the node in `before` that fills it. The
             first carry is the index.
     """
 
-    go: int
-    carries: list[Carry]
+    cond: int
+    carries: list[LoopCarry]
     before: Block
     between: Block
     after: Block
@@ -60,36 +61,76 @@ class LoopBlock:
 Block = list[int | BranchBlock | LoopBlock]
 
 
+class BufferSpec(NamedTuple):
+    """One instance's row of a buffer. Its columns are its elements, in row-major order."""
+
+    shape: tuple[int, ...]
+    type: str
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return int(self.type[1])
+
+
+class OutputStore(NamedTuple):
+    """The node whose value goes to a column of an output."""
+
+    node: int
+    buffer: int
+    column: int
+
+
+class KernelBody(NamedTuple):
+    """The scheduled function of one instance, as the back ends get it.
+
+    Attributes:
+        inputs: The input buffers that are not empty, as are `outputs`. A key is two words in them.
+        read: The numbers of the inputs that are read, in order.
+        operations: The kernel's size, with each loop's body counted once.
+    """
+
+    graph: ScalarGraph
+    block: Block
+    inputs: list[BufferSpec]
+    outputs: list[BufferSpec]
+    stores: list[OutputStore]
+    read: list[int]
+    operations: int
+
+
 class Scheduler:
     """Finds the nodes that `outputs` need, which is quick, and then their `order`."""
 
-    def __init__(self, graph: Graph, outputs: Sequence[int]) -> None:
+    def __init__(self, graph: ScalarGraph, outputs: Sequence[int]) -> None:
         self.graph, self.nodes, self.outputs = graph, graph.nodes, outputs
         self.live = sorted(_reach(outputs, self._uses))
         self._results: dict[int, dict[int, int]] = defaultdict(dict)
         self._defaults: dict[int, dict[int, int]] = defaultdict(dict)
         self._stacked: dict[int, dict[int, int]] = defaultdict(dict)
-        self._carries: dict[int, list[Carry]] = defaultdict(list)
+        self._carries: dict[int, list[LoopCarry]] = defaultdict(list)
         self._depth = [0] * len(self.nodes)
         self._needs: dict[int, Sequence[int]] = {}
         """What must be computed before each live node, outside any block that the node opens."""
         self._inside: dict[int, list[int]] = {}
-        """For each branch, all that it needs if it runs."""
+        """The nodes that each branch needs if it runs."""
         self._ready: set[int] = set()
         self._history: list[int] = []
 
     def operations(self) -> int:
-        """With each loop's body counted once, and a store for each element of an array."""
-        nodes = [self.nodes[a] for a in self.live]
-        return sum(len(n) - 2 if n[0] == "array" else n[0] not in _FREE for n in nodes)
+        """The size of the code: each loop's body counts once, and an array a store per element."""
+        nodes = map(self.nodes.__getitem__, self.live)
+        return sum(len(node.args) if node.op == "array" else node.op not in _FREE for node in nodes)
 
-    def read(self) -> frozenset[int]:
-        """The buffers whose inputs it reads."""
-        return frozenset(self.nodes[a][2] for a in self.live if self.nodes[a][0] == "input")
+    def inputs_read(self) -> list[int]:
+        return sorted({self.nodes[a].owner for a in self.live if self.nodes[a].op == "input"})
 
     def order(self) -> Block:
         for a in self.live:
-            if self.nodes[a][0] in _OF_REGIONS:
+            if self.nodes[a].op in _OF_REGIONS:
                 self._join_region(a)
         for a in self.live:
             self._needs[a], self._depth[a] = self._place(a)
@@ -97,52 +138,49 @@ class Scheduler:
 
     def _uses(self, a: int) -> Sequence[int]:
         node = self.nodes[a]
-        op = node[0]
-        if op not in _OF_REGIONS:
-            return () if op in _LEAVES else node[2:]
-        if op == "region":
-            return (self.graph.regions[node[2]].go,)
-        region = self.graph.regions[node[2] if op == "param" else self.nodes[node[2]][2]]
-        k = node[3]
+        if node.op not in _OF_REGIONS:
+            return node.args
+        region = self.graph.regions[node.owner]
+        if node.op == "region":
+            return (region.cond,)
         if isinstance(region, Branch):
-            return node[2], region.outs[k], region.defaults[k]
-        if op == "param":
-            return region.inits[k], region.outs[k]
-        return node[2], (region.outs if op == "result" else region.stacked)[k]
+            return *node.args, region.outs[node.slot], region.defaults[node.slot]
+        if node.op == "param":
+            return region.inits[node.slot], region.outs[node.slot]
+        return *node.args, (region.outs if node.op == "result" else region.stacked)[node.slot]
 
     def _join_region(self, a: int) -> None:
-        op, _, owner, *_ = self.nodes[a]
-        if op == "param":
-            self._carries[owner].append(Carry(a, *self._uses(a)))
-        elif op != "region":
-            index, (_, inner, *default) = self.nodes[owner][2], self._uses(a)
-            (self._results if op == "result" else self._stacked)[index][a] = inner
+        node = self.nodes[a]
+        if node.op == "param":
+            init, next_ = self._uses(a)
+            self._carries[node.owner].append(LoopCarry(param=a, init=init, next=next_))
+        elif node.op != "region":
+            _, inner, *default = self._uses(a)
+            (self._results if node.op == "result" else self._stacked)[node.owner][a] = inner
             if default:
-                self._defaults[index][a] = default[0]
+                self._defaults[node.owner][a] = default[0]
 
     def _place(self, a: int) -> tuple[Sequence[int], int]:
+        """The nodes that must precede `a`, and the depth of the loops that it depends on."""
         node, depth = self.nodes[a], self._depth
-        if node[0] in _LEAVES:
-            return (), 0
-        if node[0] not in ("region", "param"):
-            needs = node[2:3] if node[0] in _OF_REGIONS else node[2:]
-            return needs, max(map(depth.__getitem__, needs))
-        index = node[2]
+        if node.op not in ("region", "param"):
+            return node.args, max(map(depth.__getitem__, node.args)) if node.args else 0
+        index = node.owner
         region = self.graph.regions[index]
         if isinstance(region, Branch):
-            always = [region.go, *self._defaults[index].values()]
+            always = [region.cond, *self._defaults[index].values()]
             self._inside[a] = [*always, *self._results[index].values()]
             return always, max(depth[b] for b in self._inside[a])
-        if node[0] == "param":
+        if node.op == "param":
             return (), region.depth
         carries = self._carries[index]
         kept = [*self._results[index].values(), *self._stacked[index].values()]
         inside = _reach(
-            [region.go, *(carry.next for carry in carries), *kept],
+            [region.cond, *(carry.next for carry in carries), *kept],
             lambda b: self._all_needs(b) if depth[b] >= region.depth else (),
         )
-        unchanged = sorted(b for b in inside if depth[b] < region.depth)
-        return [*(carry.init for carry in carries), *unchanged], region.depth - 1
+        invariant = sorted(b for b in inside if depth[b] < region.depth)
+        return [*(carry.init for carry in carries), *invariant], region.depth - 1
 
     def _all_needs(self, a: int) -> Sequence[int]:
         return self._inside.get(a) or self._needs[a]
@@ -151,7 +189,7 @@ class Scheduler:
         return () if a in self._ready else self._all_needs(a)
 
     def _outside_branches(self, roots: Sequence[int]) -> set[int]:
-        """The nodes that `roots` need, less those that a single branch can keep to itself.
+        """The nodes that `roots` need, except those that a single branch can keep to itself.
 
         What two branches read is computed once, before both. A copy in each would double the code
         at every link of a chain of conditionals.
@@ -177,7 +215,7 @@ class Scheduler:
         return {a for a, owner in owners.items() if owner is None}
 
     def _block(self, roots: Sequence[int]) -> Block:
-        """Computes `roots`, given the nodes that are ready, to which it adds its own."""
+        """The block that computes `roots` from the ready nodes. Its own nodes become ready."""
         here = self._outside_branches(roots)
 
         def after(a: int) -> list[int]:
@@ -188,10 +226,10 @@ class Scheduler:
 
         block: Block = []
         for a in _depth_first({a: after(a) for a in sorted(here)}, roots):
-            op = self.nodes[a][0]
+            op = self.nodes[a].op
             if op == "region":
                 with self._scope():
-                    block.append(self._region(self.nodes[a][2]))
+                    block.append(self._region(self.nodes[a].owner))
             elif op not in _FREE:
                 block.append(a)
             self._ready.add(a)
@@ -200,7 +238,7 @@ class Scheduler:
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
-        """What is computed inside is not ready afterwards."""
+        """Nodes that are computed in this scope are not ready after it."""
         start = len(self._history)
         yield
         self._ready.difference_update(self._history[start:])
@@ -210,18 +248,18 @@ class Scheduler:
         region, results = self.graph.regions[index], self._results[index]
         outs = list(results.values())
         if isinstance(region, Branch):
-            return BranchBlock(region.go, self._block(outs), results, self._defaults[index])
+            return BranchBlock(region.cond, self._block(outs), results, self._defaults[index])
         carries, stacked = self._carries[index], self._stacked[index]
         nexts = [carry.next for carry in carries]
         either_way = _reach(nexts, self._missing) & _reach(outs, self._missing)
         shared = self._outside_branches([*nexts, *outs]) & either_way
-        every_round = [*(a for a in nexts if a in shared), *stacked.values(), *sorted(shared)]
-        before = self._block([*every_round, region.go])
+        every_iteration = [*(a for a in nexts if a in shared), *stacked.values(), *sorted(shared)]
+        before = self._block([*every_iteration, region.cond])
         with self._scope():
             between = self._block(nexts)
         after = self._block(outs)
         return LoopBlock(
-            region.go, carries, before, between, after, results, stacked, region.length
+            region.cond, carries, before, between, after, results, stacked, region.length
         )
 
 

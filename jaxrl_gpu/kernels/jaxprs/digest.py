@@ -1,4 +1,4 @@
-"""A name for what a jaxpr computes, which is the same in every process."""
+"""A hash of what a jaxpr computes, which is the same in every process."""
 
 import enum
 import hashlib
@@ -9,33 +9,20 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxrl_gpu.kernels.expand.expander import RULES
 from jaxrl_gpu.kernels.jaxprs.keys import as_words
-from jaxrl_gpu.kernels.jaxprs.traversal import CALLS, equations, open_jaxpr
+from jaxrl_gpu.kernels.jaxprs.traversal import open_jaxpr
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
 def digest(*jaxprs: core.ClosedJaxpr) -> str:
-    """Changes with any operation, parameter, shape or constant."""
+    """A hash that changes with any operation, parameter, shape or constant."""
     return hashlib.sha256(_Describer().value(jaxprs).encode()).hexdigest()[:32]
-
-
-def is_complete(jaxpr: core.ClosedJaxpr) -> bool:
-    """False if the results may depend on Python objects, which a digest cannot see into."""
-
-    def is_open(eqn: core.JaxprEqn) -> bool:
-        name = eqn.primitive.name
-        if name in ("fused", "call_hi_primitive"):
-            return False
-        return name in RULES or name in CALLS or not any(map(callable, jax.tree.leaves(eqn.params)))
-
-    return all(map(is_open, equations(jaxpr)))
 
 
 class _Describer:
     def __init__(self) -> None:
-        # Each object is kept, so that its id stays its own.
+        # Each object is kept, so that its id is not reused.
         self._known: dict[int, tuple[object, str]] = {}
 
     def value(self, value: Any) -> str:

@@ -14,5 +14,5 @@ def as_words(array: jax.Array) -> jax.Array:
 
 
 def typed_key(key: jax.Array) -> jax.Array:
-    """Accepts the keys of `jax.random.PRNGKey` beside those of `jax.random.key`."""
+    """Accepts the keys of `jax.random.PRNGKey` as well as those of `jax.random.key`."""
     return key if is_key(key.dtype) else jax.random.wrap_key_data(key)

@@ -14,26 +14,19 @@ import jax
 from jax import Array
 from jax.extend import core
 
-from jaxrl_gpu.kernels.jaxprs.traversal import (
-    CALLS,
-    bind,
-    callee,
-    equations,
-    inner_jaxprs,
-    interpret,
-)
+from jaxrl_gpu.kernels.jaxprs.traversal import bind, equations, rewrite
 
 T = TypeVar("T")
 Args = TypeVar("Args")
 
 _CUBIC = {"cholesky", "triangular_solve", "lu"}
-"""These take at most n³ operations. The others go one matrix at a time."""
+"""Routines that take at most n³ operations. The others run one matrix at a time."""
 _ROUTINES = _CUBIC | set(
     "eig eigh geqp3 geqrf hessenberg householder_product ormqr schur svd tridiagonal "
     "tridiagonal_solve".split()
 )
 _UNSHARED = 100_000
-"""Half of the operations from which jaxlib shares a batch."""
+"""Half of the operation count above which jaxlib splits a batch among threads."""
 
 
 def without_hangs(platform: str, function: Callable[[Args], T]) -> Callable[[Args], T]:
@@ -42,32 +35,29 @@ def without_hangs(platform: str, function: Callable[[Args], T]) -> Callable[[Arg
 
     def safe(args: Args) -> T:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(args)
-        run = _run if _calls_lapack(closed) else lambda c, flat: core.jaxpr_as_fun(c)(*flat)
-        return jax.tree.unflatten(jax.tree.structure(shapes), run(closed, jax.tree.leaves(args)))
+        return jax.tree.unflatten(jax.tree.structure(shapes), _run(closed, jax.tree.leaves(args)))
 
     return safe
 
 
-def _calls_lapack(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> bool:
-    return any(eqn.primitive.name in _ROUTINES for eqn in equations(jaxpr))
+def _is_lapack(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name in _ROUTINES
 
 
 def _run(closed: core.ClosedJaxpr, args: Sequence[Array]) -> list[Array]:
-    return interpret(closed, args, lambda value, aval: value, _equation, keep_effects=True)
+    if not any(map(_is_lapack, equations(closed))):
+        return core.jaxpr_as_fun(closed)(*args)
+    return rewrite(closed, args, _equation, matches=_is_lapack, keep_effects=True)
 
 
 def _equation(eqn: core.JaxprEqn, operands: list[Array]) -> list[Array]:
-    name = eqn.primitive.name
-    if name in _ROUTINES and operands[0].ndim > 2 and operands[0].size:
+    if _is_lapack(eqn) and operands[0].ndim > 2 and operands[0].size:
         return _in_small_batches(eqn, operands)
-    untouched = name == "jit" and not any(map(_calls_lapack, inner_jaxprs(eqn)))
-    if name in CALLS and not untouched:
-        return _run(callee(eqn), operands)
     return bind(eqn, operands, **jax.tree.map(_rewritten, eqn.params))
 
 
 def _rewritten(parameter: object) -> object:
-    if not (isinstance(parameter, core.ClosedJaxpr) and _calls_lapack(parameter)):
+    if not (isinstance(parameter, core.ClosedJaxpr) and any(map(_is_lapack, equations(parameter)))):
         return parameter
     return jax.make_jaxpr(lambda *args: _run(parameter, args))(*parameter.in_avals)
 

@@ -1,12 +1,9 @@
-"""Frees a jaxpr from the mesh that it was traced under, so that a trial can run it on one device."""
-
-from collections.abc import Sequence
+"""Removes the mesh that a jaxpr was traced under, so that it can be verified on one device."""
 
 import jax
 from jax.extend import core
 
-from jaxrl_gpu.kernels.expand.rules.movement import PLACEMENTS
-from jaxrl_gpu.kernels.jaxprs.traversal import CALLS, bind, callee, interpret
+from jaxrl_gpu.kernels.jaxprs.traversal import PLACEMENTS, bind, rewrite
 
 
 def has_mesh(closed: core.ClosedJaxpr) -> bool:
@@ -17,18 +14,12 @@ def without_mesh(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """The same operations, traced again on plain arrays. Call it outside any mesh."""
     avals = closed.in_avals
     shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
-    return jax.make_jaxpr(lambda *args: _run(closed, args))(*shapes)
-
-
-def _run(closed: core.ClosedJaxpr, args: Sequence[jax.Array]) -> list[jax.Array]:
-    return interpret(closed, args, lambda value, aval: value, _equation)
+    return jax.make_jaxpr(lambda args: rewrite(closed, args, _equation, lambda eqn: True))(shapes)
 
 
 def _equation(eqn: core.JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
     if eqn.primitive.name in PLACEMENTS:
         return operands
-    if eqn.primitive.name in CALLS:
-        return _run(callee(eqn), operands)
     if eqn.primitive.name == "fused":
         return eqn.params["program"].reference(eqn.params["size"], operands)
     return bind(eqn, operands, **jax.tree.map(_plain, eqn.params))

@@ -1,4 +1,4 @@
-"""Reading jaxprs, in every version of JAX that we support."""
+"""Reading, interpreting and rewriting jaxprs, in every version of JAX that we support."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
@@ -6,14 +6,15 @@ from typing import Any, NamedTuple, TypeVar, cast
 import jax
 from jax.extend import core
 
-Value = TypeVar("Value")
+T = TypeVar("T")
 Atom = core.Var | core.Literal
 
 CALLS = "jit closed_call eval_jaxpr remat2 custom_jvp_call custom_vjp_call custom_vmap_call".split()
+PLACEMENTS = "pvary", "reshard", "sharding_constraint", "device_put"
 
 
-class Flat(NamedTuple):
-    """A jaxpr that calls no other, with its constants."""
+class FlatJaxpr(NamedTuple):
+    """A jaxpr with all calls inlined, and its constants."""
 
     invars: Sequence[core.Var]
     eqns: Sequence[core.JaxprEqn]
@@ -26,7 +27,7 @@ def callee(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
     return next(eqn.params[k] for k in ("jaxpr", "call_jaxpr", "call") if k in eqn.params)
 
 
-def aval_of(var: core.Var | core.Literal) -> jax.core.ShapedArray:
+def aval_of(var: Atom) -> jax.core.ShapedArray:
     return cast(jax.core.ShapedArray, var.aval)
 
 
@@ -40,33 +41,62 @@ def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[jax.Array]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def live_equations(
+    eqns: Sequence[core.JaxprEqn], outvars: Sequence[Atom], keep_effects: bool = False
+) -> list[core.JaxprEqn]:
+    """Dead-code elimination."""
+    wanted, live = set(map(id, outvars)), []
+    for eqn in reversed(eqns):
+        if not wanted.isdisjoint(map(id, eqn.outvars)) or (keep_effects and eqn.effects):
+            wanted.update(map(id, eqn.invars))
+            live.append(eqn)
+    return live[::-1]
+
+
 def interpret(
-    closed: core.ClosedJaxpr | Flat,
-    args: Sequence[Value],
-    constant: Callable[[Any, jax.core.ShapedArray], Value],
-    equation: Callable[[core.JaxprEqn, list[Value]], Sequence[Value]],
+    closed: core.ClosedJaxpr | FlatJaxpr,
+    args: Sequence[T],
+    constant: Callable[[Any, jax.core.ShapedArray], T],
+    equation: Callable[[core.JaxprEqn, list[T]], Sequence[T]],
     keep_effects: bool = False,
-) -> list[Value]:
+) -> list[T]:
     """Runs the equations that the results need, on values of any kind."""
     jaxpr, consts = open_jaxpr(closed)
     values = dict(zip(jaxpr.invars, args, strict=True))
     values |= {v: constant(c, aval_of(v)) for v, c in zip(jaxpr.constvars, consts, strict=True)}
 
-    def read(var: core.Var | core.Literal) -> Value:
+    def read(var: Atom) -> T:
         return constant(var.val, aval_of(var)) if isinstance(var, core.Literal) else values[var]
 
-    wanted, needed = set(map(id, jaxpr.outvars)), []
-    for eqn in reversed(jaxpr.eqns):
-        if not wanted.isdisjoint(map(id, eqn.outvars)) or (keep_effects and eqn.effects):
-            wanted.update(map(id, eqn.invars))
-            needed.append(eqn)
-    for eqn in reversed(needed):
+    for eqn in live_equations(jaxpr.eqns, jaxpr.outvars, keep_effects):
         values.update(zip(eqn.outvars, equation(eqn, list(map(read, eqn.invars))), strict=True))
     return list(map(read, jaxpr.outvars))
 
 
+def rewrite(
+    closed: core.ClosedJaxpr,
+    args: Sequence[jax.Array],
+    rule: Callable[[core.JaxprEqn, list[jax.Array]], Sequence[jax.Array]],
+    matches: Callable[[core.JaxprEqn], bool],
+    keep_effects: bool = False,
+) -> list[jax.Array]:
+    """Evaluates a jaxpr, with `rule` for each equation that `matches` or contains a match.
+
+    Calls are inlined, except a `jit` with no match: JAX cannot bind the other kinds as they are.
+    """
+
+    def equation(eqn: core.JaxprEqn, operands: list[jax.Array]) -> Sequence[jax.Array]:
+        inner = (each for jaxpr in inner_jaxprs(eqn) for each in equations(jaxpr))
+        affected = matches(eqn) or any(map(matches, inner))
+        if eqn.primitive.name in CALLS and (affected or eqn.primitive.name != "jit"):
+            return rewrite(callee(eqn), operands, rule, matches, keep_effects)
+        return rule(eqn, operands) if affected else bind(eqn, operands)
+
+    return interpret(closed, args, lambda value, aval: value, equation, keep_effects)
+
+
 def equations(closed: Any) -> Iterator[core.JaxprEqn]:
-    """At every depth. A jaxpr that is called twice is read once."""
+    """The equations at every depth. A jaxpr that is called twice is read once."""
     waiting, seen = [open_jaxpr(closed)[0]], set[int]()
     while waiting:
         for eqn in waiting.pop().eqns:

@@ -1,4 +1,4 @@
-"""Functions of our own that have a kernel on the CPU."""
+"""Built-in functions that have a kernel on the CPU."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -9,11 +9,11 @@ from jaxrl_gpu.kernels.graph.nodes import Unsupported
 from jaxrl_gpu.kernels.primitive import Program
 
 Native = Callable[[int, Sequence[Array]], list[Array]]
-"""From a number of instances and their operands to their results. It may raise `Unsupported`."""
+"""Maps a number of instances and their operands to their results. It may raise `Unsupported`."""
 
 
 class Builtin(Program):
-    """The tests compare these kernels with XLA, so they get no trial, and fall back in silence.
+    """A program that the tests compare with XLA, so it is not verified, and falls back silently.
 
     Args:
         native: The kernel, if it is not the one that `function` expands to.

@@ -13,7 +13,7 @@ from jaxrl_gpu.kernels.ops.builtin import Builtin
 from jaxrl_gpu.kernels.switch import kernels_allowed
 
 _PER_INSTANCE = 8
-_FEWEST = 256
+_MIN_SIZE = 256
 """Fewer numbers are not worth a kernel's compilation."""
 
 
@@ -27,26 +27,26 @@ def gumbel(key: Array, shape: tuple[int, ...]) -> Array:
     return _draw(key, shape, jax.random.gumbel, _gumbel)
 
 
-def _uniform(key: Array, places: Array, low: float) -> Array:
-    """The numbers at those places of `jax.random.uniform(key, minval=low)`."""
-    words = jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, places))
+def _uniform(key: Array, indices: Array, low: float) -> Array:
+    """The numbers at those indices of `jax.random.uniform(key, minval=low)`."""
+    words = jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, indices))
     one = np.float32(1).view(np.uint32)
-    share = ((words[:, 0] ^ words[:, 1]) >> 9 | one).view(jnp.float32) - 1
-    return jnp.maximum(share * (np.float32(1) - low) + low, low)
+    fraction = ((words[:, 0] ^ words[:, 1]) >> 9 | one).view(jnp.float32) - 1
+    return jnp.maximum(fraction * (np.float32(1) - low) + low, low)
 
 
-def _normal(key: Array, places: Array) -> Array:
-    return math.sqrt(2) * jax.lax.erf_inv(_uniform(key, places, np.nextafter(np.float32(-1), 0)))
+def _normal(key: Array, indices: Array) -> Array:
+    return math.sqrt(2) * jax.lax.erf_inv(_uniform(key, indices, np.nextafter(np.float32(-1), 0)))
 
 
-def _gumbel(key: Array, places: Array) -> Array:
-    return -jnp.log(-jnp.log(_uniform(key, places, float(np.finfo(np.float32).tiny))))
+def _gumbel(key: Array, indices: Array) -> Array:
+    return -jnp.log(-jnp.log(_uniform(key, indices, float(np.finfo(np.float32).tiny))))
 
 
 @functools.lru_cache(maxsize=8)
 def _program(numbers: Callable[..., Array], *avals: jax.core.ShapedArray) -> Builtin:
-    places = np.arange(_PER_INSTANCE, dtype=np.uint32)
-    return Builtin(lambda key, first: numbers(key, first + places), avals)
+    indices = np.arange(_PER_INSTANCE, dtype=np.uint32)
+    return Builtin(lambda key, first: numbers(key, first + indices), avals)
 
 
 def _draw(
@@ -65,6 +65,6 @@ def _draw(
         return jax.vmap(instance)(firsts).ravel()[:size].reshape(shape)
 
     known = str(key.dtype) == "key<fry>" and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-    if known and size >= _FEWEST and kernels_allowed.value:
+    if known and size >= _MIN_SIZE and kernels_allowed.value:
         return jax.lax.platform_dependent(cpu=on_kernel, default=on_xla)
     return on_xla()

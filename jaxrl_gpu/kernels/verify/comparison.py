@@ -1,13 +1,11 @@
-"""Runs kernels beside XLA on the same arguments, and says how far apart the two are."""
-
-from __future__ import annotations
+"""Runs a kernel and XLA on the same arguments, and measures how far apart they are."""
 
 import dataclasses
 import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +14,20 @@ from jax.typing import ArrayLike
 
 from jaxrl_gpu.kernels.jaxprs.keys import as_words
 from jaxrl_gpu.kernels.jaxprs.lapack import without_hangs
-from jaxrl_gpu.kernels.verify.perturbation import Batch, Seeded, nudged, with_nudged_draws
-
-if TYPE_CHECKING:
-    from jaxrl_gpu.kernels.primitive import Program
+from jaxrl_gpu.kernels.traced import TracedFunction
+from jaxrl_gpu.kernels.verify.perturbation import perturb, run_perturbed
 
 TOLERANCE = 1e-3
-MOST_WRONG = 0.03
+MAX_WRONG = 0.03
 """A contact that one side just makes and the other just misses spoils up to 0.3% of robots' steps."""
-FEWEST_COMPARED = 200
-"""Enough that one wrong result in ten shows as more than that share, in all but 1 trial of 5,000."""
+MIN_COMPARED = 200
+"""Enough that one wrong result in ten exceeds `MAX_WRONG` in all but 1 verification of 5,000."""
 _PATIENCE = 5
-"""To compare that many, a trial goes on for up to this many times the rounds that would do."""
-_WIDEST_MEDIAN = 100
+"""While results are NaN, a verification runs for up to this many times the rounds that it needs."""
+_MAX_MEDIAN = 100
 """In tolerances. Rounding alone moves a robot's step on a height field by up to 30. Where it moves
-results further than this, a trial shows too little to pass."""
-_MOST_NUDGES = 16
+results further than this, the comparison shows too little to pass."""
+_MAX_PERTURBATIONS = 16
 
 _QUICK_TO_COMPILE: dict[str, dict[str, str | int | bool]] = {
     # At level 0, XLA has given NaNs that no other level does.
@@ -64,11 +60,11 @@ class Agreement:
 
     @property
     def ok(self) -> bool:
-        return self._is_close and self.compared >= FEWEST_COMPARED
+        return self._is_close and self.compared >= MIN_COMPARED
 
     @property
     def _is_close(self) -> bool:
-        return self.wrong <= MOST_WRONG and self.median <= _WIDEST_MEDIAN * self.tolerance
+        return self.wrong <= MAX_WRONG and self.median <= _MAX_MEDIAN * self.tolerance
 
     def __bool__(self) -> bool:
         return self.ok
@@ -77,7 +73,7 @@ class Agreement:
         if self._is_close and not self.ok:
             return (
                 f"could be compared with XLA in only {self.compared} finite results, which is "
-                f"inconclusive: it takes {FEWEST_COMPARED}"
+                f"inconclusive: it takes {MIN_COMPARED}"
             )
         return (
             f"differs from XLA by {self.median:.1e} at the median, and by more than "
@@ -85,8 +81,8 @@ class Agreement:
         )
 
 
-class Trial:
-    """A comparison on the default device, whose platform is `platform`, in batches of `size`.
+class Verification:
+    """Comparisons with XLA on the default device, which is of `platform`, in batches of `size`.
 
     Each array among the arguments has a first axis of that length, or of 1 if it is shared.
     """
@@ -94,52 +90,52 @@ class Trial:
     def __init__(self, platform: str, size: int, tolerance: float = TOLERANCE) -> None:
         self.platform, self.size, self.tolerance = platform, size, tolerance
         self.random = np.random.default_rng(0)
-        self._compiled: dict[Program, tuple[Batch, Seeded]] = {}
+        self._compiled: dict[TracedFunction, tuple[Callable, Callable]] = {}
         self._differences: dict[str, list[float]] = defaultdict(list)
         self._wrong: dict[str, list[bool]] = defaultdict(list)
 
-    def run(self, program: Program, *args: object) -> Any:
-        """The kernel's results, uncompared."""
+    def run(self, program: TracedFunction, *args: object) -> Any:
+        """Returns the kernel's results, without a comparison."""
         on_kernel, _ = self._both_ways(program)
         return program.unflatten(on_kernel(jax.tree.leaves(args)))
 
     def rounds(self, group: str = "", planned: int = 1) -> Iterator[int]:
-        """Counts the `planned` comparisons, and then more while that group has too few results."""
-        needed = math.ceil(FEWEST_COMPARED / self.size)
+        """Numbers the `planned` comparisons, and then more while `group` has too few results."""
+        needed = math.ceil(MIN_COMPARED / self.size)
         for number in range(max(planned, _PATIENCE * needed)):
-            if number >= planned and len(self._wrong[group]) >= FEWEST_COMPARED:
+            if number >= planned and len(self._wrong[group]) >= MIN_COMPARED:
                 return
             yield number
 
     def compare(
         self,
-        program: Program,
+        program: TracedFunction,
         *args: object,
         group: str = "",
         diverged: Callable[[Any], ArrayLike] = lambda results: False,
     ) -> Any:
-        """The kernel's results. Each `group` of comparisons must pass on its own.
+        """Compares one batch, and returns the kernel's results. Each `group` must pass.
 
         Args:
-            diverged: From the program's results to the instances in which it has hidden a NaN.
+            diverged: Maps the program's results to the instances in which it has masked a NaN.
         """
         (on_kernel, on_xla), operands = self._both_ways(program), jax.tree.leaves(args)
         results, expected = on_kernel(operands), on_xla(jnp.uint32(0), operands)
         found = differences(results, expected, program.state_size, self.size)
         wrong = found > self.tolerance
         # Where XLA itself moves that far for a change in the last bits, rounding is the cause.
-        for _ in range(_MOST_NUDGES):
+        for _ in range(_MAX_PERTURBATIONS):
             if not wrong.any():
                 break
             seed = jnp.uint32(self.random.integers(2**32))
-            moved = on_xla(seed, [nudged(a, self.random) for a in operands])
+            moved = on_xla(seed, [perturb(a, self.random) for a in operands])
             wrong &= found > 10 * differences(moved, expected, program.state_size, self.size)
-        blank = np.asarray(diverged(program.unflatten(expected))) | np.zeros(self.size, bool)
+        skipped = np.asarray(diverged(program.unflatten(expected))) | np.zeros(self.size, bool)
         for array in expected[program.state_size :]:  # a state may hold NaNs that nothing reads
             if array.size and jnp.issubdtype(array.dtype, jnp.floating):
-                blank |= np.isnan(array).reshape(self.size, -1).any(1)
-        self._differences[group] += found[wrong | ~blank].tolist()
-        self._wrong[group] += wrong[wrong | ~blank].tolist()
+                skipped |= np.isnan(array).reshape(self.size, -1).any(1)
+        self._differences[group] += found[wrong | ~skipped].tolist()
+        self._wrong[group] += wrong[wrong | ~skipped].tolist()
         return program.unflatten(results)
 
     def agreement(self) -> Agreement:
@@ -151,17 +147,20 @@ class Trial:
             compared=min(map(len, self._wrong.values())),
         )
 
-    def _both_ways(self, program: Program) -> tuple[Batch, Seeded]:
+    def _both_ways(self, program: TracedFunction) -> tuple[Callable, Callable]:
+        def on_xla(seed: jax.Array, args: list[jax.Array]) -> list[jax.Array]:
+            batch = without_hangs(self.platform, functools.partial(program.reference, self.size))
+            return run_perturbed(jax.make_jaxpr(batch)(args), seed, args)
+
         if program not in self._compiled:
-            options = _QUICK_TO_COMPILE[self.platform]
-            reference = without_hangs(
-                self.platform, functools.partial(program.reference, self.size)
-            )
             self._compiled[program] = (
                 jax.jit(functools.partial(program.on_kernel, self.platform, self.size)),
-                jax.jit(with_nudged_draws(reference), compiler_options=options),
+                jax.jit(on_xla, compiler_options=_QUICK_TO_COMPILE[self.platform]),
             )
         return self._compiled[program]
+
+
+Trial = Verification
 
 
 def differences(
@@ -172,7 +171,7 @@ def differences(
     The first `state_size` arrays hold a solver's accelerations, which have the rounding errors of
     the largest one, magnified by stiff contacts. So there |XLA| is that of the array's largest
     element, and a difference counts a tenth. Unequal integers differ by 1, and a number differs
-    without end from a NaN or an infinity.
+    infinitely from a NaN or an infinity.
     """
     worst = np.zeros(size)
     for k, pair in enumerate(zip(kernel, xla, strict=True)):
@@ -183,8 +182,8 @@ def differences(
             worst = np.maximum(worst, (ours != theirs).any(1))
             continue
         finite = np.isfinite(theirs)
-        unlike = (finite != np.isfinite(ours)) | (np.isinf(theirs) & (ours != theirs))
-        worst[unlike.any(1)] = np.inf
+        mismatch = (finite != np.isfinite(ours)) | (np.isinf(theirs) & (ours != theirs))
+        worst[mismatch.any(1)] = np.inf
         ours, theirs = (np.where(finite, a, 0).astype(float) for a in (ours, theirs))
         scale = 10 * (1 + abs(theirs).max(1, keepdims=True)) if k < state_size else 1 + abs(theirs)
         worst = np.fmax(worst, (abs(ours - theirs) / scale).max(1))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from jaxrl_gpu.kernels import expand
-from jaxrl_gpu.kernels.expand import roll
+from jaxrl_gpu.kernels.expand.planning import plans, reroll
 from jaxrl_gpu.kernels.expand.rules import control
 from jaxrl_gpu.kernels.graph.nodes import Branch
 from tests.kernels.cases import CASES
@@ -29,14 +29,14 @@ pytestmark = pytest.mark.usefixtures("back_end")
 def compact(monkeypatch, tmp_path):
     """Small functions get the loops of large ones. The cache cannot tell, so it is a new one."""
     monkeypatch.setenv("JAXRL_GPU_CACHE", str(tmp_path))
-    monkeypatch.setattr(expand, "LARGEST_WRITTEN_OUT", 0)
+    monkeypatch.setattr(plans, "MAX_UNROLLED", 0)
 
 
 @pytest.fixture
 def every_loop(compact, monkeypatch):
     """Whether or not it pays."""
-    for name in ("LEAST_WORK", "LEAST_ROW_WORK", "_LEAST_WORK_OF_FEW", "_WORK_PER_ELEMENT"):
-        monkeypatch.setattr(roll, name, 0)
+    for name in ("MIN_WORK", "MIN_ROW_WORK", "_MIN_WORK_OF_FEW", "_WORK_PER_ELEMENT"):
+        monkeypatch.setattr(reroll, name, 0)
     monkeypatch.setattr(control, "_LOOP_SHARE", 0)
 
 

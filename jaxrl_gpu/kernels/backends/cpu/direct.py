@@ -10,14 +10,14 @@ import numpy as np
 from jaxrl_gpu.kernels.backends.cpu import native
 from jaxrl_gpu.kernels.backends.cpu.handler import OFFSETS
 from jaxrl_gpu.kernels.backends.cpu.kernel import CpuKernel
-from jaxrl_gpu.kernels.expand import row_of
+from jaxrl_gpu.kernels.expand import buffer_spec
 
 _OPERATIONS_PER_THREAD = 120_000
 """Less work than this, about 60 µs, is done sooner than Python can hand it to another thread."""
 _JOB_WORDS = 16
 """The header of `%Job` in handler.ll is this long, and so is each thread's counter after it."""
 _TASKS, _FRAME, _THREADS = 3, 4, 5
-"""Places in that header."""
+"""Indices into that header."""
 
 
 def cores() -> int:
@@ -27,20 +27,20 @@ def cores() -> int:
 class DirectCall:
     """Each call reads `arguments` and overwrites `results`.
 
-    Python's threads stand in for XLA's, and the handler's own `@work` shares the tiles among them.
-    Keys are pairs of words. What the kernel carries is one array in both lists.
+    Python's threads replace XLA's, and the handler's own `@work` shares the tiles among them.
+    Keys are pairs of words. A carried array is the same object in both lists.
     """
 
     def __init__(self, kernel: CpuKernel, size: int) -> None:
         self.arguments, self.results = (
-            [np.zeros((size, *row.shape), row.type) for row in map(row_of, side)]
+            [np.zeros((size, *row.shape), row.type) for row in map(buffer_spec, side)]
             for side in (kernel.jaxpr.in_avals, kernel.jaxpr.out_avals)
         )
         self.results[: kernel.carried] = self.arguments[: kernel.carried]
         tiles = -(-size // native.processor().width)
         threads = max(min(cores(), tiles, tiles * kernel.operations // _OPERATIONS_PER_THREAD), 1)
         frame = np.zeros(OFFSETS["CallFrame.rets.rets"] // 8 + 1, np.uintp)
-        self._kept = [frame]
+        self._keep_alive = [frame]
         frame[OFFSETS["CallFrame.args.args"] // 8] = self._describe(self.arguments)
         frame[OFFSETS["CallFrame.rets.rets"] // 8] = self._describe(self.results)
         job = np.zeros(_JOB_WORDS * (1 + threads), np.uintp)
@@ -70,5 +70,5 @@ class DirectCall:
         structs[:, OFFSETS["Buffer.data"] // 8] = [array.ctypes.data for array in filled]
         structs[:, OFFSETS["Buffer.dims"] // 8] = height.ctypes.data
         pointers = np.array([struct.ctypes.data for struct in structs], np.uintp)
-        self._kept += [height, structs, pointers, *filled]
+        self._keep_alive += [height, structs, pointers, *filled]
         return pointers.ctypes.data

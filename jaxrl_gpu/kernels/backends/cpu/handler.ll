@@ -170,9 +170,9 @@ entry:
   %extended = icmp ne ptr %extension, null
   br i1 %extended, label %inspect, label %execute
 inspect:
-  %kind.place = getelementptr i8, ptr %extension, i64 $Metadata_Extension_type
+  %kind.place = getelementptr i8, ptr %extension, i64 $Metadata_Extension_extension_base_type
   %kind = load i32, ptr %kind.place
-  %asks = icmp eq i32 %kind, $Extension_Metadata
+  %asks = icmp eq i32 %kind, $metadata_type
   br i1 %asks, label %describe, label %execute
 describe:
   %metadata = call ptr @pointer_at(ptr %extension, i64 $Metadata_Extension_metadata)

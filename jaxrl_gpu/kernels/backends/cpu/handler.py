@@ -20,6 +20,7 @@ OFFSETS = {
     "CallFrame.rets.rets": 112,
     "Buffer.data": 24,
     "Buffer.dims": 40,
+    "Metadata_Extension.extension_base.type": 8,
     "Metadata_Extension.metadata": 24,
     "Metadata.api_version.major_version": 24,
     "Api.XLA_FFI_Error_Destroy": 64,
@@ -27,7 +28,7 @@ OFFSETS = {
     "Api.XLA_FFI_ThreadPool_NumThreads": 144,
 }
 """Byte offsets into the structs of `xla/ffi/api/c_api.h`, the same in every known version."""
-EXTENSION_TYPE_OFFSET, METADATA_EXTENSION = 8, 1
+METADATA_EXTENSION = 1
 _STACK_BYTES = 64 * 2**20
 """Enough for the largest kernel with every value spilled. Only the pages in use take RAM."""
 
@@ -46,14 +47,12 @@ def ffi_version() -> tuple[int, int]:
 
 
 def emit_handler(width: int, tasks_per_thread: int) -> str:
-    """The LLVM IR of `@handler`, which wakes a thread for every so many tasks."""
+    """The LLVM IR of `@handler`, which wakes a thread for every `tasks_per_thread` tasks."""
     major, minor = ffi_version()
     if (major, minor) not in KNOWN_VERSIONS:
         raise Unsupported(f"version {major}.{minor} of XLA's FFI is not known to this release")
-    abi = dict(major=major, minor=minor, Extension_Metadata=METADATA_EXTENSION)
-    abi["Metadata_Extension_type"] = EXTENSION_TYPE_OFFSET
     sizes = dict(bits=32 * width, tasks_per_thread=tasks_per_thread, stack_bytes=_STACK_BYTES)
-    return fill("handler.ll", **abi, **sizes)
+    return fill("handler.ll", major=major, minor=minor, metadata_type=METADATA_EXTENSION, **sizes)
 
 
 def fill(template: str, **fields: object) -> str:

@@ -1,21 +1,21 @@
-"""A body as a kernel for this machine's CPU."""
+"""A kernel for this machine's CPU."""
 
 import jax
 
 from jaxrl_gpu.kernels.backends.base import Arrays, Kernel, Shapes
 from jaxrl_gpu.kernels.backends.cpu import handler, native
 from jaxrl_gpu.kernels.backends.cpu.tiles import emit_kernel
-from jaxrl_gpu.kernels.graph.body import Body
+from jaxrl_gpu.kernels.graph.schedule import KernelBody
 
 
 class CpuKernel(Kernel):
     trusted = True
-    trial_size = 16  # one vector, whose lanes all run the same code
+    verification_size = 16  # one vector, whose lanes all run the same code
 
     def target(self) -> object:
         return native.processor().width, handler.ffi_version()
 
-    def emit(self, body: Body) -> str:
+    def emit(self, body: KernelBody) -> str:
         return emit_kernel(body, native.processor().width)
 
     def compile(self, ir: str) -> str:

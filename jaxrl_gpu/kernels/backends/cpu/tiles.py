@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxrl_gpu.kernels.backends.cpu.handler import emit_handler, fill
-from jaxrl_gpu.kernels.graph.body import Body, Row, Store
 from jaxrl_gpu.kernels.graph.emit import Emitter
+from jaxrl_gpu.kernels.graph.schedule import BufferSpec, KernelBody, OutputStore
 
 _OPERATIONS_PER_THREAD = 60_000
 """Less work than this, about 30 µs, is done sooner than another thread wakes."""
 
 
-class Layout(NamedTuple):
+class Scratch(NamedTuple):
     """Where one buffer's vectors lie in a tile's scratch space. With no columns, it is not read."""
 
     columns: int
@@ -31,48 +31,49 @@ class Layout(NamedTuple):
         return -(-self.start(self.columns, width) // 64) * 64
 
 
-def emit_kernel(body: Body, width: int) -> str:
+def emit_kernel(body: KernelBody, width: int) -> str:
     inputs, outputs = _lay_out(body.inputs, width), _lay_out(body.outputs, width)
-    tile = _Tile(body, inputs, outputs, width).define()
+    tile = _Tile(body, inputs, outputs, width)
+    tile.block(body.block, [(s.node, functools.partial(tile.output, s)) for s in body.stores])
+    ir = tile.function("define internal void @tile(ptr noalias %in, ptr noalias %out) #0")
     scalars = sum(layout.columns for layout in inputs + outputs)
     read = [each if k in body.read else each._replace(columns=0) for k, each in enumerate(inputs)]
-    return tile + _emit_batch(read, outputs, width, body.operations + 8 * scalars + 1)
+    return ir + _emit_batch(read, outputs, width, body.operations + 8 * scalars + 1)
 
 
-def _lay_out(rows: Sequence[Row], width: int) -> list[Layout]:
-    layouts: list[Layout] = []
+def _lay_out(rows: Sequence[BufferSpec], width: int) -> list[Scratch]:
+    layouts: list[Scratch] = []
     for row in rows:
-        layouts.append(Layout(row.columns, row.itemsize, layouts[-1].end(width) if layouts else 0))
+        layouts.append(Scratch(row.columns, row.itemsize, layouts[-1].end(width) if layouts else 0))
     return layouts
 
 
 class _Tile(Emitter):
-    def __init__(self, body: Body, inputs: list[Layout], outputs: list[Layout], width: int) -> None:
+    def __init__(
+        self, body: KernelBody, inputs: list[Scratch], outputs: list[Scratch], width: int
+    ) -> None:
         super().__init__(body.graph, width)
-        self.body, self.inputs, self.outputs = body, inputs, outputs
-
-    def define(self) -> str:
-        writes = [(each.node, functools.partial(self._output, each)) for each in self.body.stores]
-        self.block(self.body.block, writes)
-        return self.function("define internal void @tile(ptr noalias %in, ptr noalias %out) #0")
+        self.inputs, self.outputs = inputs, outputs
 
     def input(self, type_: str, buffer: int, column: int) -> str:
         return self.load(type_, self._place("%in", self.inputs[buffer], column), align=4)
 
-    def cut(self) -> None:
-        self.go_on_if("icmp ne ptr %in, null")  # always true, but LLVM cannot join the blocks up
+    def split_block(self) -> None:
+        self.return_unless(
+            "icmp ne ptr %in, null"
+        )  # always true, but LLVM cannot join the blocks up
 
-    def _output(self, store: Store) -> None:
+    def output(self, store: OutputStore) -> None:
         place = self._place("%out", self.outputs[store.buffer], store.column)
         self.store(store.node, place, align=4)
 
-    def _place(self, scratch: str, layout: Layout, column: int) -> str:
+    def _place(self, scratch: str, layout: Scratch, column: int) -> str:
         offset = layout.start(column, self.width)
         return f"ptr {self.add(f'getelementptr i8, ptr {scratch}, i64 {offset}')}"
 
 
 def _emit_batch(
-    inputs: Sequence[Layout], outputs: Sequence[Layout], width: int, operations: int
+    inputs: Sequence[Scratch], outputs: Sequence[Scratch], width: int, operations: int
 ) -> str:
     """A handler that has one task for each tile."""
     sizes = sorted({layout.itemsize for layout in (*inputs, *outputs)})
@@ -90,7 +91,7 @@ def _emit_batch(
         fields[f"{name}_cases"] = " ".join(f"i64 {s}, label %{name}{s}" for s in sizes)
         fields[f"{name}_calls"] = "".join(blocks)
     for side, layouts in (("input", inputs), ("output", outputs)):
-        rows = ("%Layout {{ i64 {}, i64 {}, i64 {} }}".format(*layout) for layout in layouts)
+        rows = (f"%Layout {{ i64 {a.columns}, i64 {a.itemsize}, i64 {a.offset} }}" for a in layouts)
         fields[f"num_{side}s"], fields[f"{side}_layouts"] = len(layouts), ", ".join(rows)
         # A buffer's last block spills into the next buffer's place, or into this margin.
         fields[f"{side}_bytes"] = (layouts[-1].end(width) if layouts else 0) + 4 * width**2
@@ -99,13 +100,13 @@ def _emit_batch(
     return "\n".join([fill("tiles.ll", **fields), *movers, handler])
 
 
-def _column_loop(name: str, step: int, width: int, forth: list[str], back: list[str]) -> str:
-    """A function that runs `forth` or `back` for every `step` columns of a buffer."""
+def _column_loop(name: str, step: int, width: int, forward: list[str], back: list[str]) -> str:
+    """A function that runs `forward` or `back` for every `step` columns of a buffer."""
     rows = [
         f"%p{lane} = getelementptr ptr, ptr %rows, i64 {lane}\n%row{lane} = load ptr, ptr %p{lane}"
         for lane in range(width)
     ]
-    each_row, inwards, outwards = map("\n".join, (rows, forth, back))
+    each_row, inwards, outwards = map("\n".join, (rows, forward, back))
     return f"""define internal void @move.{name}(ptr %rows, i64 %columns, ptr %vectors, i1 %back) #0 {{
 entry:\nbr label %top\ntop:\n%column = phi i64 [0, %entry], [%later, %next]
 {each_row}
@@ -167,7 +168,7 @@ def _move_blocks(width: int) -> str:
         f"call void @llvm.masked.store.v{width}i32.p0"
         f"({vector} %out{rounds}.{{0}}, ptr %outr{{0}}, i32 4, {mask} %outmask)"
     )
-    forth = [
+    forward = [
         *places("in"),
         *(f"%in0.{k} = {load.format(k)}" for k in lanes),
         *transpose("in"),
@@ -179,4 +180,4 @@ def _move_blocks(width: int) -> str:
         *transpose("out"),
         *map(store.format, lanes),
     ]
-    return _column_loop("blocks", width, width, forth, back)
+    return _column_loop("blocks", width, width, forward, back)

@@ -1,8 +1,8 @@
-"""A body as a kernel for NVIDIA's cards.
+"""A kernel for NVIDIA's GPUs.
 
 XLA's own custom call for PTX launches it. Unlike an FFI handler, that needs no code of ours on the
 host, and XLA puts the launch into its CUDA graphs. The call is not a public interface: where a
-version of XLA lacks it, the first-use check fails, and the function runs through XLA.
+version of XLA lacks it, verification fails, and the function runs through XLA.
 """
 
 import ctypes
@@ -16,9 +16,9 @@ from jax.interpreters.mlir import ir as mlir
 
 from jaxrl_gpu.kernels.backends.base import Arrays, Kernel, Shapes
 from jaxrl_gpu.kernels.backends.cuda import ptx
-from jaxrl_gpu.kernels.backends.cuda.threads import BLOCK, emit_kernel
-from jaxrl_gpu.kernels.graph.body import Body
+from jaxrl_gpu.kernels.backends.cuda.threads import BLOCK, ThreadEmitter
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
+from jaxrl_gpu.kernels.graph.schedule import KernelBody
 
 TARGET = "__gpu$xla.gpu.ptx"
 MAX_BUFFERS = 511
@@ -26,15 +26,15 @@ MAX_BUFFERS = 511
 
 
 class CudaKernel(Kernel):
-    """Attributes: `ptx` is its code."""
+    """A kernel whose code is in `ptx`."""
 
     trusted = False
-    trial_size = 200  # which leaves the last block part empty
+    verification_size = 200  # which leaves the last block partly empty
 
-    def emit(self, body: Body) -> str:
+    def emit(self, body: KernelBody) -> str:
         if (count := len(body.read) + len(body.outputs)) > MAX_BUFFERS:
             raise Unsupported(f"it takes and returns {count:,} arrays (limit {MAX_BUFFERS})")
-        return emit_kernel(body, self.rounds)
+        return ThreadEmitter(body, self.max_iterations).kernel()
 
     def compile(self, ir: str) -> str:
         name, self.ptx = ptx.translate(ir)
@@ -63,17 +63,16 @@ class CudaKernel(Kernel):
     @classmethod
     def machine(cls, device: jax.Device) -> str | None:
         kind, capability = device.device_kind, float(device.compute_capability)
-        if capability < ptx.OLDEST_CARD:
-            raise Unsupported(
-                f"the {kind} has compute capability {capability}, and kernels need {ptx.OLDEST_CARD}"
-            )
+        if capability < ptx.MIN_CAPABILITY:
+            needed = f"kernels need {ptx.MIN_CAPABILITY}"
+            raise Unsupported(f"the {kind} has compute capability {capability}, and {needed}")
         driver = driver_version()
         return driver and f"{kind}, driver {driver}"
 
 
 @functools.cache
 def driver_version() -> str | None:
-    """From NVIDIA's management library, which comes with the driver. JAX does not tell it."""
+    """The driver's version, which JAX does not report, from NVIDIA's management library."""
     try:
         library = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

@@ -1,4 +1,4 @@
-"""Compiles LLVM IR to PTX, which NVIDIA's driver assembles for the card when XLA loads it."""
+"""Compiles LLVM IR to PTX, which NVIDIA's driver assembles for the GPU when XLA loads it."""
 
 import functools
 
@@ -7,10 +7,10 @@ import llvmlite.binding as llvm
 from jaxrl_gpu.kernels.backends import cache
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
 
-OLDEST_CARD = 7.5
+MIN_CAPABILITY = 7.5
 """The compute capability that the PTX is for. Drivers assemble it for every later one too."""
 
-_TRIPLE, _CARD, _VERSION = "nvptx64-nvidia-cuda", "sm_75", "+ptx70"
+_TRIPLE, _ARCH, _VERSION = "nvptx64-nvidia-cuda", "sm_75", "+ptx70"
 _OPTIMISATION = 1
 
 
@@ -28,10 +28,10 @@ def translate(ir: str) -> tuple[str, str]:
     """A name for the PTX of `ir`, and that PTX, in which its `@kernel` has that name."""
 
     def emit(module: llvm.ModuleRef, name: str) -> bytes:
-        machine = _target().create_target_machine(_CARD, _VERSION, opt=_OPTIMISATION)
+        machine = _target().create_target_machine(_ARCH, _VERSION, opt=_OPTIMISATION)
         module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
         module.get_function("kernel").name = name
         return machine.emit_assembly(module).encode()
 
-    name, code = cache.compiled(ir, (_CARD, _VERSION, _OPTIMISATION), "ptx", emit)
+    name, code = cache.compiled(ir, (_ARCH, _VERSION, _OPTIMISATION), "ptx", emit)
     return name, code.decode()

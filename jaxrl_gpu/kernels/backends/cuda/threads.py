@@ -3,11 +3,11 @@
     @kernel(ptr %last, ptr %in0, ..., ptr %out0, ...)
 
 `%last` lists the number of the batch's last row, and then that of each input, which is 0 if all
-instances share it. So one piece of machine code serves every batch, and is checked once for all.
+instances share it. So one piece of machine code serves every batch, and is verified once for all.
 """
 
-from jaxrl_gpu.kernels.graph.body import Body, Row
 from jaxrl_gpu.kernels.graph.emit import Emitter
+from jaxrl_gpu.kernels.graph.schedule import BufferSpec, KernelBody
 
 BLOCK = 64
 """Threads in a block. Few, so that 8,192 instances spread over an H100's 132 multiprocessors."""
@@ -19,31 +19,28 @@ attributes #1 = {{ nounwind "nvvm.maxntid"="{BLOCK}" }}
 """
 
 
-def emit_kernel(body: Body, rounds: int | None = None) -> str:
-    """It takes only the inputs that the body reads."""
-    return _Thread(body, rounds).kernel()
+class ThreadEmitter(Emitter):
+    """Emits a kernel that takes only the inputs that its body reads."""
 
-
-class _Thread(Emitter):
     table_space = 1
-    array_bytes = 65_536  # the driver sets a thread's stack aside for all that a card can hold
+    max_array_bytes = 65_536  # the driver reserves this for every thread that a GPU can hold
 
-    def __init__(self, body: Body, rounds: int | None) -> None:
+    def __init__(self, body: KernelBody, max_iterations: int | None) -> None:
         super().__init__(body.graph, width=1)
-        self.body, self.rounds = body, rounds
+        self.kernel_body, self.max_iterations = body, max_iterations
         self.starts: dict[int, str] = {}
 
     def kernel(self) -> str:
-        body, read = self.body, sorted(self.body.read)
-        if self.rounds is not None:
-            self.lines += ["%rounds = alloca i32", f"store i32 {self.rounds}, ptr %rounds"]
+        body, read = self.kernel_body, self.kernel_body.read
+        if self.max_iterations is not None:
+            self.lines += ["%rounds = alloca i32", f"store i32 {self.max_iterations}, ptr %rounds"]
         self.lines += [
             "%thread = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()",
             "%block = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()",
             f"%first = mul i32 %block, {BLOCK}",
             "%row = add i32 %first, %thread",
         ]
-        self.go_on_if(f"icmp ule i32 %row, {self._last_row(0)}")
+        self.return_unless(f"icmp ule i32 %row, {self._last_row(0)}")
         for place, k in enumerate(read, 1):
             row = self.add(f"call i32 @llvm.umin.i32(i32 %row, i32 {self._last_row(place)})")
             self.starts[k] = self._start_of(f"%in{k}", body.inputs[k], row)
@@ -51,36 +48,36 @@ class _Thread(Emitter):
 
         # Nothing is written until all has been read, since an output may replace an input.
         starts = [self._start_of(f"%out{k}", row, "%row") for k, row in enumerate(body.outputs)]
-        for node, k, column in body.stores:
-            size = body.outputs[k].itemsize
-            self.store(node, self._at(starts[k], size * column), size)
+        for store in body.stores:
+            size = body.outputs[store.buffer].itemsize
+            self.store(store.node, self._at(starts[store.buffer], size * store.column), size)
 
         names = ["last", *(f"in{k}" for k in read), *(f"out{k}" for k in range(len(starts)))]
         parameters = ", ".join(f"{_GLOBAL} %{name}" for name in names)
         return self.function(f"define ptx_kernel void @kernel({parameters}) #1") + _ATTRIBUTES
 
     def input(self, type_: str, buffer: int, column: int) -> str:
-        size = self.body.inputs[buffer].itemsize
+        size = self.kernel_body.inputs[buffer].itemsize
         return self.load(type_, self._at(self.starts[buffer], size * column), size)
 
-    def integer(self, op: str, type_: str, args: list[int], operands: str) -> str:
+    def integer(self, op: str, type_: str, args: tuple[int, ...], operands: str) -> str:
         if op != "add":
             return super().integer(op, type_, args, operands)
         # LLVM's strength reduction would spend 95% of the time on the generator's chains of sums.
-        # It passes over differences, and a later stage turns this one back into a sum.
+        # It ignores subtractions, and a later stage turns this one back into a sum.
         integer, (a, b) = self.vectors[type_], map(self.name, args)
         return f"sub {integer} {a}, {self.add(f'sub {integer} 0, {b}')}"
 
-    def go_round(self) -> None:
-        if self.rounds is not None:
+    def on_back_edge(self) -> None:
+        if self.max_iterations is not None:
             left = self.add(f"sub i32 {self.add('load i32, ptr %rounds')}, 1")
             self.lines.append(f"store i32 {left}, ptr %rounds")
-            self.go_on_if(f"icmp sgt i32 {left}, 0")
+            self.return_unless(f"icmp sgt i32 {left}, 0")
 
     def _last_row(self, place: int) -> str:
         return self.add(f"load i32, {self._at('%last', 4 * place)}, align 4")
 
-    def _start_of(self, buffer: str, row: Row, number: str) -> str:
+    def _start_of(self, buffer: str, row: BufferSpec, number: str) -> str:
         index = self.add(f"zext i32 {number} to i64")
         size = row.columns * row.itemsize
         return self.add(f"getelementptr [{size} x i8], {_GLOBAL} {buffer}, i64 {index}")

@@ -4,16 +4,18 @@ import functools
 import operator
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 from jax.extend import core
 
-from jaxrl_gpu.kernels.expand import regions, size
+from jaxrl_gpu.kernels.expand import regions
 from jaxrl_gpu.kernels.expand.expander import Expander, Ids, rule
+from jaxrl_gpu.kernels.expand.planning import plans
 from jaxrl_gpu.kernels.graph.nodes import BOOL, I32, Unsupported
 from jaxrl_gpu.kernels.jaxprs.traversal import aval_of, open_jaxpr
 
 _LOOP_SHARE = 0.5
-"""A loop over rows must take at most this share of the nodes that they take when written out."""
+"""A loop over rows must take at most this share of the nodes that they take when unrolled."""
 _BRANCH_SIZE = 100
 """A smaller branch is cheaper to compute than to skip."""
 
@@ -21,14 +23,16 @@ _BRANCH_SIZE = 100
 @rule("call_hi_primitive")
 def _composite(x: Expander, eqn: core.JaxprEqn, *args: Ids) -> list[Ids]:
     """Primitives that JAX itself defines by simpler ones."""
-    return x.call_function(functools.partial(eqn.primitive.to_lojax, **eqn.params), eqn, args)
+    shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in map(aval_of, eqn.invars)]
+    definition = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+    return x.call(jax.make_jaxpr(definition)(*shapes), args)
 
 
 @rule("fused", tables=True)
 def _fused(x: Expander, eqn: core.JaxprEqn, *args: Ids) -> list[Ids]:
     """A fused function inside another becomes part of the outer kernel."""
     program = eqn.params["program"]
-    if (cause := program.choice.objection(x.platform)) is not None:
+    if (cause := program.choice.reason_not_to_inline(x.platform)) is not None:
         raise Unsupported(f"it calls {program.name}, which has no kernel ({cause})")
     results = [x.zeros(aval_of(var)) for var in eqn.outvars]
     for k in range(eqn.params["size"]):
@@ -50,13 +54,13 @@ def _cond(x: Expander, eqn: core.JaxprEqn, which: Ids, *args: Ids) -> list[Ids]:
     branches, index = eqn.params["branches"], x.scalar(which)
     if index.known:
         return x.call(branches[int(index.value)], args)
-    sizes = list(map(size.elements, branches))
+    sizes = list(map(plans.elements, branches))
     result: list[Ids] = []
     for place, k in enumerate(np.argsort(sizes, kind="stable").tolist()):
         taken, outs = index.eq(k).id, x.call(branches[k], args)
         large = sizes[k] > _BRANCH_SIZE and not all(map(x.known, outs))
         if place:
-            result = (regions.lazily if large else regions.choose)(x, taken, outs, result)
+            result = (regions.choose_lazily if large else regions.choose)(x, taken, outs, result)
         elif large:
             result = regions.unflatten(x.graph.branch(taken, regions.flatten(outs)), outs)
         else:
@@ -69,26 +73,26 @@ def _while(x: Expander, eqn: core.JaxprEqn, *args: Ids) -> list[Ids]:
     p = eqn.params
     middle, end = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
 
-    def going(carries: Sequence[Ids]) -> Ids:
+    def condition(carries: Sequence[Ids]) -> Ids:
         """One condition, or under an inner vmap one for each row."""
         return x.call(p["cond_jaxpr"], [*args[:middle], *carries])[0]
 
-    def some(go: Ids) -> int:
-        return functools.reduce(operator.or_, map(x.scalar, go.flat)).id
+    def any_of(cond: Ids) -> int:
+        return functools.reduce(operator.or_, map(x.scalar, cond.flat)).id
 
     def body(state: list[Ids]) -> tuple[int, list[Ids]]:
-        go, *carries = state
+        cond, *carries = state
         nexts = x.call(p["body_jaxpr"], [*args[middle:end], *carries])
-        rows = [go.reshape(go.shape + (1,) * (a.ndim - go.ndim)) for a in nexts]
+        rows = [cond.reshape(cond.shape + (1,) * (a.ndim - cond.ndim)) for a in nexts]
         nexts = list(map(x.select, rows, nexts, carries))
-        go = x.map("and", BOOL, go, going(nexts))
-        return some(go), [go, *nexts]
+        cond = x.map("and", BOOL, cond, condition(nexts))
+        return any_of(cond), [cond, *nexts]
 
-    # With the test at the end, the last round skips what only another round would read.
+    # With the test at the end, the last iteration skips what only a later one would read.
     inits = list(map(x.nodes, args[end:]))
-    first = going(inits)
+    first = condition(inits)
     _, (_, *outs) = regions.loop(x, [first, *inits], body)
-    return regions.lazily(x, some(first), outs, inits)
+    return regions.choose_lazily(x, any_of(first), outs, inits)
 
 
 @rule("scan", tables=True)
@@ -108,7 +112,7 @@ def _scan(x: Expander, eqn: core.JaxprEqn, *args: Ids) -> list[Ids]:
         results = x.call(closed, [*consts, *carries, *rows])
         return results[:num_carries], results[num_carries:]
 
-    if size.stays_a_loop(eqn):
+    if plans.stays_a_loop(eqn):
         carries, ys = regions.scan(x, length, step, carries, [a[order] for a in xs])
         return [*carries, *(y[order] for y in ys)]
     ys = [x.zeros(aval_of(var)) for var in eqn.outvars[num_carries:]]
@@ -133,19 +137,19 @@ def _rows(x: Expander, eqn: core.JaxprEqn, *args: Ids) -> list[Ids]:
         results = x.call(p["body"], operands)
         return [], list(map(np.squeeze, results, p["out_axes"]))
 
-    def written_out(k: int) -> list[Ids]:
+    def unrolled(k: int) -> list[Ids]:
         return step([], [a[k, ...] for a in xs])[1]
 
     def constants(row: list[Ids]) -> int:
         return sum(a in graph.values for a in regions.flatten(row))
 
     start = graph.work
-    first = written_out(0)
+    first = unrolled(0)
     middle = graph.work
     _, ys = regions.scan(x, p["length"], step, [], xs)
     each, looped = middle - start, graph.work - middle
-    good = each >= _LOOP_SHARE * looped and constants(first) <= constants([y[0] for y in ys])
-    if not good:
-        rows = [first, *map(written_out, range(1, p["length"]))]
+    keep_loop = each >= _LOOP_SHARE * looped and constants(first) <= constants([y[0] for y in ys])
+    if not keep_loop:
+        rows = [first, *map(unrolled, range(1, p["length"]))]
         ys = [np.stack(parts) for parts in zip(*rows, strict=True)]
     return [np.moveaxis(y, 0, axis) for y, axis in zip(ys, p["out_axes"], strict=True)]

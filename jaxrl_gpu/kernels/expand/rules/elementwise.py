@@ -9,8 +9,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxrl_gpu.kernels.expand import elementary, routines
-from jaxrl_gpu.kernels.expand.axes import ELEMENTWISE
-from jaxrl_gpu.kernels.expand.expander import RULES, Expander, Ids, rule, type_of
+from jaxrl_gpu.kernels.expand.expander import Expander, Ids, rule, type_of
+from jaxrl_gpu.kernels.expand.planning.axes import ELEMENTWISE
 from jaxrl_gpu.kernels.graph.nodes import BOOL, F32, Unsupported
 from jaxrl_gpu.kernels.graph.scalar import Scalar, call, convert, maximum, minimum, where
 from jaxrl_gpu.kernels.jaxprs.traversal import aval_of, result_of
@@ -96,6 +96,7 @@ _ELEMENTARY = {
     ).items()
 }  # fmt: skip
 
+# A new elementwise primitive is one line here.
 FORMULAS: dict[str, Callable[..., Scalar]] = {
     **_ELEMENTARY,
     "abs": abs,
@@ -131,12 +132,15 @@ _GRAPH_OPS = {
     "population_count": "popcount",
     **{op: op for op in "add sub mul neg sqrt floor ceil and or xor not clz lt le eq ne".split()},
 }
+ELEMENTWISE.update(FORMULAS, _GRAPH_OPS, "integer_pow round convert_element_type select_n".split())
 
 
+@rule(*FORMULAS)
 def _formula(x: Expander, eqn: JaxprEqn, *args: Ids) -> Ids:
     return x.apply(FORMULAS[eqn.primitive.name], *args)
 
 
+@rule(*_GRAPH_OPS)
 def _graph_op(x: Expander, eqn: JaxprEqn, *args: Ids) -> Ids:
     type_ = type_of(result_of(eqn).dtype)
     if eqn.params.get("out_dtype") is not None:
@@ -147,12 +151,6 @@ def _graph_op(x: Expander, eqn: JaxprEqn, *args: Ids) -> Ids:
             if x.is_mask(mask) and not is_broadcast:
                 return x.masked(mask, other)
     return x.map(_GRAPH_OPS[eqn.primitive.name], type_, *args)
-
-
-RULES.update(dict.fromkeys(FORMULAS, _formula) | dict.fromkeys(_GRAPH_OPS, _graph_op))
-ELEMENTWISE.update(
-    FORMULAS, _GRAPH_OPS, ("integer_pow", "round", "convert_element_type", "select_n")
-)
 
 
 @rule("integer_pow")

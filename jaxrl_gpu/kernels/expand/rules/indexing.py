@@ -19,22 +19,22 @@ from jaxrl_gpu.kernels.graph.nodes import BOOL, I32
 from jaxrl_gpu.kernels.graph.scalar import Scalar, convert, maximum, minimum
 from jaxrl_gpu.kernels.jaxprs.traversal import result_of
 
-Start = Scalar | int
+Offset = Scalar | int
 
-LONGEST_CHAIN = 8
+MAX_SELECTS = 8
 """A gather takes about as long as this many selects."""
 
 _COMBINE = dict(add=operator.add, sub=operator.sub, mul=operator.mul, min=minimum, max=maximum)
 
 
-def _start(x: Expander, a: Ids) -> Start:
+def _start(x: Expander, a: Ids) -> Offset:
     start = x.scalar(a)
     if start.known:
         return int(start.value)
     return convert(start, I32) if start.type[1] in "12" else start  # wide enough for any size
 
 
-def _clamp(start: Start, last: int) -> Start:
+def _clamp(start: Offset, last: int) -> Offset:
     if isinstance(start, int) or last == 0:
         return min(max(start, 0), last) if isinstance(start, int) else 0
     return minimum(maximum(start, 0), last)
@@ -45,32 +45,31 @@ def _all(x: Expander, conditions: Sequence[Scalar | bool]) -> int:
 
 
 def _read_window(
-    x: Expander, a: Ids, starts: Sequence[Start], sizes: Sequence[int], reads: int = 1
+    x: Expander, a: Ids, starts: Sequence[Offset], sizes: Sequence[int], reads: int = 1
 ) -> Ids:
     """The window of `a` at `starts`, which are clamped so that it fits.
 
     Args:
         reads: How many windows are read from these elements, and so share the cost of an array.
     """
-    moving: dict[int, Scalar] = {}
+    dynamic: dict[int, Scalar] = {}
     fixed = [slice(None)] * a.ndim
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         if isinstance(start, int):
             first = min(max(start, 0), a.shape[axis] - size)
             fixed[axis] = slice(first, first + size)
         elif size < a.shape[axis]:
-            moving[axis] = start
+            dynamic[axis] = start
     a = a[tuple(fixed)] if fixed else a
-    if not moving or not math.prod(sizes):
-        return x.nodes(a[tuple(map(slice, sizes))] if moving else a)
+    if not dynamic or not math.prod(sizes):
+        return x.nodes(a[tuple(map(slice, sizes))] if dynamic else a)
     # A column is all that one place on the other axes could give.
-    columns = np.moveaxis(a, list(moving), range(-len(moving), 0))
-    lookup = _Lookup(
-        x, list(moving.values()), columns.shape[-len(moving) :], [sizes[k] for k in moving]
-    )
+    columns = np.moveaxis(a, list(dynamic), range(-len(dynamic), 0))
+    shape, window = columns.shape[-len(dynamic) :], [sizes[k] for k in dynamic]
+    lookup = _Lookup(x, starts=list(dynamic.values()), shape=shape, sizes=window)
     windows = [lookup.read(column, reads) for column in columns.reshape(-1, *lookup.shape)]
-    result = np.reshape(windows, (*columns.shape[: -len(moving)], *lookup.sizes))
-    return np.moveaxis(result, range(-len(moving), 0), list(moving))
+    result = np.reshape(windows, (*columns.shape[: -len(dynamic)], *lookup.sizes))
+    return np.moveaxis(result, range(-len(dynamic), 0), list(dynamic))
 
 
 class _Lookup:
@@ -86,9 +85,9 @@ class _Lookup:
         if not isinstance(column, Table):
             elements = column.ravel().tolist()
             selects = sum(a != b for a, b in itertools.pairwise(elements))
-            if selects > LONGEST_CHAIN and not (self.x.known(column) or graph.holder(elements)):
+            if selects > MAX_SELECTS and not (self.x.known(column) or graph.loaded_from(elements)):
                 selects -= len(elements) / (reads * math.prod(self.sizes))  # the stores
-            if selects <= LONGEST_CHAIN:
+            if selects <= MAX_SELECTS:
                 return self._select(column)
         return self.x.each(functools.partial(graph.gather, self.x.array(column)), self._indices)
 
@@ -110,21 +109,21 @@ class _Lookup:
 
     @functools.cached_property
     def _indices(self) -> Ids:
-        """Of the window's elements in a flat column."""
+        """The indices of the window's elements in a flat column."""
         first = self.x.scalar(self.x.graph.const(0, I32))
-        for start, whole, size in zip(self.starts, self.shape, self.sizes, strict=True):
-            first = first * whole + convert(minimum(maximum(start, 0), whole - size), I32)
+        for start, bound, size in zip(self.starts, self.shape, self.sizes, strict=True):
+            first = first * bound + convert(minimum(maximum(start, 0), bound - size), I32)
         offsets = np.ravel_multi_index(tuple(np.indices(self.sizes)), self.shape)
         return self.x.map("add", I32, np.asarray(first.id), self.x.lift(offsets, I32))
 
 
 def _write_window(
-    x: Expander, a: Ids, starts: Sequence[Start], update: Ids, combine: Callable[[Ids, Ids], Ids]
+    x: Expander, a: Ids, starts: Sequence[Offset], update: Ids, combine: Callable[[Ids, Ids], Ids]
 ) -> None:
     """Combines `update` into `a` in place. A window that does not fit is dropped."""
     choices: list[list[tuple[slice, Scalar | bool]]] = []
-    for start, size, whole in zip(starts, update.shape, a.shape, strict=True):
-        places = range(whole - size + 1)
+    for start, size, bound in zip(starts, update.shape, a.shape, strict=True):
+        places = range(bound - size + 1)
         if isinstance(start, int):
             choices.append([(slice(start, start + size), True)] if start in places else [])
         else:
@@ -135,16 +134,16 @@ def _write_window(
         a[window] = x.select(here, combine(a[window], update), a[window])
 
 
-def _clamp_all(starts: Sequence[Start], a: Ids, sizes: Sequence[int]) -> list[Start]:
-    return [_clamp(s, whole - size) for s, whole, size in zip(starts, a.shape, sizes, strict=True)]
+def _clamp_all(starts: Sequence[Offset], a: Ids, sizes: Sequence[int]) -> list[Offset]:
+    return [_clamp(s, bound - size) for s, bound, size in zip(starts, a.shape, sizes, strict=True)]
 
 
 def _windows(
     x: Expander, rank: int, indices: Ids, axes: Sequence[int], batching: Sequence[Sequence[int]]
-) -> Iterator[tuple[tuple[int, ...], list[Start]]]:
+) -> Iterator[tuple[tuple[int, ...], list[Offset]]]:
     """Each position in a gather's or scatter's indices, with the start that it asks for."""
     for position in np.ndindex(indices.shape[:-1]):
-        starts: list[Start] = [0] * rank
+        starts: list[Offset] = [0] * rank
         for axis, a in zip(axes, indices[position].tolist(), strict=True):
             starts[axis] = _start(x, a)
         for axis, index_axis in zip(*batching, strict=True):

@@ -1,4 +1,4 @@
-"""Factorisations and solves, written out so that structural zeros vanish."""
+"""Factorisations and solves, unrolled so that structural zeros vanish."""
 
 import math
 from collections.abc import Callable
@@ -60,14 +60,9 @@ def _solve_positive(x: Expander, type_: str, matrix: Ids, rhs: Ids) -> Ids:
     first. Here the unknown with the fewest neighbours goes first (Tinney and Walker, 1967).
     """
     zero, positive = x.graph.const(0, type_), x.scalar(x.graph.const(True, BOOL))
-    left = {
-        i: {
-            j: x.scalar(a)
-            for j in range(len(matrix))
-            if (a := matrix[max(i, j), min(i, j)]) != zero
-        }
-        for i in range(len(matrix))
-    }
+    symmetric = np.where(np.tri(len(matrix), dtype=bool), matrix, matrix.T).tolist()
+    rows = ({j: x.scalar(a) for j, a in enumerate(row) if a != zero} for row in symmetric)
+    left = dict(enumerate(rows))
     values, nothing = [list(map(x.scalar, row)) for row in rhs], x.scalar(zero)
     steps: list[tuple[int, Scalar, dict[int, Scalar]]] = []
     while left:
@@ -130,7 +125,7 @@ def _lu(x: Expander, eqn: JaxprEqn, a: Ids) -> list[Ids]:
     type_ = type_of(result_of(eqn).dtype)
 
     def factor(matrix: Ids) -> list[Ids]:
-        # The permutation rides along as a last column.
+        # The permutation is carried as a last column.
         rows = np.column_stack([matrix, x.lift(np.arange(len(matrix)), I32)])
         pivots = []
         for j in range(min(matrix.shape)):

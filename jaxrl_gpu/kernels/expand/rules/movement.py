@@ -4,9 +4,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxrl_gpu.kernels.expand.expander import Expander, Ids, Rule, rule, type_of
-from jaxrl_gpu.kernels.jaxprs.traversal import result_of
-
-PLACEMENTS = "pvary", "reshard", "sharding_constraint", "device_put"
+from jaxrl_gpu.kernels.jaxprs.traversal import PLACEMENTS, result_of
 
 
 @rule(*PLACEMENTS, "copy", "stop_gradient", "name", "optimization_barrier", "random_clone")

@@ -1,7 +1,7 @@
 """Products of matrices.
 
-A small one is written out, so that structural zeros vanish. In a large one, rows that have their
-zeros in the same places share a loop. Rows that a mask has cleared in every lane are skipped.
+A small product is unrolled, so that structural zeros vanish. In a large one, rows with the same
+sparsity pattern share a loop. Rows that a mask has cleared in every lane are skipped.
 """
 
 import functools
@@ -19,14 +19,14 @@ from jaxrl_gpu.kernels.graph.nodes import BOOL
 from jaxrl_gpu.kernels.graph.scalar import Scalar
 from jaxrl_gpu.kernels.jaxprs.traversal import aval_of, result_of
 
-LEAST_ROWS = 4
-LEAST_LOOPED = 400
+MIN_ROWS = 4
+MIN_LOOPED = 400
 """Rows share a loop if they have this many multiplications between them."""
-LEAST_TERMS = 8
-"""Shorter sums stay written out. A loop would compute the many that nothing reads."""
-LEAST_SKIPPED = 100
+MIN_TERMS = 8
+"""Shorter sums stay unrolled. A loop would compute the many that nothing reads."""
+MIN_SKIPPED = 100
 """Fewer multiplications than this are cheaper to do than to test for."""
-_DEEPEST_FACTOR = 3
+_MAX_DEPTH = 3
 
 
 @rule("dot_general")
@@ -50,7 +50,7 @@ def _dot_general(x: Expander, eqn: JaxprEqn, a: Ids, b: Ids) -> Ids:
 class _Terms(NamedTuple):
     """Columns of `a` and `b` in a·bᵀ whose nonzero entries are at `of_a` and `of_b`.
 
-    If there are `weights`, a column of `a` is that of `b` times so many, and they stand in for it.
+    If there are `weights`, a column of `a` is that of `b` times that many factors, which replace it.
     """
 
     of_a: tuple[int, ...]
@@ -70,16 +70,16 @@ class _Products:
         if len(a) == len(b) == 1 and (self.x.is_mask(a) or self.x.is_mask(b)):
             terms = self.x.masked(a, b) if self.x.is_mask(a) else self.x.masked(b, a)
             return self.x.pack([functools.reduce(self.add, terms.ravel().tolist())], (1, 1))
-        small = a.size * len(b) < min(LEAST_LOOPED, LEAST_SKIPPED)
+        small = a.size * len(b) < min(MIN_LOOPED, MIN_SKIPPED)
         if small or (self.x.known(a) and self.x.known(b)):
-            return self._written_out(a, b)
+            return self._unrolled(a, b)
         if a.shape[1] > max(len(a), len(b)):
             return self._by_terms(a, b)
         return self._by_rows(a, b) if len(a) >= len(b) else self._by_rows(b, a).T
 
-    def _written_out(self, a: Ids, b: Ids) -> Ids:
+    def _unrolled(self, a: Ids, b: Ids) -> Ids:
         zero, mul, add = self.zero, self.mul, self.add
-        if a.size * len(b) > LEAST_LOOPED:
+        if a.size * len(b) > MIN_LOOPED:
             self.graph.expect(2 * int((a != zero).sum(0) @ (b != zero).sum(0)))
         rights, results = b.tolist(), []
         for left in a.tolist():
@@ -94,44 +94,43 @@ class _Products:
         return self.x.pack(results, (len(a), len(b)))
 
     def _by_rows(self, a: Ids, b: Ids) -> Ids:
-        alike: dict[bytes, list[int]] = defaultdict(list)
+        groups: dict[bytes, list[int]] = defaultdict(list)
         for number, nonzero in enumerate(a != self.zero):
-            alike[nonzero.tobytes()].append(number)
+            groups[nonzero.tobytes()].append(number)
 
         def one_row(_: list[Ids], rows: list[Ids]) -> tuple[list[Ids], list[Ids]]:
-            return [], [self._written_out(rows[0][None], b)[0]]
+            return [], [self._unrolled(rows[0][None], b)[0]]
 
         result = np.zeros((len(a), len(b)), np.int32)
-        for rows in alike.values():
+        for rows in groups.values():
             each = int((b[:, a[rows[0]] != self.zero] != self.zero).sum())
-            if each >= LEAST_TERMS * len(b) and self._worth_a_loop(len(rows), each):
+            if each >= MIN_TERMS * len(b) and self._worth_a_loop(len(rows), each):
                 _, (result[rows],) = regions.scan(self.x, len(rows), one_row, [], [a[rows]])
             else:
-                result[rows] = self._written_out(a[rows], b)
+                result[rows] = self._unrolled(a[rows], b)
         return result
 
     def _by_terms(self, a: Ids, b: Ids) -> Ids:
-        """As the sum of the columns' outer products."""
-        alike: dict[_Terms, list[tuple[Ids, Ids]]] = defaultdict(list)
+        """The product as the sum of the columns' outer products."""
+        groups: dict[_Terms, list[tuple[Ids, Ids]]] = defaultdict(list)
         for left, right in zip(a.T, b.T, strict=True):
             of_a, of_b = np.flatnonzero(left != self.zero), np.flatnonzero(right != self.zero)
             weights = self._weights(left[of_a], right[of_b]) if np.array_equal(of_a, of_b) else []
             terms = _Terms(tuple(of_a.tolist()), tuple(of_b.tolist()), len(weights))
-            alike[terms].append((np.array(weights) if weights else left[of_a], right[of_b]))
+            groups[terms].append((np.array(weights) if weights else left[of_a], right[of_b]))
         # Jᵀ·diag(w)·J is symmetric, so half of it will do.
         symmetric = len(a) == len(b) and all(
             terms.weights or not terms.of_a or not terms.of_b or _on_diagonal(terms)
-            for terms in alike
+            for terms in groups
         )
         result = np.full((len(a), len(b)), self.zero, np.int32)
         wanted = np.tri(len(a), dtype=bool) if symmetric else np.ones(result.shape, bool)
-        for terms, columns in alike.items():
+        for terms, columns in groups.items():
             if terms.of_a and terms.of_b:
-                block, (lefts, rights) = np.ix_(terms.of_a, terms.of_b), zip(*columns, strict=True)
+                block = np.ix_(terms.of_a, terms.of_b)
+                lefts, rights = map(np.stack, zip(*columns, strict=True))
                 sums, places = result[block], wanted[block]
-                sums[places] = self._sum(
-                    terms, places, sums[places], np.stack(lefts), np.stack(rights)
-                )
+                sums[places] = self._sum(terms, places, sums[places], lefts, rights)
                 result[block] = sums
         return np.where(wanted, result, result.T) if symmetric else result
 
@@ -146,11 +145,11 @@ class _Products:
                 if terms.weights:
                     left = functools.reduce(functools.partial(x.each, self.mul), left, right)
                 more = x.each(self.add, more, x.each(self.mul, left[rows], right[columns]))
-            if not skips or len(lefts) * len(rows) < LEAST_SKIPPED:
+            if not skips or len(lefts) * len(rows) < MIN_SKIPPED:
                 return more
             bounds = (self._bound(terms, *pair) for pair in zip(lefts, rights, strict=True))
-            go = functools.reduce(Scalar.__add__, bounds).ne(0)
-            return regions.lazily(x, go.id, [more], [sums])[0]
+            cond = functools.reduce(Scalar.__add__, bounds).ne(0)
+            return regions.choose_lazily(x, cond.id, [more], [sums])[0]
 
         def one_term(carries: list[Ids], row: list[Ids]) -> tuple[list[Ids], list[Ids]]:
             return [add(carries[0], row[0][None], row[1][None])], []
@@ -162,11 +161,11 @@ class _Products:
         return add(sums, lefts, rights)
 
     def _worth_a_loop(self, rows: int, multiplications: int) -> bool:
-        enough = rows >= LEAST_ROWS and rows * multiplications >= LEAST_LOOPED
-        return enough and self.x.plans.compact
+        enough = rows >= MIN_ROWS and rows * multiplications >= MIN_LOOPED
+        return enough and self.x.planner.compact
 
     def _bound(self, terms: _Terms, left: Ids, right: Ids) -> Scalar:
-        """Zero only if each product of the two is. A NaN or an infinity in either makes it NaN."""
+        """A value that is zero only if every product is. A NaN or an infinity in either makes it NaN."""
 
         def size(ids: Ids) -> Scalar:
             return functools.reduce(Scalar.__add__, (abs(self.x.scalar(a)) for a in ids))
@@ -177,14 +176,14 @@ class _Products:
         return size(left) * size(right)
 
     def _is_cleared(self, left: Ids, right: Ids) -> bool:
-        """Whether a mask stands among the factors, which makes it likely that they are often 0."""
+        """Whether a mask is among the factors, which makes it likely that they are often 0."""
         return self.type[0] == "f" and any(self._is_masked(int(ids[-1])) for ids in (left, right))
 
-    def _is_masked(self, a: int, depth: int = _DEEPEST_FACTOR) -> bool:
-        op, _, *args = self.graph.nodes[a]
-        if op in ("mul", "neg") and depth:
-            return any(self._is_masked(b, depth - 1) for b in args)
-        return op == "select" and self.zero in args[1:]
+    def _is_masked(self, a: int, depth: int = _MAX_DEPTH) -> bool:
+        node = self.graph.nodes[a]
+        if node.op in ("mul", "neg") and depth:
+            return any(self._is_masked(b, depth - 1) for b in node.args)
+        return node.op == "select" and self.zero in node.args[1:]
 
     def _weights(self, left: Ids, right: Ids) -> list[int]:
         """Nodes w such that left = right * w[0] * w[1] * ..., or none."""
@@ -194,9 +193,9 @@ class _Products:
                 return weights if rebuilt == left.tolist() else []
         return []
 
-    def _cofactors(self, product: int, factor: int, depth: int = _DEEPEST_FACTOR) -> list[int]:
-        op, _, *args = self.graph.nodes[product]
-        for inner, weight in (args, args[::-1]) if op == "mul" and depth else ():
+    def _cofactors(self, product: int, factor: int, depth: int = _MAX_DEPTH) -> list[int]:
+        node = self.graph.nodes[product]
+        for inner, weight in (node.args, node.args[::-1]) if node.op == "mul" and depth else ():
             if inner == factor:
                 return [weight]
             if earlier := self._cofactors(inner, factor, depth - 1):
@@ -204,8 +203,7 @@ class _Products:
         return []
 
     def _unsigned(self, a: int) -> int:
-        node = self.graph.nodes[a]
-        return node[2] if node[0] == "neg" else a
+        return a if (positive := self.graph.negation_of(a)) is None else positive
 
 
 def _on_diagonal(terms: _Terms) -> bool:

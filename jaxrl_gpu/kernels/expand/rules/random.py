@@ -15,10 +15,10 @@ from jaxrl_gpu.kernels.jaxprs.traversal import result_of
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
-LEAST_LOOPED = 6
+MIN_LOOPED = 6
 """A stream of this many blocks is a loop."""
-LEAST_LOOPED_IF_SMALL = 32
-"""The same in a small kernel, which compiles quickly anyway. A loop runs at half the speed."""
+MIN_LOOPED_IF_SMALL = 32
+"""The minimum in a small kernel, which compiles quickly anyway. A loop runs at half the speed."""
 
 
 def _halves(key: Scalar) -> tuple[Scalar, Scalar]:
@@ -49,8 +49,8 @@ def _stream(
     def block(_: list[Ids], counter: list[Ids]) -> tuple[list[Ids], list[Ids]]:
         return [], [x.apply(lambda *pair: finish(_threefry(*pair)), keys, counter[0])]
 
-    least = LEAST_LOOPED_IF_SMALL if x.plans.small else LEAST_LOOPED
-    if count >= least and not x.known(keys):
+    minimum = MIN_LOOPED_IF_SMALL if x.planner.small else MIN_LOOPED
+    if count >= minimum and not x.known(keys):
         _, (blocks,) = regions.scan(x, count, block, [], [counters])
     else:
         _, (blocks,) = block([], [counters.reshape(count, *[1] * keys.ndim)])
@@ -58,13 +58,13 @@ def _stream(
 
 
 @rule("random_wrap")
-def wrap(x: Expander, eqn: JaxprEqn, words: Ids) -> Ids:
-    return x.map("pair", KEY, words[..., 0], words[..., 1])
+def _wrap(x: Expander, eqn: JaxprEqn, words: Ids) -> Ids:
+    return x.keys(words)
 
 
 @rule("random_unwrap")
-def unwrap(x: Expander, eqn: JaxprEqn, keys: Ids) -> Ids:
-    return np.stack([x.map("first", U32, keys), x.map("second", U32, keys)], -1)
+def _unwrap(x: Expander, eqn: JaxprEqn, keys: Ids) -> Ids:
+    return x.words(keys)
 
 
 @rule("random_seed")

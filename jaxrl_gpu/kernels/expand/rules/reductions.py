@@ -16,7 +16,7 @@ from jaxrl_gpu.kernels.graph.nodes import BOOL, I32
 from jaxrl_gpu.kernels.graph.scalar import Scalar, maximum, minimum, where
 from jaxrl_gpu.kernels.jaxprs.traversal import result_of
 
-LONGEST_WRITTEN_OUT = 24
+MAX_UNROLLED_SEARCH = 24
 """A search for the largest among more elements than this is a loop."""
 
 _COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {"max": maximum, "min": minimum}
@@ -84,7 +84,7 @@ def _arg_extreme(x: Expander, eqn: JaxprEqn, a: Ids) -> Ids:
 
     indices = x.lift(np.indices(rows.shape)[0], type_)
     best = [rows[0, ...], indices[0, ...]]
-    if len(rows) > LONGEST_WRITTEN_OUT and not x.known(rows):
+    if len(rows) > MAX_UNROLLED_SEARCH and not x.known(rows):
         later = [rows[1:], indices[1:]]
         best, _ = regions.scan(x, len(rows) - 1, keep_best, best, later, changing=True)
     else:
@@ -157,7 +157,7 @@ def _top_k(x: Expander, eqn: JaxprEqn, a: Ids) -> list[Ids]:
     axis, count = eqn.params.get("axis", -1), eqn.params["k"]
     rows = np.moveaxis(a, axis, 0)
     keys = x.apply(lambda value: ~ordered(value), rows)
-    if len(rows) > LONGEST_WRITTEN_OUT and 0 < count <= len(rows) // 2 and not x.known(rows):
+    if len(rows) > MAX_UNROLLED_SEARCH and 0 < count <= len(rows) // 2 and not x.known(rows):
         order, values = _least_rows(x, keys, rows, count)
     else:
         order, values = _sort_rows(x, [keys], [rows])

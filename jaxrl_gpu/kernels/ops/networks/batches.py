@@ -15,7 +15,7 @@ from jaxrl_gpu.kernels.switch import kernels_allowed
 
 T = TypeVar("T")
 
-_FEWEST = 4096
+_MIN_ELEMENTS = 4096
 """Fewer elements are not worth a kernel's compilation."""
 
 
@@ -33,7 +33,7 @@ def take_rows(tree: T, rows: Array) -> T:
         found = dict(zip(suited, Builtin(_plain, operands, _native)(*operands), strict=True))
         return [found[k] if k in found else _plain(rows, a)[0] for k, a in enumerate(arrays)]
 
-    if elements < _FEWEST or not kernels_allowed.value:
+    if elements < _MIN_ELEMENTS or not kernels_allowed.value:
         return jax.tree.unflatten(structure, on_xla())
     return jax.tree.unflatten(structure, jax.lax.platform_dependent(cpu=on_kernel, default=on_xla))
 
@@ -48,10 +48,10 @@ def _native(size: int, args: Sequence[Array]) -> list[Array]:
     plan = Plan(size, rows.shape[1], weights=32 * sum(table.shape[2] for table in tables))
     index, steps = plan.argument(rows[..., None], by_rows=True), []
     for table in tables:
-        source, target = plan.argument(table, False), plan.rows_out(table.shape[2], table.dtype)
-        steps.append(
-            (functools.partial(_copy, plan.module, *table.shape[1:]), (index, source, target))
-        )
+        _, length, columns = table.shape
+        source, target = plan.argument(table, by_rows=False), plan.rows_out(columns, table.dtype)
+        copy = functools.partial(_copy, plan.module, length, columns)
+        steps.append((copy, (index, source, target)))
     pairs = zip(plan.run(steps), arrays, strict=True)
     return [found.reshape(*found.shape[:2], *a.shape[2:]) for found, a in pairs]
 

@@ -3,22 +3,23 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+from jaxrl_gpu.kernels.graph.builder import ScalarGraph
 from jaxrl_gpu.kernels.graph.emit import Emitter
-from jaxrl_gpu.kernels.graph.nodes import F32, Graph
+from jaxrl_gpu.kernels.graph.nodes import F32
 
 ZEROS = "zeroinitializer"
 
 
 class Function(Emitter):
-    """The lines of one function of `%p0`, `%p1`, ... It can hold a scalar graph's too.
+    """The lines of one function of `%p0`, `%p1`, ... A scalar graph can be emitted into it.
 
     Attributes:
-        inputs: The vectors that stand for that graph's inputs.
+        inputs: The vectors that are that graph's inputs.
     """
 
-    def __init__(self, width: int, graph: Graph | None = None) -> None:
-        super().__init__(graph or Graph(), width)
-        self.vector = self.vectors[F32] = f"<{width} x float>"
+    def __init__(self, width: int, graph: ScalarGraph | None = None) -> None:
+        super().__init__(graph or ScalarGraph(), width)
+        self.vector = self.vectors[F32]
         self.inputs: list[str] = []
 
     def input(self, type_: str, buffer: int, column: int) -> str:
@@ -41,15 +42,14 @@ class Function(Emitter):
         self.lines.append(f"store {operands}, align 4" if count >= self.width else masked)
 
     def _mask(self, count: int) -> str:
-        return (
-            f"<{self.width} x i1> <{', '.join(f'i1 {int(k < count)}' for k in range(self.width))}>"
-        )
+        bits = ", ".join(f"i1 {int(k < count)}" for k in range(self.width))
+        return f"<{self.width} x i1> <{bits}>"
 
     def shuffle(self, a: str, b: str, order: Sequence[int]) -> str:
         mask = f"<{self.width} x i32> <{', '.join(f'i32 {k}' for k in order)}>"
         return self.add(f"shufflevector {self.vector} {a}, {self.vector} {b}, {mask}")
 
-    def spread(self, pointer: str, offset: int) -> str:
+    def broadcast(self, pointer: str, offset: int) -> str:
         """One float in every lane."""
         one = self.add(f"load float, ptr {self.at(pointer, offset)}")
         first = self.add(f"insertelement {self.vector} poison, float {one}, i32 0")
@@ -89,7 +89,7 @@ class Function(Emitter):
         """A loop over `range(0, stop, step)`, whose body updates the `carried` vectors in place."""
         tag, outside, carried = f"count{len(self.lines)}", self.label, carried or []
         self.lines.append(f"br label %{tag}")
-        self._start(tag)
+        self.start_block(tag)
         first, index = len(self.lines), self.add(f"phi i64 [0, %{outside}]")
         carried[:] = [self.add(f"phi {self.vector} [{start}, %{outside}]") for start in carried]
         yield index
@@ -98,7 +98,7 @@ class Function(Emitter):
             self.lines[line] += f", [{value}, %{self.label}]"
         more = self.add(f"icmp ult i64 {later}, {stop}")
         self.lines.append(f"br i1 {more}, label %{tag}, label %{tag}.end")
-        self._start(f"{tag}.end")
+        self.start_block(f"{tag}.end")
 
 
 class Module:
@@ -114,12 +114,10 @@ class Module:
         return "\n".join([*self._helpers.values(), *own])
 
     def define(self, pointers: int, function: Function) -> str:
-        """Returns its name."""
+        """Adds a function of that many pointers, and returns its name."""
         self._helpers |= function.helpers
         head = ", ".join(f"ptr %p{k}" for k in range(pointers))
-        lines = *function.arrays.declaration(), *function.lines
-        body = "\n".join([f"({head}) #0 {{", "entry:", *lines, "ret void", "}"])
-        return self._names.setdefault(body, f"@f{len(self._names)}")
+        return self._names.setdefault(f"({head}) #0 {function.body()}", f"@f{len(self._names)}")
 
     def pieces(
         self, total: int, size: int, piece: Callable[[int], str], strides: Sequence[int]
@@ -130,9 +128,9 @@ class Module:
         """
         if total <= size:
             return piece(total)
-        f, (whole, rest) = Function(self.width), divmod(total, size)
-        with f.counting(whole * size, size) as done:
+        f, (count, rest) = Function(self.width), divmod(total, size)
+        with f.counting(count * size, size) as done:
             f.call(piece(size), [f.at(f"%p{k}", done, s) for k, s in enumerate(strides)])
         if rest:
-            f.call(piece(rest), [f.at(f"%p{k}", whole * size, s) for k, s in enumerate(strides)])
+            f.call(piece(rest), [f.at(f"%p{k}", count * size, s) for k, s in enumerate(strides)])
         return self.define(len(strides), f)

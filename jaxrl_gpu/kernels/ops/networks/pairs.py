@@ -1,7 +1,7 @@
 """bfloat16 on CPUs with AVX-512's instructions for it.
 
 One instruction multiplies pairs of neighbours along the summed axis. A pair is as wide as a float,
-so matrices of pairs go through the same products and copies, with half as long a sum.
+so matrices of pairs cond through the same products and copies, with half as long a sum.
 """
 
 from jaxrl_gpu.kernels.backends.cpu import native
@@ -11,13 +11,13 @@ _HALVES = "<32 x bfloat>"
 
 
 def available() -> bool:
-    """Where there is AMX too, XLA's products use it."""
+    """Whether these kernels are used. Where there is AMX too, XLA's products use that instead."""
     cpu = native.processor()
     return cpu.width == 16 and "+avx512bf16" in cpu.features and "+amx-bf16" not in cpu.features
 
 
 def half(count: int) -> int:
-    """An odd one out is paired with 0."""
+    """The number of pairs. An odd element is paired with 0."""
     return -(-count // 2)
 
 
@@ -44,7 +44,9 @@ def of_columns(module: Module, rows: int, columns: int) -> str:
         source, target = f.at("%p0", row, columns), f.at("%p1", row, half(columns))
         for j in range(0, columns, 32):
             first, second = (f.read(source, k, columns - k) for k in (j, j + 16))
-            f.write(_rounded(f, first, second, False), target, j // 2, half(columns - j))
+            f.write(
+                _rounded(f, first, second, interleaved=False), target, j // 2, half(columns - j)
+            )
     return module.define(2, f)
 
 
@@ -56,7 +58,7 @@ def of_rows(module: Module, rows: int, columns: int) -> str:
         for j in range(0, columns, 16):
             first = f.read("%p0", j, columns - j)
             second = f.read("%p0", columns + j, columns - j) if count == 2 else ZEROS
-            f.write(_rounded(f, first, second, True), "%p1", j, columns - j)
+            f.write(_rounded(f, first, second, interleaved=True), "%p1", j, columns - j)
         return module.define(2, f)
 
     f = Function(module.width)

@@ -8,19 +8,19 @@ import jax
 import numpy as np
 
 from jaxrl_gpu.kernels.expand import expand
-from jaxrl_gpu.kernels.graph.body import Body
+from jaxrl_gpu.kernels.graph.schedule import KernelBody
 from jaxrl_gpu.kernels.ops.networks.functions import Function, Module
 from jaxrl_gpu.kernels.ops.networks.stages import EPSILON
 
 
 @functools.lru_cache(maxsize=64)
-def scalar_body(function: Callable[..., object]) -> Body:
+def scalar_body(function: Callable[..., object]) -> KernelBody:
     """The graph of a JAX function of single floats."""
     numbers = [jax.ShapeDtypeStruct((), np.float32)] * len(inspect.signature(function).parameters)
     return expand(jax.make_jaxpr(function)(*numbers), "cpu")
 
 
-def elementwise(module: Module, body: Body, size: int) -> str:
+def elementwise(module: Module, body: KernelBody, size: int) -> str:
     """A function of (*inputs, *outputs), each of `size` floats. An output may replace an input."""
     # Several registers at a time, or the processor would wait on each link of a long formula.
     f, count = Function(4 * module.width, body.graph), len(body.inputs)
@@ -29,8 +29,8 @@ def elementwise(module: Module, body: Body, size: int) -> str:
         pointers = [f.at(f"%p{k}", first) for k in range(count + len(body.outputs))]
         f.inputs = [f.read(pointer, 0, lanes) for pointer in pointers[:count]]
         f.block(body.block)
-        for node, buffer, _ in body.stores:
-            f.write(f.name(node), pointers[count + buffer], 0, lanes)
+        for store in body.stores:
+            f.write(f.name(store.node), pointers[count + store.buffer], 0, lanes)
 
     rest = size % f.width
     if size > rest:
@@ -64,12 +64,11 @@ class _Rows(Function):
         return self.op("mul", self.total(row), self.number(1 / self.columns))
 
     def standardised(self, x: list[str]) -> tuple[list[str], str]:
-        """The row, and the reciprocal of its deviation."""
+        """The standardised row, and the reciprocal of its standard deviation."""
         mean, squares = self.mean(x), self.mean(self.each("mul", x, x))
         variance = self.op("sub", squares, self.op("mul", mean, mean))
-        variance = self.op(
-            "add", self.intrinsic("maxnum", variance, self.number(0)), self.number(EPSILON)
-        )
+        variance = self.intrinsic("maxnum", variance, self.number(0))
+        variance = self.op("add", variance, self.number(EPSILON))
         factor = self.op("div", self.number(1), self.intrinsic("sqrt", variance))
         return self.each("mul", self.each("sub", x, mean), factor), factor
 
@@ -86,7 +85,7 @@ def layer_norm(module: Module, rows: int, columns: int) -> str:
 def layer_norm_backward(module: Module, rows: int, columns: int, to_params: bool) -> str:
     """A function of (x, scale, the result's gradient, x's), and the sums for scale's and bias's.
 
-    With s the standardised row and g = gradient·scale, x's is (g - mean g - s·mean(g·s)) / deviation.
+    With s the standardised row and g = gradient·scale, x's is (g - mean g - s·mean(g·s)) / std.
     """
     f = _Rows(module.width, columns)
     with f.counting(rows) as row:

@@ -14,13 +14,16 @@ from jaxrl_gpu.kernels.graph.nodes import Unsupported
 from jaxrl_gpu.kernels.ops.networks.functions import Function, Module
 
 SLAB = 96
-"""Rows at a time. It is a multiple of every block's height."""
+"""The rows processed at a time, a multiple of every block's height."""
 ONES = "@one"
 """A column of ones, if its strides are 0."""
 _WORK_PER_THREAD = 1_000_000
 """Fewer multiply-adds than this, about 30 µs, are done sooner than another thread wakes."""
-_MOST_PREPARED = 2**22
-"""Floats, which lie on the kernel's stack."""
+_MAX_PREPARED = 2**22
+"""The limit on floats of prepared weights, which lie on the kernel's stack."""
+
+SlabCall = tuple[Callable[[int], str], Sequence[str]]
+"""A maker of a function for a slab's number of rows, and the pointers to call that with."""
 
 
 class Plan:
@@ -30,18 +33,14 @@ class Plan:
     its own share of that buffer.
 
     Args:
-        weights: How many one network has.
+        weights: The number of weights in one network.
     """
 
     def __init__(self, size: int, rows: int, weights: int) -> None:
         self.size, self.rows = size, rows
         self._threads = max(size * rows * weights // _WORK_PER_THREAD, 1)
-        wanted = (
-            -(-(os.cpu_count() or 1) // size),
-            rows * weights // _WORK_PER_THREAD,
-            -(-rows // 48),
-        )
-        self.part_rows = -(-rows // max(min(wanted), 1))
+        by_cores, by_work = -(-(os.cpu_count() or 1) // size), rows * weights // _WORK_PER_THREAD
+        self.part_rows = -(-rows // max(min(by_cores, by_work, -(-rows // 48)), 1))
         self.parts = -(-rows // self.part_rows)
         self.module = Module(native.processor().width)
         self._task = task = Function(self.module.width)
@@ -50,15 +49,14 @@ class Plan:
         self._args: list[Array] = []
         self._results: list[jax.ShapeDtypeStruct] = []
         self._pointers: dict[str, tuple[str, int]] = {}
-        """By a slab's name for it: the task's, and the floats that it moves on for each row."""
+        """Maps a slab's name for a pointer to the task's name, and its stride per row in floats."""
         self._prepared = 0
 
     def argument(self, array: Array, by_rows: bool) -> str:
         self._args.append(array)
         per_row = array.shape[-1] if by_rows else 0
-        return self._buffer(
-            f"%args, i64 {len(self._args) - 1}", array.shape, per_row * self.part_rows, per_row
-        )
+        which = f"%args, i64 {len(self._args) - 1}"
+        return self._buffer(which, array.shape, per_row * self.part_rows, per_row)
 
     def rows_out(self, width: int, dtype: DTypeLike = "float32") -> str:
         return self._result((self.size, self.rows, width), width * self.part_rows, width, dtype)
@@ -73,14 +71,14 @@ class Plan:
     def prepared(self, function: str, source: str, floats: int) -> str:
         """What `function(source, target)` makes of weights. Each task makes its own."""
         self._prepared += floats
-        if self._prepared > _MOST_PREPARED:
+        if self._prepared > _MAX_PREPARED:
             raise Unsupported("its weights do not fit on the stack")
         target = self._task.scratch(floats)
         self._task.call(function, [self._pointers[source][0], target])
         return self._pointer(target, 0)
 
     def scratch(self, width: int) -> str:
-        """Room for one slab."""
+        """Scratch space for one slab."""
         return self._pointer(self._task.scratch(SLAB * width), 0)
 
     def _result(
@@ -98,7 +96,7 @@ class Plan:
         self._pointers[name := f"%p{len(self._pointers)}"] = in_task, per_row
         return name
 
-    def run(self, steps: Sequence["Step"]) -> list[Array]:
+    def run(self, steps: Sequence[SlabCall]) -> list[Array]:
         """Takes every slab through the steps."""
         task, module = self._task, self.module
         pointers, strides = zip(*self._pointers.values(), strict=True)
@@ -117,17 +115,12 @@ class Plan:
             task.call(module.pieces(rows, SLAB, slab, strides), pointers)
             task.lines.append("br label %end")
         tasks = self.size * self.parts
+        head = "define internal void @task(ptr %args, ptr %rets, i64 %task) #0"
         ir = [
             f"{ONES} = internal constant float 1.0",
             f"define internal i64 @tasks(ptr %rets) {{\nret i64 {tasks}\n}}",
-            task.function(
-                "define internal void @task(ptr %args, ptr %rets, i64 %task) #0", "end:\nret void"
-            ),
+            task.function(head, last="end:\nret void"),
             module.text(),
             emit_handler(module.width, tasks_per_thread=max(tasks // self._threads, 1)),
         ]
         return list(jax.ffi.ffi_call(native.register("\n".join(ir)), self._results)(*self._args))
-
-
-Step = tuple[Callable[[int], str], Sequence[str]]
-"""From a slab's number of rows to a function, and the pointers to call that with."""

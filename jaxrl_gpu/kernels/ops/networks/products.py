@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 from jaxrl_gpu.kernels.ops.networks import pairs
 from jaxrl_gpu.kernels.ops.networks.functions import ZEROS, Function, Module
 
-Start = Literal["zero", "bias", "sum"]
+Addend = Literal["zero", "bias", "sum"]
 """What a product is added to: nothing, a fourth array of one row, or what its result holds."""
 
 
 class Strides(NamedTuple):
-    """Of a matrix, in floats."""
+    """A matrix's strides, in floats."""
 
     row: int
     column: int
@@ -23,7 +23,7 @@ def panel_width(module: Module) -> int:
 
 
 def packed(module: Module, rows: int) -> Strides:
-    """Of a matrix that is stored panel after panel. `column` holds for a panel's first."""
+    """The strides of a matrix stored panel by panel. `column` holds for a panel's first."""
     return Strides(panel_width(module), rows)
 
 
@@ -35,7 +35,7 @@ class Product(NamedTuple):
     """C[m, n] = A[m, k] · B[k, n]. C is row-major, and B that or `packed`.
 
     Attributes:
-        paired: The elements of A and B are `pairs`.
+        paired: Whether the elements of A and B are bfloat16 `pairs`.
     """
 
     m: int
@@ -43,7 +43,7 @@ class Product(NamedTuple):
     k: int
     a: Strides
     b: Strides
-    start: Start
+    start: Addend
     paired: bool = False
 
     def define(self, module: Module) -> str:
@@ -67,12 +67,10 @@ class Product(NamedTuple):
             right = {j: f.read(of_b, j, columns - j) for j in starts}
             for cell, (i, j) in enumerate(cells):
                 if j == 0:
-                    left = f.spread(of_a, i * self.a.row)
+                    left = f.broadcast(of_a, i * self.a.row)
                 sums[cell] = multiply_add(left, right[j], sums[cell])
         for (i, j), value in zip(cells, sums, strict=True):
-            if (
-                self.start == "sum"
-            ):  # last, so that a slab's small terms are not lost in a large sum
+            if self.start == "sum":  # last, so that small terms are not lost in a large sum
                 value = f.op("add", value, f.read("%p2", i * self.n + j, columns - j))
             f.write(value, "%p2", i * self.n + j, columns - j)
         return module.define(4, f)
@@ -87,9 +85,7 @@ def pack(module: Module, k: int, n: int, transposed: bool) -> str:
         if transposed:  # by log2(width) rounds of interleaving
             vectors = [f.read("%p0", j * k, rows) if j < columns else ZEROS for j in range(width)]
             half, lanes = width // 2, range(width)
-            orders = [
-                [lane // 2 + lane % 2 * width + odd * half for lane in lanes] for odd in (0, 1)
-            ]
+            orders = [[j // 2 + j % 2 * width + odd * half for j in lanes] for odd in (0, 1)]
             for _ in range(width.bit_length() - 1):
                 both = zip(vectors[:half], vectors[half:], strict=True)
                 vectors = [f.shuffle(a, b, order) for a, b in both for order in orders]
@@ -110,11 +106,11 @@ def pack(module: Module, k: int, n: int, transposed: bool) -> str:
     return module.pieces(n, wide, panel, (source.column, k))
 
 
-def onto_one(module: Module, m: int, k: int) -> str:
+def matrix_vector(module: Module, m: int, k: int) -> str:
     """A `Product` with a bias for n = 1, where all lanes but one would be idle."""
     f, starts = Function(module.width), range(0, k, module.width)
     with f.counting(m) as row:
         x = f.at("%p0", row, k)
         terms = [f.op("mul", f.read(x, j, k - j), f.read("%p1", j, k - j)) for j in starts]
-        f.write(f.op("add", f.total(terms), f.spread("%p3", 0)), f.at("%p2", row), 0, 1)
+        f.write(f.op("add", f.total(terms), f.broadcast("%p3", 0)), f.at("%p2", row), 0, 1)
     return module.define(4, f)

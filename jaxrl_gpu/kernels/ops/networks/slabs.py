@@ -12,12 +12,12 @@ from jax import Array
 
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
 from jaxrl_gpu.kernels.ops.networks import pairs, passes, products, stages
-from jaxrl_gpu.kernels.ops.networks.plan import ONES, Plan, Step
+from jaxrl_gpu.kernels.ops.networks.plan import ONES, Plan, SlabCall
 from jaxrl_gpu.kernels.ops.networks.products import Product, Strides
-from jaxrl_gpu.kernels.ops.networks.stages import Activation, Dense, Kept, LayerNorm, Skip, Stage
+from jaxrl_gpu.kernels.ops.networks.stages import Activation, Dense, LayerNorm, Skip, Stage
 
 _ROWS_TO_PACK = 48
-"""With fewer, a copy of the weights costs more than it saves."""
+"""With fewer rows, a copy of the weights costs more than it saves."""
 
 
 class _Pass:
@@ -30,17 +30,17 @@ class _Pass:
         if any(self.paired) and not pairs.available():
             raise Unsupported("there are no bfloat16 products for this CPU")
         self.plan = Plan(size, x.shape[1], sum(array.size // len(array) for array in params))
-        self.module, self.steps = self.plan.module, list[Step]()
+        self.module, self.steps = self.plan.module, list[SlabCall]()
         self.widths = [x.shape[2]]
-        for stage, own in zip(network, stages.places(network), strict=True):
-            self.widths.append(params[own][1].shape[1] if stage.arrays else self.widths[-1])
+        for _, stage, own in stages.numbered(network):
+            self.widths.append(params[own][1].shape[1] if stage.num_params else self.widths[-1])
         names = [self.plan.argument(array, by_rows=False) for array in params]
-        self.params = [names[own] for own in stages.places(network)]
+        self.params = [names[own] for _, _, own in stages.numbered(network)]
         self.scratch = [self.plan.scratch(max(self.widths)) for _ in range(3)]
         self._factors = [self.plan.scratch(max(self.widths)) for _ in range(2 * any(self.paired))]
 
     def free(self, *taken: str) -> str:
-        """Room for a value beside a stage's input and a residual block's."""
+        """Scratch space that holds neither a stage's input nor a residual block's."""
         return next(name for name in self.scratch if name not in taken)
 
     def add(self, function: Callable[[int], str], *pointers: str) -> None:
@@ -56,17 +56,15 @@ class _Pass:
         (weights, bias), shape = self.params[number], self.widths[number : number + 2]
         k, n = reversed(shape) if backwards else shape
         if n == 1 and not backwards and not paired:
-            self.add(
-                functools.partial(products.onto_one, module, k=k), source, weights, target, bias
-            )
+            matrix_vector = functools.partial(products.matrix_vector, module, k=k)
+            self.add(matrix_vector, source, weights, target, bias)
             return
         if paired:
-            self.add(
-                functools.partial(pairs.of_columns, module, columns=k), source, self._factors[0]
-            )
+            factor = self._factors[0]
+            self.add(functools.partial(pairs.of_columns, module, columns=k), source, factor)
             pair = pairs.of_columns if backwards else pairs.of_rows
-            source, k = self._factors[0], pairs.half(k)
-            weights = plan.prepared(pair(module, *shape), weights, k * n)
+            source, k = factor, pairs.half(k)
+            weights = plan.prepared(pair(module, rows=shape[0], columns=shape[1]), weights, k * n)
         a, b = Strides(k, 1), Strides(n, 1)
         if backwards or (n > products.panel_width(module) and plan.part_rows >= _ROWS_TO_PACK):
             pack, b = products.pack(module, k, n, backwards), products.packed(module, k)
@@ -101,16 +99,18 @@ def forward(network: Sequence[Stage], keep: bool, size: int, args: Sequence[Arra
     x, *params = args
     kernel = _Pass(network, size, x, params)
     plan, widths = kernel.plan, kernel.widths
-    wanted = stages.all_kept(network)[1:] if keep else [Kept(len(network))]
+    wanted = stages.residuals(network)[1:] if keep else [stages.Residual(len(network))]
     results = {kept: plan.rows_out(widths[kept.number]) for kept in wanted}
     starts = {stage.start for stage in network if isinstance(stage, Skip)}
     source = held = plan.argument(x, by_rows=True)
 
     for k, stage in enumerate(network):
         held = source if k in starts else held
-        target = results.get(Kept(k + 1))
+        target = results.get(stages.Residual(k + 1))
         if k + 1 not in starts and any(isinstance(s, Activation) for s in network[k + 1 : k + 2]):
-            target = target or results.get(Kept(k + 2))  # where the activation will leave it
+            target = target or results.get(
+                stages.Residual(k + 2)
+            )  # where the activation will leave it
         if isinstance(stage, Activation) and source in kernel.scratch and source != held:
             target = target or source
         target = target or kernel.free(source, held)
@@ -122,7 +122,7 @@ def forward(network: Sequence[Stage], keep: bool, size: int, args: Sequence[Arra
             kernel.add(norm, source, *kernel.params[k], target)
         elif isinstance(stage, Skip):
             kernel.each(_sum, widths[k], source, held, target)
-        elif slopes := results.get(Kept(k, slopes=True)):
+        elif slopes := results.get(stages.Residual(k, slopes=True)):
             kernel.each(stage.with_slope, widths[k], source, target, slopes)
         else:
             kernel.each(stage.apply, widths[k], source, target)
@@ -134,35 +134,32 @@ def backward(
     network: Sequence[Stage], to_input: bool, to_params: bool, size: int, args: Sequence[Array]
 ) -> list[Array]:
     """`stages.backward` as a kernel, for the input's gradient, the parameters', or both."""
-    names = stages.all_kept(network)
+    names = stages.residuals(network)
     arrays, (*params, gradient) = dict(zip(names, args, strict=False)), args[len(names) :]
     kernel = _Pass(network, size, args[0], params)
     plan, widths = kernel.plan, kernel.widths
     of_input = plan.rows_out(widths[0]) if to_input else None
     # A narrow layer's sums are taken transposed, which fills the vectors' lanes.
-    turned = [a.ndim == 3 and a.shape[2] < min(a.shape[1], kernel.module.width) for a in params]
-    shapes = [
-        a.shape[:0:-1] if turn else a.shape[1:] for a, turn in zip(params, turned, strict=True)
-    ]
+    flipped = [a.ndim == 3 and a.shape[2] < min(a.shape[1], kernel.module.width) for a in params]
+    shapes = [a.shape[:0:-1] if flipped[k] else a.shape[1:] for k, a in enumerate(params)]
     sums = [plan.sums_out(shape) for shape in shapes if to_params]
     source = held = plan.argument(gradient, by_rows=True)
     start = None
 
-    for k, (stage, own) in reversed(
-        list(enumerate(zip(network, stages.places(network), strict=True)))
-    ):
+    for k, stage, own in reversed(stages.numbered(network)):
         if isinstance(stage, Skip):
             held, start = source, stage.start
             continue
-        kept = plan.argument(arrays[stages.kept_by(stage, k) or Kept(0)], by_rows=True)
+        kept = plan.argument(
+            arrays[stages.residual_of(stage, k) or stages.Residual(0)], by_rows=True
+        )
         before, after = widths[k : k + 2]
         in_place = isinstance(stage, Activation) and source in kernel.scratch and source != held
-        target = (
-            of_input if of_input and k == 0 else source if in_place else kernel.free(source, held)
-        )
+        target = source if in_place else kernel.free(source, held)
+        target = of_input if of_input and k == 0 else target
 
         if isinstance(stage, Activation):
-            kernel.each(stage.pull, before, kept, source, target)
+            kernel.each(stage.vjp, before, kept, source, target)
         elif isinstance(stage, LayerNorm):
             norm = functools.partial(
                 passes.layer_norm_backward, kernel.module, columns=before, to_params=to_params
@@ -171,7 +168,7 @@ def backward(
         else:
             if to_params:
                 (of_weights, of_bias), paired = sums[own], kernel.paired[k]
-                if turned[own.start]:
+                if flipped[own.start]:
                     kernel.accumulate(after, before, (source, kept), of_weights, paired)
                 else:
                     kernel.accumulate(before, after, (kept, source), of_weights, paired)
@@ -185,6 +182,4 @@ def backward(
     results = plan.run(kernel.steps)
     # Written as additions, the sum over the parts joins whatever reads the gradient.
     totals = [sum((a[:, k] for k in range(1, plan.parts)), a[:, 0]) for a in results[to_input:]]
-    return results[:to_input] + [
-        a.mT if turn else a for a, turn in zip(totals, turned, strict=False)
-    ]
+    return results[:to_input] + [a.mT if flipped[k] else a for k, a in enumerate(totals)]

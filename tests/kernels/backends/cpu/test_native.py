@@ -77,7 +77,6 @@ def test_offsets_match_the_installed_header(tmp_path):
         offset("Metadata.api_version.minor_version"): (
             handler.OFFSETS["Metadata.api_version.major_version"] + 4
         ),
-        offset("Metadata_Extension.extension_base.type"): handler.EXTENSION_TYPE_OFFSET,
         "XLA_FFI_Extension_Metadata": handler.METADATA_EXTENSION,
         "sizeof(XLA_FFI_ThreadPool_NumThreads_Args)": 32,
         "sizeof(XLA_FFI_ThreadPool_Schedule_Args)": 40,

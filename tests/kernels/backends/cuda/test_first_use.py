@@ -107,7 +107,7 @@ def test_a_bridge_gets_a_checked_kernel_of_its_own(comparisons):
     assert len(comparisons) == 2
 
 
-def test_any_other_function_is_tried_on_made_up_arguments():
+def test_any_other_function_is_verified_on_random_inputs():
     def function(x, n, key):
         return jnp.sqrt(x) * n + jax.random.normal(key), jnp.linalg.inv(
             jnp.outer(x, x[::-1]) + 1e-3
@@ -120,7 +120,7 @@ def test_any_other_function_is_tried_on_made_up_arguments():
         assert kernels_in(jax.jit(jax.vmap(fuse(function))).lower(*args)) == 0
 
 
-def test_made_up_arguments_never_hang_a_loop():
+def test_random_inputs_never_hang_a_loop():
     def doublings(x):  # which never ends from below 0
         return jax.lax.while_loop(lambda y: y < 100, lambda y: 2 * y, x)
 
@@ -129,7 +129,7 @@ def test_made_up_arguments_never_hang_a_loop():
 
     with emulated():
         assert jax.vmap(fuse(doublings))(np.float32([1, 3])).tolist() == [128, 192]
-        with pytest.warns(jrl.FuseWarning, match="no made-up arguments end its while loop"):
+        with pytest.warns(jrl.FuseWarning, match="while loop ends on no random input"):
             assert jax.vmap(fuse(endless))(np.float32([200])).tolist() == [200]
 
 
@@ -150,11 +150,11 @@ def test_an_xla_without_the_call_for_ptx_gives_one_warning():
     assert len(caught) == 1
 
 
-def test_the_machine_is_the_card_and_its_driver(monkeypatch):
-    def card(kind, capability):
+def test_the_machine_is_the_gpu_and_its_driver(monkeypatch):
+    def gpu(kind, capability):
         return types.SimpleNamespace(device_kind=kind, compute_capability=capability)
 
     monkeypatch.setattr(cuda, "driver_version", lambda: "580.1")
-    assert cuda.CudaKernel.machine(card("RTX 5090", "12.0")) == "RTX 5090, driver 580.1"
+    assert cuda.CudaKernel.machine(gpu("RTX 5090", "12.0")) == "RTX 5090, driver 580.1"
     with pytest.raises(Unsupported, match="V100 has compute capability 7.0, and kernels need 7.5"):
-        cuda.CudaKernel.machine(card("V100", "7.0"))
+        cuda.CudaKernel.machine(gpu("V100", "7.0"))

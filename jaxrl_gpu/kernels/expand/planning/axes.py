@@ -1,21 +1,22 @@
-"""The axes along which an equation treats each row alone, as it does those that `vmap` added."""
+"""The axes along which an equation treats each row independently, such as those that `vmap` added."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
 from jaxrl_gpu.kernels.jaxprs.traversal import aval_of
 
-Shape = tuple[int, ...]
+Dims = tuple[int, ...]
 Sources = Sequence[int | None]
 """For each operand, the axis that gives the result's rows, or None if all rows read all of it."""
 
-_Rule = Callable[[dict, list[Shape], Shape, int], Sources | None]
-"""From an equation's parameters, its operands' shapes, its result's, and an axis of that."""
+_Rule = Callable[[dict, list[Dims], Dims, int], Sources | None]
+"""Takes an equation's parameters, its operands' shapes, its result's shape, and a result axis."""
 
-_LARGEST_SHARED = 500
-"""A product with a larger matrix that all rows share is left whole, and makes its own loops."""
+_MAX_SHARED = 500
+"""A product with a larger matrix that all rows share is not rerolled: its rule makes its own loops."""
 
 _ELEMENTARY = "sin cos tan exp exp2 expm1 log log2 log1p tanh logistic erf erfc erf_inv".split()
 _PER_ELEMENT = {"max": 3, "min": 3, "argmax": 6, "argmin": 6, **dict.fromkeys(_ELEMENTARY, 25)}
@@ -24,7 +25,12 @@ ELEMENTWISE: set[str] = set()
 """The primitives that act on each element alone. Their rules fill it."""
 
 
-def parallel_axes(eqn: JaxprEqn) -> Iterator[tuple[int, Sources]]:
+class ParallelAxis(NamedTuple):
+    axis: int
+    sources: Sources
+
+
+def parallel_axes(eqn: JaxprEqn) -> Iterator[ParallelAxis]:
     """Each such axis of the results that has several rows, with its sources."""
     name, result = eqn.primitive.name, aval_of(eqn.outvars[0]).shape
     rule = _elementwise if name in ELEMENTWISE else _RULES.get(name)
@@ -33,11 +39,11 @@ def parallel_axes(eqn: JaxprEqn) -> Iterator[tuple[int, Sources]]:
     shapes = [aval_of(var).shape for var in eqn.invars]
     for axis, rows in enumerate(result):
         if rows > 1 and (sources := rule(eqn.params, shapes, result, axis)) is not None:
-            yield axis, sources
+            yield ParallelAxis(axis, sources)
 
 
 def arithmetic(eqn: JaxprEqn) -> int:
-    """The operations of an equation that holds no jaxpr, if it is written out on unknown values."""
+    """The operations of an equation that holds no jaxpr, if it is unrolled on unknown values."""
     name, result = eqn.primitive.name, aval_of(eqn.outvars[0])
     each = _PER_ELEMENT.get(name, 1)
     if name in ELEMENTWISE:
@@ -53,50 +59,50 @@ def _others(rank: int, *excluded: Sequence[int]) -> list[int]:
     return [axis for axis in range(rank) if not any(axis in axes for axes in excluded)]
 
 
-def _elementwise(p: dict, shapes: list[Shape], result: Shape, axis: int) -> Sources:
+def _elementwise(p: dict, shapes: list[Dims], result: Dims, axis: int) -> Sources:
     return [axis if shape and shape[axis] == result[axis] else None for shape in shapes]
 
 
 def _unless(acts_on: Callable[[dict, int], bool]) -> _Rule:
-    """For a primitive that leaves an axis of the same size alone, unless it `acts_on` it."""
+    """A rule under which an axis is parallel unless the primitive resizes it or `acts_on` it."""
 
-    def rule(p: dict, shapes: list[Shape], result: Shape, axis: int) -> Sources | None:
+    def rule(p: dict, shapes: list[Dims], result: Dims, axis: int) -> Sources | None:
         resized = any(shape and shape[axis] != result[axis] for shape in shapes)
         return None if resized or acts_on(p, axis) else _elementwise(p, shapes, result, axis)
 
     return rule
 
 
-def _broadcast(p: dict, shapes: list[Shape], result: Shape, axis: int) -> Sources:
+def _broadcast(p: dict, shapes: list[Dims], result: Dims, axis: int) -> Sources:
     places = zip(p["broadcast_dimensions"], shapes[0], strict=True)
     return [next((k for k, pair in enumerate(places) if pair == (axis, result[axis])), None)]
 
 
-def _reshape(p: dict, shapes: list[Shape], result: Shape, axis: int) -> Sources | None:
+def _reshape(p: dict, shapes: list[Dims], result: Dims, axis: int) -> Sources | None:
     for source, rows in enumerate(shapes[0]):
         if rows == result[axis] and math.prod(shapes[0][:source]) == math.prod(result[:axis]):
             return [source]
     return None
 
 
-def _stack(p: dict, shapes: list[Shape], result: Shape, axis: int) -> Sources | None:
+def _stack(p: dict, shapes: list[Dims], result: Dims, axis: int) -> Sources | None:
     return None if axis == p["axis"] else [axis - (axis > p["axis"])] * len(shapes)
 
 
-def _reduction(p: dict, shapes: list[Shape], result: Shape, axis: int) -> Sources:
+def _reduction(p: dict, shapes: list[Dims], result: Dims, axis: int) -> Sources:
     return [_others(len(shapes[0]), p["axes"])[axis]]
 
 
-def _product(p: dict, shapes: list[Shape], result: Shape, axis: int) -> Sources | None:
+def _product(p: dict, shapes: list[Dims], result: Dims, axis: int) -> Sources | None:
     summed, batch = p["dimension_numbers"]
     left, right = (_others(len(shapes[k]), summed[k], batch[k]) for k in (0, 1))
     sources: list[Sources] = [*zip(*batch, strict=True)]
     found = [*sources, *((k, None) for k in left), *((None, k) for k in right)][axis]
     shared = [math.prod(shape) for shape, k in zip(shapes, found, strict=True) if k is None]
-    return found if sum(shared) <= _LARGEST_SHARED else None
+    return found if sum(shared) <= _MAX_SHARED else None
 
 
-def _gather(p: dict, shapes: list[Shape], result: Shape, axis: int) -> Sources | None:
+def _gather(p: dict, shapes: list[Dims], result: Dims, axis: int) -> Sources | None:
     n, operand = p["dimension_numbers"], shapes[0]
     if axis not in n.offset_dims:
         of_indices = _others(len(result), n.offset_dims).index(axis)
@@ -104,11 +110,11 @@ def _gather(p: dict, shapes: list[Shape], result: Shape, axis: int) -> Sources |
         return paired.get(of_indices), of_indices
     windows = _others(len(operand), n.collapsed_slice_dims, n.operand_batching_dims)
     source = windows[n.offset_dims.index(axis)]
-    whole = operand[source] == result[axis] and source not in n.start_index_map
-    return (source, None) if whole else None
+    complete = operand[source] == result[axis] and source not in n.start_index_map
+    return (source, None) if complete else None
 
 
-def _scatter(p: dict, shapes: list[Shape], result: Shape, axis: int) -> Sources | None:
+def _scatter(p: dict, shapes: list[Dims], result: Dims, axis: int) -> Sources | None:
     n, updates = p["dimension_numbers"], shapes[2]
     if axis in n.operand_batching_dims:
         of_indices = n.scatter_indices_batching_dims[n.operand_batching_dims.index(axis)]

@@ -1,20 +1,21 @@
-"""A jaxpr as one list of live equations, with its calls written out."""
+"""A jaxpr as one list of live equations, with its calls inlined."""
 
 from collections.abc import Sequence
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jaxrl_gpu.kernels.jaxprs.traversal import CALLS, Atom, Flat, callee, open_jaxpr
+from jaxrl_gpu.kernels.jaxprs import traversal
+from jaxrl_gpu.kernels.jaxprs.traversal import Atom, FlatJaxpr, open_jaxpr
 
 _SHORT_CALL = 50
 """JAX traces `jnp.where` and its like once, so their equations get the caller's place in the source."""
 
 
-def flatten(closed: Jaxpr | ClosedJaxpr) -> Flat:
+def inline_calls(closed: Jaxpr | ClosedJaxpr) -> FlatJaxpr:
     eqns: list[JaxprEqn] = []
     constants: dict[Var, object] = {}
 
-    def write_out(
+    def inline(
         called: Jaxpr | ClosedJaxpr, args: Sequence[Atom], call: JaxprEqn | None
     ) -> list[Atom]:
         jaxpr, consts = open_jaxpr(called)
@@ -26,8 +27,8 @@ def flatten(closed: Jaxpr | ClosedJaxpr) -> Flat:
         for eqn in jaxpr.eqns:
             operands = [names[v] if isinstance(v, Var) else v for v in eqn.invars]
             eqn = eqn.replace(invars=operands, source_info=place)
-            if eqn.primitive.name in CALLS:
-                results = write_out(callee(eqn), operands, eqn)
+            if eqn.primitive.name in traversal.CALLS:
+                results = inline(traversal.callee(eqn), operands, eqn)
                 names.update(zip(eqn.outvars, results, strict=True))
             else:
                 fresh = [Var(var.aval) for var in eqn.outvars]
@@ -37,17 +38,14 @@ def flatten(closed: Jaxpr | ClosedJaxpr) -> Flat:
         return [names[v] if isinstance(v, Var) else v for v in jaxpr.outvars]
 
     invars = open_jaxpr(closed)[0].invars
-    outvars = write_out(closed, invars, None)
-    wanted, live = set(map(id, outvars)), []
-    for eqn in reversed(eqns):
-        if not wanted.isdisjoint(map(id, eqn.outvars)):
-            wanted.update(map(id, eqn.invars))
-            live.append(eqn)
-    constvars = [var for var in constants if id(var) in wanted]
-    return Flat(invars, live[::-1], outvars, constvars, [constants[var] for var in constvars])
+    outvars = inline(closed, invars, None)
+    live = traversal.live_equations(eqns, outvars)
+    used = {id(var) for eqn in live for var in eqn.invars}.union(map(id, outvars))
+    constvars = [var for var in constants if id(var) in used]
+    return FlatJaxpr(invars, live, outvars, constvars, [constants[var] for var in constvars])
 
 
-def variables(flat: Flat, known: Sequence[bool]) -> set[int]:
+def varying_values(flat: FlatJaxpr, known: Sequence[bool]) -> set[int]:
     """The `id`s of the values that depend on an argument that is not `known`."""
     found = {id(var) for var, constant in zip(flat.invars, known, strict=True) if not constant}
     for eqn in flat.eqns:

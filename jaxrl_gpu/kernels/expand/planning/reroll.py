@@ -1,4 +1,4 @@
-"""Finds equations that do the same work for each of many rows, so that a kernel can loop over them.
+"""Loop rerolling: turns equations that do the same work for each of many rows into a loop.
 
 An environment's inner `vmap`, over contacts say, leaves no mark in its jaxpr. So axes that the
 equations pass on to each other count as one. The equations along such an axis, up to where one
@@ -7,46 +7,36 @@ mixes its rows, become a single `rows` equation, whose body is that of one row.
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Primitive, Var
 
-from jaxrl_gpu.kernels.expand.axes import Sources, arithmetic, parallel_axes
-from jaxrl_gpu.kernels.expand.flat import variables
-from jaxrl_gpu.kernels.jaxprs.traversal import Atom, Flat, aval_of
+from jaxrl_gpu.kernels.expand.planning.axes import ParallelAxis, arithmetic, parallel_axes
+from jaxrl_gpu.kernels.jaxprs.inline import varying_values
+from jaxrl_gpu.kernels.jaxprs.traversal import Atom, FlatJaxpr, aval_of
 
-LEAST_WORK = 2000
-"""Fewer operations than this are quicker written out."""
-LEAST_ROW_WORK = 200
-"""Less in one row is seldom all new: written out, it would share much with other equations."""
-_LEAST_WORK_OF_FEW = 3000
-"""The same for two or three rows, which are mostly just x, y and z."""
+MIN_WORK = 2000
+"""Fewer operations than this are quicker unrolled."""
+MIN_ROW_WORK = 200
+"""A row with less work would, if unrolled, share much of it with other equations."""
+_MIN_WORK_OF_FEW = 3000
+"""The minimum for two or three rows, which are mostly just x, y and z."""
 _WORK_PER_ELEMENT = 2.5
-_LARGEST_CONSTANT = 20_000
-"""Cutting a larger one into rows is work too."""
+_MAX_CONSTANT = 20_000
+"""Slicing a larger constant into rows has a cost too."""
 
 rows_p = Primitive("rows")
 """Runs `body` on each of `length` rows of the operands, along `in_axes`. A row keeps its axis."""
 
 _Axis = tuple[int, int]
 """The `id` of a variable, and one of its axes."""
+_Members = dict[JaxprEqn, ParallelAxis]
 
 
-class _Along(NamedTuple):
-    """How an equation runs along an axis."""
-
-    axis: int
-    sources: Sources
-
-
-_Members = dict[JaxprEqn, _Along]
-
-
-def roll(flat: Flat, known: Sequence[bool]) -> Flat:
+def reroll(flat: FlatJaxpr, known: Sequence[bool]) -> FlatJaxpr:
     """`known` says which of its arguments are constants. Work on those alone stays outside."""
-    varying = variables(flat, known)
+    varying = varying_values(flat, known)
     work = {eqn: arithmetic(eqn) for eqn in flat.eqns if id(eqn.outvars[0]) in varying}
-    if sum(work.values()) < LEAST_WORK:
+    if sum(work.values()) < MIN_WORK:
         return flat
     uses = Counter(id(var) for eqn in flat.eqns for var in eqn.invars)
     uses.update(map(id, flat.outvars))
@@ -55,15 +45,15 @@ def roll(flat: Flat, known: Sequence[bool]) -> Flat:
         return sum(work.get(eqn, 0) for eqn in members)
 
     def is_enough(members: _Members) -> bool:
-        return bool(members) and total(members) >= _least_work(_length(members))
+        return bool(members) and total(members) >= _min_work(_length(members))
 
-    def joins(eqn: JaxprEqn, along: _Along) -> bool:
-        """Picking fixed rows is free outside a loop. Inside, it needs all that could be picked."""
+    def joins(eqn: JaxprEqn, along: ParallelAxis) -> bool:
+        """A gather of constant rows is free outside a loop. Inside, it needs the whole operand."""
         picks = eqn.primitive.name == "gather" and along.sources[0] is None
         return eqn in work and not (picks and id(eqn.invars[1]) not in varying)
 
     eqns = list(flat.eqns)
-    # An outer axis covers more work than one inside it, which the loop's body gets to later.
+    # An outer axis covers more work than one inside it, which is rerolled later, in the body.
     for members in sorted(_shared_axes(eqns), key=total, reverse=True):
         members = {eqn: along for eqn, along in members.items() if joins(eqn, along)}
         if not is_enough(members):
@@ -72,7 +62,7 @@ def roll(flat: Flat, known: Sequence[bool]) -> Flat:
         span, reordered = slice(places[0], places[-1] + 1), list[JaxprEqn]()
         for others, stage in _stages(eqns[span], members):
             loop = _as_rows(stage, uses) if is_enough(stage) else None
-            if loop is not None and _pays(loop, total(stage), varying):
+            if loop is not None and _is_profitable(loop, total(stage), varying):
                 reordered += [*others, loop]
                 uses.subtract(id(var) for eqn in stage for var in eqn.invars)
                 uses.update(map(id, loop.invars))
@@ -89,16 +79,16 @@ def _length(members: _Members) -> int:
     return aval_of(eqn.outvars[0]).shape[along.axis]
 
 
-def _least_work(rows: int) -> int:
-    return max(LEAST_WORK, rows * (LEAST_ROW_WORK if rows > 3 else _LEAST_WORK_OF_FEW))
+def _min_work(rows: int) -> int:
+    return max(MIN_WORK, rows * (MIN_ROW_WORK if rows > 3 else _MIN_WORK_OF_FEW))
 
 
-def _pays(loop: JaxprEqn, work: int, varying: set[int]) -> bool:
-    """Whether it saves enough code for the elements that enter and leave it through the stack."""
+def _is_profitable(loop: JaxprEqn, work: int, varying: set[int]) -> bool:
+    """Whether a loop saves enough code for the elements that enter and leave it through the stack."""
     pairs = zip(loop.invars, loop.params["in_axes"], strict=True)
     by_row = [*(var for var, axis in pairs if axis is not None), *loop.outvars]
     sizes = [(aval_of(var).size, id(var) in varying) for var in by_row]
-    traffic = sum(size for size, varies in sizes if varies or size > _LARGEST_CONSTANT)
+    traffic = sum(size for size, varies in sizes if varies or size > _MAX_CONSTANT)
     return work - work // loop.params["length"] >= _WORK_PER_ELEMENT * traffic
 
 
@@ -111,7 +101,7 @@ def _shared_axes(eqns: Sequence[JaxprEqn]) -> list[_Members]:
             parents[axis] = axis = parents.get(parent, parent)
         return axis
 
-    found = [(eqn, _Along(*each)) for eqn in eqns for each in parallel_axes(eqn)]
+    found = [(eqn, along) for eqn in eqns for along in parallel_axes(eqn)]
     for eqn, (axis, sources) in found:
         first, *others = [(id(var), axis) for var in eqn.outvars]
         others += [(id(v), k) for v, k in zip(eqn.invars, sources, strict=True) if k is not None]
@@ -170,9 +160,10 @@ def _as_rows(stage: _Members, uses: Counter[int]) -> JaxprEqn:
     made = {var: along.axis for eqn, along in stage.items() for var in eqn.outvars}
     outputs = {var: axis for var, axis in made.items() if uses[id(var)] > used_inside[id(var)]}
     params = dict(
-        body=Flat(list(inputs.values()), body, [inner[var] for var in outputs]),
+        body=FlatJaxpr(list(inputs.values()), body, [inner[var] for var in outputs]),
         length=_length(stage),
         in_axes=[axis for _, axis in inputs],
         out_axes=list(outputs.values()),
     )
-    return eqn.replace([var for var, _ in inputs], list(outputs), rows_p, params)
+    invars: list[Atom] = [var for var, _ in inputs]
+    return eqn.replace(invars=invars, outvars=list(outputs), primitive=rows_p, params=params)
