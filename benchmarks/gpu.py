@@ -8,6 +8,7 @@ Each part runs in its own process, with a nine-minute limit. Results are appende
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import os
@@ -81,7 +82,9 @@ def numbers() -> None:
         )
         try:
             found = jrl.check_fused(envs.env, num_envs=16 if _is_dry_run() else 1000, steps=10)
-            _record(f"{name} against XLA", **found._asdict(), wrong=found.wrong, ok=found.ok)
+            _record(
+                f"{name} against XLA", **dataclasses.asdict(found), wrong=found.wrong, ok=found.ok
+            )
         except jrl.UsageError as error:
             _record(f"{name} against XLA", error=str(error))
 
