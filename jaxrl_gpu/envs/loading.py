@@ -16,8 +16,9 @@ from jaxrl_gpu.support import imports
 from jaxrl_gpu.support.trees import T
 
 _MOST_WRAPPERS = 20
+_SETTINGS_OF_MAKE = "episode_length", "action_repeat", "fuse"
 Options = dict[str, Any]
-"""For an environment's constructor."""
+"""Keyword arguments for an environment's constructor."""
 
 
 @contextlib.contextmanager
@@ -36,7 +37,7 @@ def importing_mjx() -> Iterator[None]:
 
 
 def unpin_mjx() -> None:
-    """If MJX is in use, lets its arrays follow the program that reads them, as others do.
+    """Leaves MJX's arrays uncommitted to a device, like other JAX arrays, if MJX is loaded.
 
     Unless it is given a device, it ties them to `jax.devices()[0]`, and Brax and Playground give it
     none. That device is another process's in a cluster, and the GPU where the CPU is meant.
@@ -55,7 +56,7 @@ def unpin_mjx() -> None:
 
 @contextlib.contextmanager
 def needs(extra: str) -> Iterator[None]:
-    """Around the import of an optional dependency. If that fails, names the extra to install."""
+    """Names the extra to install if the import of an optional dependency in the block fails."""
     try:
         with quiet():
             yield
@@ -66,27 +67,19 @@ def needs(extra: str) -> Iterator[None]:
 
 
 def respell(constructor: Callable[..., object], options: Options) -> Options:
-    """`options` as `constructor` spells them. Those that it does not name stay as they are."""
+    """`options` with names spelled as in `constructor`'s signature. Other names are unchanged."""
     spelled = {}
     for name, value in options.items():
         with contextlib.suppress(UsageError):
-            name = _option(constructor, name, "")
+            name = choose("option", name, _parameters(constructor))
         spelled[name] = value
     return spelled
 
 
-def spell(constructor: Callable[..., object], options: Options, label: str) -> Options:
-    """`respell`, which refuses other names unless `constructor` takes any keyword."""
-    if not any(p.kind == p.VAR_KEYWORD for p in inspect.signature(constructor).parameters.values()):
-        for name in options:
-            _option(constructor, name, label)
-    return respell(constructor, options)
-
-
 def traits_of(env: object) -> Options:
-    """The plain attributes that its constructor names, those of what it wraps, and that one's class.
+    """What identifies an environment: its class, and the plain attributes that constructors name.
 
-    Other attributes may be the state of an episode.
+    Wrappers' attributes are included. Other attributes may be the state of an episode.
     """
     traits: Options = {}
     for _ in range(_MOST_WRAPPERS):
@@ -110,26 +103,32 @@ def _is_opaque(node: object) -> bool:
 
 def build(constructor: Callable[..., T], options: Options, label: str) -> T:
     """`constructor(**options)`, with a suggestion for an option that it does not take."""
-    options = spell(constructor, options, label)
+    options = respell(constructor, options)
     try:
         inspect.signature(constructor).bind(**options)
     except TypeError as error:
-        raise UsageError(f"{label} cannot be built from the options given: {error}.") from None
+        general = f"{label} cannot be built from the options given: {error}."
+        raise UsageError(_unknown_option(constructor, options, label) or general) from None
     try:
         return constructor(**options)
-    except TypeError as error:
-        for name in options:
-            if f"unexpected keyword argument '{name}'" in str(error):
-                _option(constructor, name, label)
+    except TypeError as error:  # an option that went into **kwargs may be the cause
+        if unknown := _unknown_option(constructor, options, label):
+            raise UsageError(f"{label} raised TypeError: {error}. {unknown}") from error
         raise
 
 
-def _option(constructor: Callable[..., object], name: str, label: str) -> str:
+def _parameters(constructor: Callable[..., object]) -> list[str]:
     parameters = inspect.signature(constructor).parameters.values()
-    known = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    if name in known:
-        return name
-    meant = choose(f"option of {label}", name, [*known, "episode_length", "action_repeat", "fuse"])
-    if meant not in known:  # one of make's own settings
-        raise UsageError(f"Unknown option of {label} '{name}'. Did you mean '{meant}'?")
-    return meant
+    return [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+
+def _unknown_option(constructor: Callable[..., object], options: Options, label: str) -> str:
+    """A message for the first option that `constructor` does not name, or "" if there is none."""
+    known = _parameters(constructor)
+    for name in (name for name in options if name not in known):
+        try:
+            meant = choose(f"option of {label}", name, [*known, *_SETTINGS_OF_MAKE])
+        except UsageError as error:
+            return str(error)
+        return f"Unknown option of {label} '{name}'. Did you mean '{meant}'?"
+    return ""

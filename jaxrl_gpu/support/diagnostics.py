@@ -1,16 +1,13 @@
 """Messages for the usual mistakes in a user's own JAX code: which line it is, and what to write."""
 
-import ast
 import contextlib
+import dis
 import inspect
 import linecache
-import re
 import sys
-import textwrap
-import tokenize
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import CodeType
 
 import jax
 
@@ -18,30 +15,24 @@ from jaxrl_gpu.errors import UsageError
 
 _LIBRARIES = {"jaxrl_gpu", "jax", "jaxlib", "numpy", "scipy", "flax", "optax", "chex", "mujoco"}
 _TRACER_ERRORS = jax.errors.JAXTypeError, jax.errors.JAXIndexError
-_SLIPS = TypeError, ValueError, AttributeError, NameError, LookupError, ZeroDivisionError
+_PYTHON_ERRORS = TypeError, ValueError, AttributeError, NameError, LookupError, ZeroDivisionError
 
-_BRANCHES = {
-    r"\bwhile\b": "Write jax.lax.while_loop(condition, body, start) in place of while.",
-    r"\bassert\b": "Remove the assert: the value is not known yet when Python runs this line.",
-    r"\b(if|elif)\b": "Write jnp.where(condition, a, b) in place of if, and &, | and ~ in place of "
-    "and, or and not.",
-    r"\b(and|or|not)\b|<.*<": "Write (a) & (b), (a) | (b) and ~(a) in place of and, or and not.",
-    r"(?<![.\w])(min|max)\(": "Write jnp.minimum and jnp.maximum in place of min and max.",
-    "": "Keep it an array: write jnp.where(condition, a, b), or jnp.any(x) and jnp.all(x).",
-}
-"""What to write, by what the line that asks for a Python bool holds."""
-_MENDS = {
+_ADVICE = {
+    jax.errors.TracerBoolConversionError: "Write jnp.where(condition, a, b) in place of if; "
+    "(a) & (b), (a) | (b) and ~(a) in place of and, or and not; jnp.minimum and jnp.maximum in "
+    "place of min and max; and jax.lax.while_loop in place of while.",
+    jax.errors.UnexpectedTracerError: "A traced value was kept from an earlier call, such as in an "
+    "attribute or a global. Keep it in the state.",
     jax.errors.TracerArrayConversionError: "Write jnp (jax.numpy) in place of np. To index a NumPy "
     "array, write jnp.asarray(table)[index].",
     jax.errors.TracerIntegerConversionError: "To index a list, write jnp.asarray(items)[index]. To "
     "loop, write jax.lax.fori_loop(0, count, body, start).",
     jax.errors.NonConcreteBooleanIndexError: "Shapes are fixed, so write jnp.where(mask, x, 0) in "
     "place of x[mask].",
+    Exception: "Keep it an array: leave out float(), int() and .item(), and write jnp in place of "
+    "math. A shape must not depend on it.",
 }
-_CONVERSION = (
-    "Keep it an array: leave out float(), int() and .item(), and write jnp in place of math. A shape "
-    "must not depend on it."
-)
+"""What to write, by the type of JAX's error. The first that matches applies."""
 
 
 def is_users(module: str | None) -> bool:
@@ -50,82 +41,64 @@ def is_users(module: str | None) -> bool:
 
 
 def place(file: str, line: int) -> str:
-    """To follow what is wrong. A notebook's cell has the name that its tracebacks give it."""
+    """A line's location and text, in brackets. A notebook's cell is named as in its tracebacks."""
     code = linecache.getline(file, line).strip()
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     cell = shell and shell.compile.format_code_name(file)
     return f" ({' '.join(cell) if cell else file}, line {line}{': ' * bool(code)}{code})"
 
 
-def is_users_frame(frame: FrameType) -> bool:
-    generated = frame.f_code.co_filename == "<string>" and frame.f_code.co_name == "__init__"
-    return is_users(frame.f_globals.get("__name__")) and not generated  # as by a dataclass
-
-
-def _last_own_line(error: BaseException) -> tuple[str, int] | None:
-    frames = traceback.walk_tb(error.__traceback__)
-    lines = [(frame.f_code.co_filename, line) for frame, line in frames if is_users_frame(frame)]
-    return lines[-1] if lines else None
-
-
 def raised_at(error: BaseException) -> str:
-    """The innermost line of the user's that led to `error`, if there is one."""
-    line = _last_own_line(error)
-    return place(*line) if line else ""
+    """The `place` of the user's innermost line in the traceback, if there is one."""
+    for frame, line in reversed([*traceback.walk_tb(error.__traceback__)]):
+        code = frame.f_code
+        generated = (code.co_filename, code.co_name) == ("<string>", "__init__")  # by a dataclass
+        if is_users(frame.f_globals.get("__name__")) and not generated:
+            return place(code.co_filename, line)
+    return ""
 
 
-def parsed(thing: Callable[..., object]) -> tuple[str, ast.stmt] | None:
-    """The file and the syntax of a user's function or class, with the file's own line numbers."""
-    thing = inspect.unwrap(getattr(thing, "func", thing))
-    if not is_users(getattr(thing, "__module__", "jaxrl_gpu")):
-        return None
-    try:
-        lines, first = inspect.getsourcelines(thing)
-        tree = ast.parse(textwrap.dedent("".join(lines)))
-    except (OSError, TypeError, SyntaxError, tokenize.TokenError):
-        return None
-    return inspect.getfile(thing), ast.increment_lineno(tree, first - 1).body[0]
+def _users_code(function: Callable[..., object]) -> CodeType | None:
+    function = inspect.unwrap(getattr(function, "func", function))
+    own = is_users(getattr(function, "__module__", "jaxrl_gpu"))
+    return getattr(function, "__code__", None) if own else None
 
 
 def defined_at(thing: Callable[..., object]) -> str:
-    found = parsed(thing)
-    return place(found[0], found[1].lineno) if found else ""
+    """The `place` of the first line of a user's function or class, if that is known."""
+    if isinstance(thing, type) and is_users(thing.__module__):
+        with contextlib.suppress(OSError, TypeError, SyntaxError):
+            return place(inspect.getfile(thing), inspect.getsourcelines(thing)[1])
+    code = _users_code(thing)
+    return place(code.co_filename, code.co_firstlineno) if code else ""
 
 
 def returned_at(function: Callable[..., object]) -> str:
-    """Its last `return`, or its first line if it has none."""
-    if not (found := parsed(function)):
+    """The `place` of the last `return` of a user's function."""
+    if (code := _users_code(function)) is None:
         return ""
-    file, tree = found
-    returns = [node.lineno for node in ast.walk(tree) if isinstance(node, ast.Return)]
-    return place(file, max(returns, default=tree.lineno))
+    returns = (op.positions for op in dis.get_instructions(code) if op.opname.startswith("RETURN"))
+    lines = [each.lineno for each in returns if each and each.lineno]
+    return place(code.co_filename, max(lines, default=code.co_firstlineno))
 
 
 @contextlib.contextmanager
 def explained(subject: str) -> Iterator[None]:
-    """Around the tracing of a user's code. The first error stays as the cause, with its traceback."""
+    """Turns an error in tracing a user's code into a `UsageError`, with the first as its cause."""
     try:
         yield
     except UsageError:
         raise
     except _TRACER_ERRORS as error:
-        message = f"{subject} uses a traced value in Python or NumPy{raised_at(error)}."
-        raise UsageError(f"{message} {_mend(error)}") from error
-    except _SLIPS as error:
-        if is_users(type(error).__module__) or not raised_at(error):
-            raise  # a kind that the user may be waiting for, or no mistake of theirs
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        mend = " Make the shapes agree: print(x.shape) there shows them." * ("shapes" in cause)
-        message = f"{subject} raised {type(error).__name__}{raised_at(error)}: {cause}.{mend}"
+        advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
+        message = f"{subject} uses a traced value in Python or NumPy{raised_at(error)}. {advice}"
         raise UsageError(message) from error
-
-
-def _mend(error: BaseException) -> str:
-    if isinstance(error, jax.errors.TracerBoolConversionError):
-        line = _last_own_line(error)
-        code = linecache.getline(*line).partition("#")[0] if line else ""
-        return next(mend for pattern, mend in _BRANCHES.items() if re.search(pattern, code))
-    return next((mend for kind, mend in _MENDS.items() if isinstance(error, kind)), _CONVERSION)
+    except _PYTHON_ERRORS as error:
+        if is_users(type(error).__module__) or not raised_at(error):
+            raise  # the user's own exception, which they may catch, or no mistake of theirs
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        message = f"{subject} raised {type(error).__name__}{raised_at(error)}: {cause}."
+        raise UsageError(message) from error
 
 
 def require_arguments(owner: str, method: Callable[..., object], names: Sequence[str]) -> None:
@@ -142,16 +115,15 @@ def require_arguments(owner: str, method: Callable[..., object], names: Sequence
 
 
 def missing_methods(cls: type) -> str:
-    """What to write in a class that is still abstract, and otherwise nothing."""
+    """A message that names the abstract methods that `cls` lacks, or "" if there are none."""
     names = sorted(getattr(cls, "__abstractmethods__", ()))
-    mends = []
+    sentences = [f"{cls.__name__} lacks {' and '.join(names)}{defined_at(cls)}."] if names else []
     for name in names:
         method = getattr(cls, name)
         arguments = ", ".join(inspect.signature(method).parameters) if callable(method) else "self"
         summary = (inspect.getdoc(method) or "").partition("\n")[0]
-        mends.append(f"Write def {name}({arguments}). {summary}".strip())
-    lack = f"{cls.__name__} lacks {' and '.join(names)}{defined_at(cls)}."
-    return " ".join([lack, *mends]) if names else ""
+        sentences.append(f"Write def {name}({arguments}). {summary}".strip())
+    return " ".join(sentences)
 
 
 def difference(first: object, second: object) -> tuple[str, str, str] | None:
@@ -169,7 +141,7 @@ def difference(first: object, second: object) -> tuple[str, str, str] | None:
 
 
 def require_arrays(what: str, tree: object, function: Callable[..., object]) -> None:
-    """`tree` is part of what `function` returned."""
+    """Refuses a leaf that is no array or number in `tree`, which `function` returned."""
     for keys, leaf in jax.tree.leaves_with_path(tree):
         convertible = isinstance(leaf, int | float | complex | range) or hasattr(leaf, "__array__")
         if not convertible or isinstance(leaf, str):

@@ -119,5 +119,5 @@ def test_a_draw_from_a_generator_is_refused_wherever_it_is_kept():
     generator = env.weights["noise"] = np.random.default_rng(0)
     env.reward = jax.jit(lambda: generator.normal())
     for _ in range(2):  # as when a notebook's cell is run again
-        with pytest.raises(jrl.UsageError, match=r"Paying.step draws.*generator.normal"):
+        with pytest.raises(jrl.UsageError, match=r"Paying.step \(.*def step.*\) draws from"):
             jrl.Vectorize(env, 1)

@@ -33,7 +33,7 @@ def having(step, space=jrl.Box(-1.0, 1.0, (1,)), limit=10):  # noqa: B008
         (lambda s: {"x": s}, "after reset but missing"),
         (lambda s: s if s[0] > 0 else -s, r"traced value.*test_own.py, line \d+"),
         (lambda s: s.at[1].set(jnp.log(s[1] + 0.5)), r"obs\[1\] of nan at step 4"),
-        (lambda s: s * np.random.rand(), r"NumPy's generator.*test_own.py, line \d+"),
+        (lambda s: s * np.random.rand(), r"test_own.py, line \d+.*NumPy's generator"),
     ],
 )
 def test_mistakes_are_named(step, message):

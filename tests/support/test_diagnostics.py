@@ -10,13 +10,12 @@ import pytest
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO, Spec
 from jaxrl_gpu.agents.checker import check_agent
+from jaxrl_gpu.envs.wrappers import History
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.training import train as training
 from tests.commands import here
 
 PROJECT = """\
 import math, random
-from numpy.random import uniform
 import flax.linen as nn
 import jax, jax.numpy as jnp, numpy as np
 from jaxrl_gpu import Box, Config, Env, Outcome
@@ -84,7 +83,7 @@ MISTAKES = [
     (PAY, "return [1.0, 2.0][x.argmax()]", r"jnp.asarray\(items\)\[index\]"),
     (PAY, "return x[x > 0].sum()", r"jnp.where\(mask"),
     (MOVE, "x[0] = action[0]", r"\.at\["),
-    (MOVE, "x = x + jnp.ones(3)", "Make the shapes agree"),
+    (MOVE, "x = x + jnp.ones(3)", "incompatible shapes"),
     (MOVE, "x = x + self.sped", "no attribute 'sped'"),
     (OUTCOME, "return x, reward, False, False, {}", r"Write return state, Outcome\("),
     (OUTCOME, "return x, reward", r"Write return state, Outcome\("),
@@ -94,11 +93,6 @@ MISTAKES = [
     (OUTCOME, "return x, Outcome(x, None)", "None as reward"),
     (OUTCOME, "return x, Outcome(x[:1], reward)", r"obs is float32\[2\] after reset"),
     (OUTCOME, "return x > 0, Outcome(x, reward)", r"but bool\[2\] after step"),
-    (START, "x = jnp.asarray(np.random.rand(2))", "jax.random.uniform"),
-    (PAY, "return x[0] + random.random()", "jax.random.uniform"),
-    (PAY, "return x[0] + uniform()", "jax.random.uniform"),
-    (PAY, "return np.random.default_rng().normal()", "jax.random.uniform"),
-    (PAY, "return getattr(np, 'random').rand()", "jax.random.uniform"),
     ("return x, x", "return x", "Write return state, obs"),
     ("return x, x", "return {'x': x, 'mode': 'walk'}, x", r"state\['mode'\] is a str"),
     ("reset(self, key)", "reset(self)", r"def reset\(self, key\)\."),
@@ -128,6 +122,9 @@ MISTAKES = [
     (AGENT, "agent=PPO(hidden_sizes=(64)),", r"\(64, 64\)"),
 ]
 BLAMING_ANOTHER_LINE = [
+    ({START: "x = jnp.asarray(np.random.rand(2))"}, "def reset", "jax.random.uniform"),
+    ({PAY: "return x[0] + random.random()"}, "def step", "jax.random.uniform"),
+    ({PAY: "return np.random.default_rng().normal()"}, "def step", "jax.random.uniform"),
     ({"def step(": "def stp("}, "class Mine", r"lacks step.*def step\(self, key, state, action\)"),
     ({"action_space =": "actions ="}, "class Mine", r"action_space = jaxrl_gpu.Box"),
     ({"def learn(": "def train("}, "class Own", r"def learn\(self, state, memory, key, rollout\)"),
@@ -138,10 +135,6 @@ BLAMING_ANOTHER_LINE = [
         "of np",
     ),
 ]
-
-
-class Started(Exception):
-    pass
 
 
 @pytest.fixture
@@ -179,30 +172,33 @@ def test_a_mistake_is_traced_to_its_line(launch, old, new, advice):
 
 
 @pytest.mark.parametrize(("changes", "blamed", "advice"), BLAMING_ANOTHER_LINE)
-def test_what_is_missing_is_traced_to_its_class(launch, changes, blamed, advice):
+def test_a_mistake_without_a_line_is_traced_to_its_class_or_method(launch, changes, blamed, advice):
     lines, message = launch(changes)
     assert re.search(advice, message) and blamed in named_lines(lines, message)[-1], message
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "advice"),
+    ("line", "changed"),
     [
-        (PAY, "self.best = 1.0; return x[0]", "Keep the value in the state"),
-        (PAY, "return x[0] * np.random.default_rng(0).normal()", None),
-        (START, "x = jax.random.normal(key, (2,))", None),
+        ("self.best = x[0]", "best"),
+        ("self.seen.append(x)", "seen"),
+        ("self.count += 1", "count"),
+        ("self.table = self.table or [0.5]; self.cache['key'] = np.ones(2); self.size = 2", None),
+        ("x = x * np.random.default_rng(0).normal()", None),
     ],
 )
-def test_a_line_that_runs_only_once_gets_a_warning(launch, monkeypatch, old, new, advice):
-    def started(*args):
-        raise Started
-
-    said = []
-    monkeypatch.setattr(training, "train", started)
-    monkeypatch.setattr(warnings, "warn", lambda text, *_, **__: said.append(str(text)))
-    with pytest.raises(Started):
-        launch({old: new})
-    ours = [text for text in said if text.startswith("Mine")]
-    assert [advice in text and new in text for text in ours] == ([True] if advice else [])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_step_that_changes_an_attribute_gets_a_warning(line, changed, wrapped):
+    project = {"__name__": "mine"}
+    exec(PROJECT.replace(PAY, f"{line}; {PAY}"), project)
+    env = project["Mine"]()
+    env.seen, env.count, env.table, env.cache = [], 0, None, {}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        jrl.Vectorize(History(env, 2) if wrapped else env, 1)
+    named = [
+        re.search(r"step changes self\.(\w+)\. .*in the state", str(w.message)) for w in caught
+    ]
+    assert [match[1] for match in named] == ([changed] if changed else [])
 
 
 def test_an_agent_may_name_the_axis_of_devices():

@@ -3,7 +3,7 @@
 from jaxrl_gpu.envs.adapters.stateful import StateEnv, unwrap
 from jaxrl_gpu.envs.base import Env
 from jaxrl_gpu.envs.drawing.camera import Camera, Filmed, Pose, pose_of, silent_mujoco
-from jaxrl_gpu.envs.loading import Options, build, quiet, spell
+from jaxrl_gpu.envs.loading import Options, build, quiet, respell
 from jaxrl_gpu.errors import UsageError, choose
 
 with quiet():
@@ -32,7 +32,7 @@ def names() -> list[str]:
 
 
 def _spelled(name: str, options: Options) -> Options:
-    options = spell(brax_envs._envs[name], options, f"brax/{name}")
+    options = respell(brax_envs._envs[name], options)
     if "backend" in options:
         options["backend"] = choose("Brax back end", options["backend"], BACKENDS)
     return options

@@ -68,9 +68,10 @@ class Guarded(gymnasium.Wrapper):
         try:
             result = self.env.reset(**given)
         except TypeError as error:
-            if "reset() got an unexpected keyword" not in str(error):
+            if {"seed", "options"} <= inspect.signature(self.unwrapped.reset).parameters.keys():
                 raise
-            raise ApiError(f"{error}. Write reset(self, *, seed=None, options=None).") from error
+            fix = "Write reset(self, *, seed=None, options=None)."
+            raise ApiError(f"reset raised TypeError: {error}. {fix}") from error
         if not (_has_length(result, 2) and isinstance(result[1], Mapping | None)):
             raise ApiError(
                 f"reset must return (obs, info), not {_sketch(result)}. Write return obs, {{}}."

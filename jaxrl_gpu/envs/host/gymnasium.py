@@ -256,8 +256,7 @@ def load(name: str, options: Options) -> HostTask:
             options = _spelled(name, options)
         example = _make(name, options)
     except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
-        cause = str(error).split(" was raised from")[0]
-        raise UsageError(f"Gymnasium cannot build '{name}': {cause}") from error
+        raise UsageError(f"Gymnasium cannot build '{name}': {error}") from error
     # Workers get the spec itself, since an id that was registered here is unknown to them.
     spec = gymnasium.spec(name.rpartition(":")[2])
     factory = functools.partial(_make, spec, options)

@@ -1,8 +1,7 @@
-"""From a file to MuJoCo's model and on to MJX's, with refusals in MJCF's own words."""
+"""Loads a MuJoCo model and converts it for MJX, refusing what MJX would simulate wrongly."""
 
 import copy
 import os
-import re
 from pathlib import Path
 from typing import TypeAlias
 
@@ -17,40 +16,12 @@ from jaxrl_gpu.errors import UsageError
 
 Source: TypeAlias = str | os.PathLike[str] | mujoco.MjSpec | mujoco.MjModel
 
-_ACTUATOR = "Use a motor, position, velocity or muscle actuator on a joint, a tendon or a site."
-_LACKING = {
-    r"implicitfast.*fluid": (
-        'integrator="implicitfast" together with density, viscosity or wind',
-        'Set integrator="Euler", or remove those from <option>.',
-    ),
-    r"condim=1": (
-        'condim="1" together with cone="elliptic"',
-        'Set condim="3", or cone="pyramidal".',
-    ),
-    r"Flex": ("<flex> and <flexcomp>", "Replace them with rigid bodies."),
-    r"Contact sensor with (\w+)": (
-        "a <contact> sensor that uses {0}",
-        "Make it name geoms, and use another reduce than netforce.",
-    ),
-    r"mjGEOM_(\w+).*mjGEOM_(\w+).*margin": (
-        "a margin between a {0} and a {1} geom",
-        'Set margin="0" on both.',
-    ),
-    r"mjGEOM_(\w+).*mjGEOM_(\w+)": (
-        "collisions between a {0} and a {1} geom",
-        'Change one to type="capsule" or "sphere", or keep the two apart with contype and conaffinity. '
-        "For a URDF, pass self_collisions=False to from_urdf.",
-    ),
-    r"mjINT_(\w+)": ('integrator="{0}"', 'Set it to "implicitfast", "Euler" or "RK4".'),
-    r"mjSOL_PGS": ('solver="PGS"', 'Set it to "Newton" or "CG".'),
-    r"mjENBL_(\w+)": ('<flag {0}="enable">', "Remove it."),
-    r"mj(BIAS|DYN|GAIN)_(\w+)": ('an actuator with {0}type="{1}"', _ACTUATOR),
-    r"mjTRN_BODY": ("an <adhesion> actuator, or any on a body", _ACTUATOR),
-    r"mjTRN_(\w+)": ("an actuator with a {0} transmission (cranksite, for one)", _ACTUATOR),
-    r"mjEQ_(\w+)": ("the <{0}> equality", "Use connect, weld, joint or tendon."),
-    r"mjSENS_(?:GEOM)?(\w+)": ("the {0} sensor", "Remove it, and compute its value in observe."),
-}
-"""By a pattern in MJX's own message: what the file has, and the mend."""
+_ALTERNATIVES = (
+    'Remove it, or use what MJX has: solver="Newton" or "CG"; integrator="Euler", "implicitfast" or '
+    '"RK4"; motor, position, velocity and muscle actuators. Geoms that it cannot collide can become '
+    "capsules or spheres, or be kept apart with contype and conaffinity (for a URDF, pass "
+    "self_collisions=False to from_urdf)."
+)
 _IGNORED = {
     "a <plugin>": "nplugin",
     "delay, interval or nsample": "nhistory",
@@ -61,7 +32,7 @@ _IGNORED = {
     "a contact's adhesion": "geom_adhesion pair_adhesion",
     "a geom's surfacevel": "geom_surfacevel",
 }
-"""By MJCF's words: the fields of a model that are 0 without it."""
+"""MJCF features that MJX silently ignores, and the model's fields that are 0 without each."""
 
 
 def read(source: Source) -> mujoco.MjModel:
@@ -125,14 +96,14 @@ def _one_line(error: Exception) -> str:
 
 
 def content(model: mujoco.MjModel) -> bytes:
-    """All of a model, to tell whether it was edited."""
+    """The model's serialised bytes, to tell whether it was edited."""
     buffer = np.zeros(mujoco.mj_sizeModel(model), np.uint8)
     mujoco.mj_saveModel(model, None, buffer)
     return buffer.tobytes()
 
 
 def convert(model: mujoco.MjModel, name: str, edited: bool) -> mjx.Model:
-    """The constants that MuJoCo's compiler derives are worked out again for an `edited` model."""
+    """MJX's version of `model`. If that was `edited`, its derived constants are recomputed."""
     if edited:
         model = copy.copy(model)
         try:
@@ -144,7 +115,9 @@ def convert(model: mujoco.MjModel, name: str, edited: bool) -> mjx.Model:
             converted = mjx.put_model(model, impl="jax")
             jax.eval_shape(lambda: mjx.make_data(model, impl="jax"))  # which refuses some more
     except (NotImplementedError, ValueError) as error:
-        raise UsageError(f"{name} uses a feature that MJX lacks: {_in_mjcf(str(error))}") from error
+        cause = _one_line(error).rstrip(".")
+        message = f"{name} uses a feature that MJX lacks: {cause}. {_ALTERNATIVES}"
+        raise UsageError(message) from error
     if ignored := _ignored(model):
         raise UsageError(
             f"{name} uses what MJX would ignore, so it would simulate another robot: "
@@ -154,7 +127,7 @@ def convert(model: mujoco.MjModel, name: str, edited: bool) -> mjx.Model:
 
 
 def _ignored(model: mujoco.MjModel) -> list[str]:
-    """What changes C MuJoCo's results, and what MJX neither models nor refuses."""
+    """The model's features that change C MuJoCo's results, and that MJX silently ignores."""
     found = [words for words, fields in _IGNORED.items() if _any_of(model, fields)]
     groups = model.opt.disableactuator >> model.actuator_group.clip(0, 30) & 1
     has_fluid = model.opt.density or model.opt.viscosity
@@ -168,10 +141,3 @@ def _ignored(model: mujoco.MjModel) -> list[str]:
 
 def _any_of(model: mujoco.MjModel, fields: str) -> bool:
     return any(np.any(getattr(model, field, 0)) for field in fields.split())
-
-
-def _in_mjcf(message: str) -> str:
-    for pattern, (feature, mend) in _LACKING.items():
-        if match := re.search(pattern, message):
-            return f"{feature.format(*map(str.lower, match.groups()))}. {mend}"
-    return f"{message.rstrip('.')}. Remove it from the model."

@@ -24,7 +24,7 @@ _CODE = type | types.FunctionType | types.ModuleType
 
 
 def reachable(root: object, through_code: bool = True) -> list[object]:
-    """In an order that stays the same while they do. Plain values are listed wherever they occur."""
+    """All objects that `root` leads to, in a stable order. Plain values are listed at every use."""
     found, waiting, seen = [], [root], set()
     while waiting:
         found.append(thing := waiting.pop())
@@ -36,14 +36,14 @@ def reachable(root: object, through_code: bool = True) -> list[object]:
 
 
 class Fingerprint:
-    """Of all that is reachable from an object. An edit makes it unequal to a later one.
+    """A snapshot of all that is reachable from an object. Two differ if there was an edit between.
 
     Args:
         through_code: Includes what other instances share: classes, functions and their globals.
     """
 
     def __init__(self, root: object, through_code: bool = True) -> None:
-        self._things = reachable(root, through_code)  # kept, so that their ids stay their own
+        self._things = reachable(root, through_code)  # kept, so that their ids are not reused
         contents = {id(t): t for t in self._things if not isinstance(t, _PLAIN)}
         self._marks = [t if isinstance(t, _PLAIN) else id(t) for t in self._things]
         self._marks += map(_checksum, contents.values())
@@ -53,7 +53,7 @@ class Fingerprint:
 
 
 def _checksum(thing: object) -> int | None:
-    """Of numbers that can be edited in place."""
+    """A checksum of an array or a MuJoCo model, which can be edited in place."""
     if isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
         return zlib.crc32(thing.tobytes())
     if isinstance(thing, getattr(sys.modules.get("mujoco"), "MjModel", ())):
@@ -95,7 +95,7 @@ def _named(namespace: types.ModuleType | type) -> list[object]:
 
 
 def _attributes(thing: object) -> list[object]:
-    """Without those that our own classes fill in at their first use."""
+    """An object's attributes, except the cached properties of libraries' classes."""
     found = []
     for name, value in [*getattr(thing, "__dict__", {}).items()]:
         declared = getattr(type(thing), name, None)

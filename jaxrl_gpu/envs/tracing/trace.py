@@ -1,13 +1,13 @@
 """Traces an environment once, checks that it is consistent, and trims its state.
 
 A simulator's state is mostly results that no later step reads: MJX's Ant has about 3,000 floats
-and reads a few dozen. Only the leaves that a step or a picture reads are carried, and of those only the ones
-that can differ between episodes or steps.
+and reads a few dozen. A leaf is carried only if `step` or `pose` reads it and it is not constant.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxrl_gpu.envs.adjustable import Values, adjusted, values_of
 from jaxrl_gpu.envs.base import Outcome, Task, defines, layers
-from jaxrl_gpu.envs.tracing.draws import uncached, without_draws
 from jaxrl_gpu.envs.tracing.reachable import Fingerprint, reachable
+from jaxrl_gpu.envs.tracing.side_effects import uncached, warning_of_changes, without_draws
 from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.kernels.backends.base import Arrays
 from jaxrl_gpu.kernels.jaxprs.digest import digest
 from jaxrl_gpu.kernels.jaxprs.traversal import equations
 from jaxrl_gpu.kernels.switch import kernels_allowed
@@ -45,17 +46,15 @@ class Traced:
     """An environment's functions over the trimmed state: a dict from name to array.
 
     Attributes:
-        values: Its own adjustable ones. The functions take others like them.
-        unread: The names of those that no function reads.
-        restarts: Whether it has a `restart` of its own.
-        iterates: Whether its step holds a loop whose end depends on data.
+        values: The defaults of its adjustable values. The functions take values of these shapes.
+        unread: The names of the adjustable values that no function reads.
+        restarts: Whether the environment overrides `restart`.
+        iterates: Whether its step has a `while_loop`.
     """
 
     def __init__(self, task: Task) -> None:
         self.action, self.values = shapes_in(task.action_space), values_of(task.env)
         self.restarts = defines(task.env, "restart")
-        if self.restarts:
-            diagnostics.require_arguments(task.name, _own(task, "restart"), ["key", "state"])
         self._env, self._reachable = task.env, reachable(task.env)
         with uncached():
             self._trace(task)
@@ -74,32 +73,36 @@ class Traced:
     def _trace(self, task: Task) -> None:
         promoted: dict[int, DTypeLike] = {}
 
-        def settled(start: tuple[Tree, Obs], method: str) -> tuple[Tree, Obs]:
-            state, obs = _pair(start, task, method, "obs")
+        def call(method: str, values: Values, *args: object) -> tuple[Tree, Any]:
+            env = adjusted(task.env, values)
+            with warning_of_changes(env, f"{task.name}.{method}"):
+                return _checked_pair(task, method, getattr(env, method)(*args))
+
+        def start(method: str, values: Values, *args: object) -> tuple[Tree, Obs]:
+            state, obs = call(method, values, *args)
             leaves, tree = jax.tree.flatten(state)
             arrays = [jnp.asarray(leaf, promoted.get(k)) for k, leaf in enumerate(leaves)]
-            return jax.tree.unflatten(tree, arrays), _observed(obs, task, method)
+            return jax.tree.unflatten(tree, arrays), _checked_obs(task, method, obs)
 
         def reset(key: Key, values: Values) -> tuple[Tree, Obs]:
-            return settled(adjusted(task.env, values).reset(key), "reset")
+            return start("reset", values, key)
 
-        def restart(key: Key, leaves: list[jax.Array], values: Values) -> tuple[Tree, Obs]:
-            state = jax.tree.unflatten(tree, leaves)
-            return settled(adjusted(task.env, values).restart(key, state), "restart")
+        def restart(key: Key, leaves: Arrays, values: Values) -> tuple[Tree, Obs]:
+            return start("restart", values, key, jax.tree.unflatten(tree, leaves))
 
-        def step(
-            key: Key, leaves: list[jax.Array], action: Action, values: Values
-        ) -> tuple[Tree, Outcome]:
-            result = adjusted(task.env, values).step(key, jax.tree.unflatten(tree, leaves), action)
-            after, outcome = _pair(result, task, "step", _OUTCOME)
-            return jax.tree.map(jnp.asarray, after), _tidy(task, outcome)
+        def step(key: Key, leaves: Arrays, action: Action, values: Values) -> tuple[Tree, Outcome]:
+            after, outcome = call("step", values, key, jax.tree.unflatten(tree, leaves), action)
+            return jax.tree.map(jnp.asarray, after), _checked_outcome(task, outcome)
 
-        def pose(leaves: list[jax.Array]) -> Tree:
+        def pose(leaves: Arrays) -> Tree:
             return _as_arrays(task.pose(jax.tree.unflatten(tree, leaves)))
 
         def trace(function: Callable[..., T], *args: object) -> tuple[core.ClosedJaxpr, T]:
-            once = functools.partial(_trace, task, function, *args)
-            return without_draws(once, f"{task.name}.{function.__name__}", self._reachable)
+            once, method = functools.partial(_make_jaxpr, task, function, *args), function.__name__
+            if task.checked:  # built in and tested, so a draw could only be another thread's
+                return once()
+            subject = f"{task.name}.{method}{diagnostics.defined_at(_users_method(task, method))}"
+            return without_draws(once, subject, self._reachable)
 
         key, values = key_shape(), shapes_of(self.values)
         while True:  # a 0 from reset becomes a float if step makes one of it, as in `scan`
@@ -122,10 +125,10 @@ class Traced:
             _agree(task, "state", state, again, "restart")
             _agree(task, "obs", self.obs, obs, "restart")
             self._jaxprs.append(restarting)
-        self._posing, self._pose_shape = _trace(task, pose, self._shapes)
+        self._posing, self._pose_shape = _make_jaxpr(task, pose, self._shapes)
 
     def _trim(self) -> None:
-        """`step` and `restart` take a key and then the state, and give the state first."""
+        """Prunes the jaxprs. Those of `step` and `restart` map `(key, state, ...)` to `(state, ...)`."""
         (resetting, *moves), count = self._jaxprs, len(self._names)
         of_state = slice(1, 1 + count)
         self._pose, shown = _prune(self._posing, [True] * len(self._posing.out_avals))
@@ -161,7 +164,7 @@ class Traced:
         return self._unpack(self._reset(key, *jax.tree.leaves(values)), self.obs)
 
     def restart(self, key: Key, state: State, values: Values) -> tuple[State, Obs]:
-        """Only if it `restarts`."""
+        """The environment's own `restart`. Call this only if `restarts` is true."""
         results = self._restart(key, *self._leaves(key, state), *jax.tree.leaves(values))
         return self._unpack(results, self.obs)
 
@@ -170,7 +173,7 @@ class Traced:
         return self._unpack(results, self.outcome)
 
     def digest(self) -> str:
-        """Changes whenever the environment's code or data does."""
+        """A hash of the environment's traced code and constants."""
         return digest(*self._jaxprs)
 
     def pose(self, state: State) -> Tree:
@@ -189,15 +192,11 @@ class Traced:
         return dict(zip(self._kept, results, strict=False)), rest
 
 
-def _trace(task: Task, function: Callable[..., T], *args: object) -> tuple[core.ClosedJaxpr, T]:
-    named = isinstance(task.source, str)
-    blaming = (
-        _blaming_package(task)
-        if named
-        else diagnostics.explained(f"{task.name}.{function.__name__}")
-    )
-    with blaming, jax.default_matmul_precision(PHYSICS_PRECISION), kernels_allowed(task.fuse):
-        # As a new function each time, or JAX would answer from its cache.
+def _make_jaxpr(task: Task, function: Callable[..., T], *args: object) -> tuple[Any, T]:
+    explained = diagnostics.explained(f"{task.name}.{function.__name__}")
+    errors = _blaming_package(task) if isinstance(task.source, str) else explained
+    with errors, jax.default_matmul_precision(PHYSICS_PRECISION), kernels_allowed(task.fuse):
+        # A new function each time, or JAX would reuse its cached trace.
         return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
 
 
@@ -212,7 +211,7 @@ def _blaming_package(task: Task) -> Iterator[None]:
         ) from error
 
 
-def _own(task: Task, method: str) -> Callable[..., object]:
+def _users_method(task: Task, method: str) -> Callable[..., object]:
     """The user's version of a method, from under our wrappers, to point to in a message."""
     versions = [getattr(layer, method) for layer in layers(task.env) if hasattr(layer, method)]
     users = (each for each in versions if diagnostics.is_users(getattr(each, "__module__", None)))
@@ -242,29 +241,31 @@ def _depends_on_input(closed: core.ClosedJaxpr) -> list[bool]:
     return [id(var) in varying for var in closed.jaxpr.outvars]
 
 
-def _pair(result: T, task: Task, method: str, second: str) -> T:
+def _checked_pair(task: Task, method: str, result: Any) -> tuple[Tree, Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
+        second = _OUTCOME if method == "step" else "obs"
         raise _wrong(task, method, "must return two values", f"Write return state, {second}.")
-    diagnostics.require_arrays(f"{task.name}.{method}'s state", result[0], _own(task, method))
-    return result
+    subject = f"{task.name}.{method}'s state"
+    diagnostics.require_arrays(subject, result[0], _users_method(task, method))
+    return result[0], result[1]
 
 
-def _wrong(task: Task, method: str, fault: str, mend: str) -> UsageError:
-    place = diagnostics.returned_at(_own(task, method))
-    return UsageError(f"{task.name}.{method} {fault}{place}. {mend}")
+def _wrong(task: Task, method: str, fault: str, fix: str) -> UsageError:
+    place = diagnostics.returned_at(_users_method(task, method))
+    return UsageError(f"{task.name}.{method} {fault}{place}. {fix}")
 
 
-def _observed(obs: Obs, task: Task, method: str) -> Obs:
-    diagnostics.require_arrays(f"{task.name}.{method}'s obs", obs, _own(task, method))
+def _checked_obs(task: Task, method: str, obs: Obs) -> Obs:
+    diagnostics.require_arrays(f"{task.name}.{method}'s obs", obs, _users_method(task, method))
     return _as_arrays(obs)
 
 
 def _as_arrays(tree: T) -> T:
-    """Arrays of settled types: a Python number's would depend on what it meets."""
+    """Arrays without weak types, whose dtype would depend on what they are combined with."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)
 
 
-def _tidy(task: Task, outcome: Outcome) -> Outcome:
+def _checked_outcome(task: Task, outcome: Outcome) -> Outcome:
     if not all(hasattr(outcome, field) for field in Outcome._fields):
         raise _wrong(task, "step", "must return an Outcome", f"Write return state, {_OUTCOME}.")
 
@@ -272,30 +273,26 @@ def _tidy(task: Task, outcome: Outcome) -> Outcome:
         if value is None or isinstance(value, str | Mapping):
             raise _wrong(task, "step", f"gives {value!r} as {field}", "Write one number.")
         if (array := jnp.asarray(value)).size != 1:
-            mend = (
-                f"It must be one number: write {'.any()' if dtype is bool else '.sum()'} after it."
-            )
-            raise _wrong(task, "step", f"gives {field} the shape {array.shape}", mend)
+            fix = f"It must be one number: write .{'any' if dtype is bool else 'sum'}() after it."
+            raise _wrong(task, "step", f"gives {field} the shape {array.shape}", fix)
         return array.reshape(()).astype(dtype)
 
     metrics = {} if outcome.metrics is None else outcome.metrics
     if not hasattr(metrics, "items"):
-        raise _wrong(
-            task, "step", "gives metrics that are no dict", "Write metrics={'name': value}."
-        )
+        raise _wrong(task, "step", "gives metrics that are no dict", "Write metrics={'name': 1}.")
     return Outcome(
-        _observed(outcome.obs, task, "step"),
-        scalar("reward", outcome.reward, jnp.float32),
-        scalar("terminated", outcome.terminated, bool),
-        scalar("truncated", outcome.truncated, bool),
-        {k: scalar(f"metric '{k}'", v, jnp.float32) for k, v in metrics.items()},
+        obs=_checked_obs(task, "step", outcome.obs),
+        reward=scalar("reward", outcome.reward, jnp.float32),
+        terminated=scalar("terminated", outcome.terminated, bool),
+        truncated=scalar("truncated", outcome.truncated, bool),
+        metrics={k: scalar(f"metric '{k}'", v, jnp.float32) for k, v in metrics.items()},
     )
 
 
 def _agree(task: Task, what: str, from_reset: object, later: object, method: str) -> None:
     if found := diagnostics.difference(from_reset, later):
         entry, first, second = found
-        here, there = (diagnostics.returned_at(_own(task, name)) for name in ("reset", method))
+        here, there = (diagnostics.returned_at(_users_method(task, m)) for m in ("reset", method))
         raise UsageError(
             f"{task.name}: {what}{entry} is {first} after reset but {second} after {method}{there}. "
             f"Give it the same structure, shapes and dtypes as reset does{here}."
