@@ -23,7 +23,7 @@ class Pup(MjxEnv):
         return jnp.concatenate([data.qpos[2:], data.qvel])
 
     def reward(self, data: Any, action: Array) -> Array:
-        """At most 1: for going straight ahead at the right speed, facing that way."""
+        """The reward, at most 1, for tracking the forward speed while facing ahead."""
         pace = 1 - jnp.hypot(data.qvel[0] - self.speed, data.qvel[1]) / self.speed
         askew = 1 - data.qpos[3] ** 2
         return 0.2 + 0.8 * pace - 2 * askew - 2e-4 * jnp.sum(data.actuator_force**2)

@@ -39,11 +39,11 @@ class PupJoystick(MjxEnv):
         return Info(command, last_action=jnp.zeros(8))
 
     def before_step(self, key: Array, data: mjx.Data, info: Info) -> mjx.Data:
-        """A shove of up to `push` m/s, about every four seconds."""
+        """A random push of up to `push` m/s, about every four seconds."""
         when, how = jax.random.split(key)
-        shove = self.push * jax.random.uniform(how, (2,), minval=-1)
-        shove *= jax.random.bernoulli(when, self.dt / 4)
-        return data.replace(qvel=data.qvel.at[:2].add(shove))
+        push = self.push * jax.random.uniform(how, (2,), minval=-1)
+        push *= jax.random.bernoulli(when, self.dt / 4)
+        return data.replace(qvel=data.qvel.at[:2].add(push))
 
     def to_controls(self, data: mjx.Data, action: Array, info: Info) -> Array:
         """Targets for the model's position servos."""

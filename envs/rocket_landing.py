@@ -47,7 +47,7 @@ class RocketLanding(Env):
         return after, Outcome(obs, reward, terminated=over, metrics={"landed": landed})
 
     def _cost(self, state: Rocket) -> Array:
-        """How far the rocket is from resting on the pad. Each step is paid what it takes off."""
+        """How far the rocket is from resting on the pad. The reward is its decrease."""
         distance, speed = jnp.linalg.norm(state.position[:2]), jnp.linalg.norm(state.velocity[:2])
         return 0.2 * distance + 0.4 * speed + 3 * jnp.abs(state.position[2])
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,22 +18,22 @@ NO_BOUND = 1e9
 _MOST_ELEMENTS = 2**20
 
 
-class _Simple:
-    """A space of one array. Equal ones print alike."""
+class _BaseSpace:
+    """Base of all spaces. Two are equal if they print alike."""
 
     @property
-    def parts(self) -> Self:
-        """A tree like an action's, with a simple space for each array."""
+    def parts(self) -> Any:
+        """A tree like an action's, with a `Box` or a `Choices` for each array."""
         return self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Simple) and repr(self) == repr(other)
+        return isinstance(other, _BaseSpace) and repr(self) == repr(other)
 
     def __hash__(self) -> int:
         return hash(repr(self))
 
 
-class Box(_Simple):
+class Box(_BaseSpace):
     """Continuous actions from `low` to `high`, both broadcast to `shape`.
 
     Args:
@@ -88,8 +88,8 @@ class Box(_Simple):
         return self.from_agent(jax.random.uniform(key, batch + self.shape, self.dtype, -1, 1))
 
 
-class Choices(_Simple):
-    """Whole numbers. Each element has `nvec` values from `start` on, which agents count from 0."""
+class Choices(_BaseSpace):
+    """Base of the discrete spaces. An element has `nvec` values from `start`; agents count from 0."""
 
     nvec: np.ndarray
     start: Any = 0
@@ -106,7 +106,7 @@ class Choices(_Simple):
         return self.from_agent(jax.random.randint(key, batch + self.shape, 0, self.nvec, jnp.int32))
 
     def one_hot(self, values: Any) -> Any:
-        """A last axis as long as the most values that an element has, in NumPy or in JAX."""
+        """`values` one-hot on a new last axis of length `nvec.max()`, in NumPy or in JAX."""
         return ((values - self.start)[..., None] == np.arange(self.nvec.max())).astype(np.float32)
 
 
@@ -161,7 +161,7 @@ class MultiBinary(Choices):
         return f"MultiBinary({list(self.shape)})"
 
 
-class _Composite:
+class _Composite(_BaseSpace):
     """A space of several arrays, each in a space of its own."""
 
     spaces: Any
@@ -174,12 +174,6 @@ class _Composite:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.spaces!r})"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Composite) and self.spaces == other.spaces
-
-    def __hash__(self) -> int:
-        return hash(repr(self))
 
     def __getitem__(self, key: str | int) -> "Space":
         return self.spaces[key]
@@ -194,9 +188,8 @@ class _Composite:
     def sample(self, key: Key, batch: tuple[int, ...] = ()) -> Action:
         parts, structure = jax.tree.flatten(self.parts)
         keys = jax.random.split(key, len(parts))
-        return jax.tree.unflatten(
-            structure, [p.sample(k, batch) for p, k in zip(parts, keys, strict=True)]
-        )
+        samples = [part.sample(own, batch) for part, own in zip(parts, keys, strict=True)]
+        return jax.tree.unflatten(structure, samples)
 
 
 class Dict(_Composite):
@@ -235,9 +228,7 @@ def entries_of(space: Space, action: Any) -> list[Any]:
     if isinstance(space, Tuple):
         if not isinstance(action, tuple | list) or len(action) != len(space.spaces):
             raise UsageError(f"The actions must be a tuple of length {len(space.spaces)}.")
-        return [
-            entry for k, part in enumerate(space.spaces) for entry in entries_of(part, action[k])
-        ]
+        return [entry for entries in map(entries_of, space.spaces, action) for entry in entries]
     return [action]
 
 
@@ -247,16 +238,16 @@ def without_huge_bounds(space: Space) -> Any:
 
 
 ACTION_MASK = "action_mask"
-"""The entry of an observation that rules choices out."""
+"""The entry of an observation that marks the allowed discrete actions."""
 
 
 def is_privileged(name: object) -> bool:
-    """Playground and Isaac Lab name the entries that a real robot could not measure."""
+    """Whether only an asymmetric critic sees this entry, by Playground's and Isaac Lab's names."""
     return name == "critic" or str(name).startswith("privileged")
 
 
 def without_privileged(obs: Any) -> Any:
-    """`obs` less those entries, at any depth. A dict drops them, and any other node holds None."""
+    """`obs` without privileged entries, at any depth. A dict drops them; other nodes hold None."""
     if obs is None or jax.tree_util.all_leaves([obs]):
         return obs
     entries, node = children(obs)

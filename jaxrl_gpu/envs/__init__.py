@@ -1,4 +1,8 @@
-"""Environments: the protocol, `make` and the vectoriser."""
+"""Environments: the protocol (`base`), `make` (`registry`), `Vectorize` and wrappers.
+
+A new task goes in `tasks/`. An adapter goes in `adapters/` for a JAX library, and in `host/` for any
+other simulator. `mjx/` has the base class for MuJoCo models.
+"""
 
 import lazy_loader
 

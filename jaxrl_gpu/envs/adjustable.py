@@ -12,18 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_gpu.envs.base import Env, Layer, layers
+from jaxrl_gpu.envs.base import BaseWrapper, Env, layers
 from jaxrl_gpu.errors import UsageError, choose
 
 Values: TypeAlias = Mapping[str, jax.Array | np.ndarray]
 """Floats, by the names in `Env.adjustable`."""
 
 _MOST_NUMBERS = 256
-"""In one value. Each is a column of the log."""
+"""The size limit of one value. Each number is a column of the log."""
 
 
 def declared(env: object) -> tuple[str, ...]:
-    """Its own names, without those of what it wraps."""
+    """The names in `env.adjustable`, without those of what it wraps."""
     names = getattr(env, "adjustable", ())
     names = (names,) if isinstance(names, str) else names  # ("speed") lacks its comma
     if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
@@ -32,7 +32,7 @@ def declared(env: object) -> tuple[str, ...]:
 
 
 def values_of(env: Env) -> dict[str, np.ndarray]:
-    """The environment's own values. Whole numbers become floats."""
+    """The current values of `env` and of what it wraps. Integers become floats."""
     values: dict[str, np.ndarray] = {}
     for layer in layers(env):
         for name in declared(layer):
@@ -42,7 +42,7 @@ def values_of(env: Env) -> dict[str, np.ndarray]:
             if not hasattr(layer, name):
                 raise UsageError(f"{label} is adjustable, but there is no such attribute. Set it.")
             if isinstance(getattr(type(layer), name, None), property):
-                raise UsageError(f"{label} is adjustable, so it must be no property.")
+                raise UsageError(f"{label} is adjustable, so it cannot be a property.")
             values[name] = _as_floats(label, getattr(layer, name))
     return values
 
@@ -60,19 +60,19 @@ def _as_floats(label: str, value: object) -> np.ndarray:
 
 
 def adjusted(env: Env, values: Mapping[str, object]) -> Env:
-    """A copy with those values, which may be traced."""
+    """A copy of `env` with `values` as its attributes. They may be tracers."""
     if not values:
         return env
     other = copy.copy(env)
     for name in values.keys() & set(declared(env)):
         object.__setattr__(other, name, values[name])  # also in a frozen dataclass
-    if isinstance(other, Layer):
+    if isinstance(other, BaseWrapper):
         other.env = adjusted(other.env, values)
     return other
 
 
 def spelled(name: object, own: Values) -> str:
-    """The value that `name` means."""
+    """The key of `own` that `name` means, in any letter case."""
     if not own:
         raise UsageError(
             f"'{name}' cannot be adjusted: nothing in this environment can. Name its attributes in "
@@ -102,8 +102,8 @@ def changed(own: Values, changes: object) -> dict[str, jax.Array]:
 
 
 def never_read(names: Sequence[str]) -> str:
-    """A complaint, to follow the environment's name."""
+    """The warning about unread values, to follow the environment's name."""
     return (
         f"never reads {', '.join(sorted(names))} in reset or step, so adjusting it has no effect. "
-        "What the constructor works out from a value stays as it is."
+        "What the constructor computes from a value does not follow it."
     )

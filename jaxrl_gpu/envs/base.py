@@ -1,10 +1,12 @@
-"""What an environment is."""
+"""The environment protocol `Env`, and `Task`, which adds the settings of `make` to one."""
 
 import abc
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
+import jax
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -12,16 +14,19 @@ from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Space
 from jaxrl_gpu.support.trees import Key, Obs
 
+if TYPE_CHECKING:  # importing MuJoCo is slow
+    from jaxrl_gpu.envs.drawing.camera import Camera
+
 State = TypeVar("State")
 
 
 class Outcome(NamedTuple):
-    """What one step gave.
+    """The result of one step.
 
     Attributes:
         obs: An array, or a pytree of arrays.
-        terminated: The task itself ended, so nothing more can be earned.
-        truncated: The episode was cut short. The time limit is not the environment's job.
+        terminated: The episode reached a terminal state, so the return is not bootstrapped.
+        truncated: The episode was cut short. Leave the time limit to `episode_length`.
         metrics: Scalars whose sums over each episode are logged.
     """
 
@@ -33,20 +38,27 @@ class Outcome(NamedTuple):
 
 
 class Env(abc.ABC, Generic[State]):
-    """One instance of a task as two pure functions: no batching, time limit or auto-reset.
+    """One instance of a task, as pure functions: no batching, time limit or auto-reset.
+
+    A subclass sets `action_space` and writes `reset` and `step`. The other methods and attributes
+    here are optional, and no other name has a meaning: the action repeat is a setting of `make`.
+    JAX traces the methods once, so they keep all that changes in the state, and draw from `key`.
 
     Attributes:
         action_space: A `Box`, `Discrete`, `MultiDiscrete`, `MultiBinary`, `Dict` or `Tuple`.
-        episode_length: The default time limit in steps, or None for none.
-        dt: The seconds that a step stands for, which sets the speed of videos.
+        episode_length: The default time limit in steps, or None for no limit.
+        dt: The seconds of one step, for videos and for an exported policy's control period.
         adjustable: The attributes that a curriculum or a sweep may change. In `reset`, `restart`
             and `step` they are traced floats.
+        mj_camera: The camera that renders its MuJoCo model, if it has one. Videos choose a view
+            through it, and policies record the model's actuator order. `MjxEnv` sets it.
     """
 
     action_space: Space
     episode_length: int | None = None
     dt: float = 0.05
     adjustable: tuple[str, ...] = ()
+    mj_camera: "Camera | None" = None
 
     @abc.abstractmethod
     def reset(self, key: Key) -> tuple[State, Obs]:
@@ -68,46 +80,99 @@ class Env(abc.ABC, Generic[State]):
         raise NotImplementedError
 
     def pose(self, state: State) -> Any:
-        """What `render` needs of the state. All of it by default; less makes training faster."""
+        """Optional: the part of the state that `render` needs. Less of it makes training faster."""
         return state
 
 
 class Adapter(Env):
-    """One of our own classes around another environment, whose settings it passes on to its task.
+    """Base of our own classes around another environment, which carry its settings over to `make`.
 
-    No other environment is asked for those, so a user's attributes may have any name.
+    Only these are asked for settings, so the attributes of users' classes may have any name.
     """
 
-    def _settings(self) -> dict[str, Any]:
-        """Defaults for the task's `action_repeat` and `fuse`."""
-        return {}
+    @abc.abstractmethod
+    def default_settings(self) -> dict[str, Any]:
+        """The defaults of the task's `action_repeat` and `fuse`, by name."""
 
-    def _held_for(self, action_repeat: int) -> Self:
-        """Itself, or a copy if it counts the steps of a repeated action as its library does."""
-        return self
+    @abc.abstractmethod
+    def with_action_repeat(self, action_repeat: int) -> Self:
+        """A version that knows the task's action repeat, which Brax's step counters depend on."""
 
 
-class Layer(Adapter):
-    """An environment around a task's. `Wrapper` is its one direct subclass."""
+class BaseWrapper(Adapter):
+    """Passes every call on to `self.env`. Subclass `wrappers.Wrapper`, which adds a constructor."""
 
     env: Env
     _task: "Task"
+    """`self.env`, with the settings that it was given."""
+
+    def reset(self, key: Key) -> tuple[Any, Obs]:
+        return self.env.reset(key)
+
+    def step(self, key: Key, state: Any, action: Any) -> tuple[Any, Outcome]:
+        return self.env.step(key, state, action)
+
+    def inner_state(self, state: Any) -> Any:
+        """The part of `state` that is `self.env`'s. Override it if you keep state of your own."""
+        if type(self).reset is not BaseWrapper.reset:
+            own = jax.eval_shape(lambda: self.env.reset(jax.random.key(0))[0])
+            if jax.tree.structure(state) != jax.tree.structure(own):  # type: ignore[operator]
+                raise UsageError(
+                    f"{type(self).__name__} keeps state of its own, so give it a method "
+                    "inner_state(self, state) that returns the wrapped environment's part."
+                )
+        return state
+
+    def restart(self, key: Key, state: Any) -> tuple[Any, Obs]:
+        """This wrapper's `reset`, around the wrapped environment's `restart`."""
+        inner, again = self.inner_state(state), copy.copy(self)
+        again.env = copy.copy(self.env)
+        object.__setattr__(again.env, "reset", lambda key: _restart(self.env, key, inner))
+        return again.reset(key)
+
+    def pose(self, state: Any) -> Any:
+        return _pose(self.env, self.inner_state(state))
+
+    def render(self, pose: Any) -> np.ndarray:
+        return self.env.render(pose)
+
+    def default_settings(self) -> dict[str, Any]:
+        return {"action_repeat": self._task.action_repeat, "fuse": self._task.fuse}
+
+    def with_action_repeat(self, action_repeat: int) -> Self:
+        if (inner := _with_action_repeat(self.env, action_repeat)) is self.env:
+            return self
+        other = copy.copy(self)
+        other.env = inner
+        return other
 
 
 def layers(env: Env) -> list[Env]:
     """`env` and all that it wraps, from the outside in."""
-    return [env, *layers(env.env)] if isinstance(env, Layer) else [env]
+    return [env, *layers(env.env)] if isinstance(env, BaseWrapper) else [env]
 
 
 def defines(env: Env, method: str) -> bool:
-    """Whether it, or what it wraps, has its own version of an optional method."""
-    usual = [getattr(base, method) for base in (Env, *Layer.__subclasses__())]
+    """Whether `env`, or what it wraps, overrides an optional method."""
+    usual = getattr(Env, method), getattr(BaseWrapper, method)
     found = [getattr(layer, method, None) for layer in layers(env)]
     return any(callable(each) and getattr(each, "__func__", each) not in usual for each in found)
 
 
 def can_render(env: Env) -> bool:
     return defines(env, "render") and env.render is not None
+
+
+def _restart(env: Env, key: Key, state: Any) -> tuple[Any, Obs]:
+    return env.restart(key, state) if defines(env, "restart") else env.reset(key)
+
+
+def _pose(env: Env, state: Any) -> Any:
+    return env.pose(state) if callable(getattr(env, "pose", None)) else state
+
+
+def _with_action_repeat(env: Env, action_repeat: int) -> Env:
+    return env.with_action_repeat(action_repeat) if isinstance(env, Adapter) else env
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,16 +190,15 @@ class Task(Env[State]):
     options: Mapping[str, object] = field(default_factory=dict, repr=False)
     """`make(source, **options)` builds the environment again, without any edits since."""
     as_made: object = field(default=None, repr=False)
-    """A fingerprint of the attributes of an `env` that `make` has built, to tell of such edits."""
+    """A fingerprint of the attributes of an `env` that `make` built, to detect such edits."""
     action_space: Space = field(default=None, repr=False)  # type: ignore[assignment]
     older_inputs: bool = field(default=False, repr=False)
-    """As in `Spec`, for a run that goes on from older weights."""
+    """As in `Spec`, for a run that continues from the weights of an older format."""
     cache: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "action_space", self.action_space or self.env.action_space)
-        if isinstance(self.env, Adapter):
-            object.__setattr__(self, "env", self.env._held_for(self.action_repeat))
+        object.__setattr__(self, "env", _with_action_repeat(self.env, self.action_repeat))
         dt = getattr(self.env, "dt", None)
         object.__setattr__(self, "dt", Env.dt if dt is None else float(dt))
         self.cache["declared"] = self._declared()
@@ -143,8 +207,8 @@ class Task(Env[State]):
         return {k: getattr(self.env, k, None) for k in ("action_space", "episode_length", "dt")}
 
     def check_unchanged(self) -> None:
-        """Refuses an edit to what the task took from its environment as it was made."""
-        if isinstance(self.env, Layer):
+        """Refuses an edit to the attributes that the task copied from its environment."""
+        if isinstance(self.env, BaseWrapper):
             self.env._task.check_unchanged()
         for name, now in self._declared().items():
             if now != (then := self.cache["declared"][name]):
@@ -155,14 +219,14 @@ class Task(Env[State]):
 
     @property
     def period(self) -> float | None:
-        """The seconds between two actions, if the environment says what a step stands for."""
+        """The control period in seconds, if the environment sets `dt`."""
         return None if self.dt is Env.dt else self.dt * self.action_repeat
 
     @property
     def actuators(self) -> tuple[str, ...]:
-        """Those of its MuJoCo model, if it has one, in the order of the controls."""
-        camera = getattr(layers(self.env)[-1], "_camera", None)
-        return getattr(camera, "actuators", ())
+        """The names of its MuJoCo model's actuators, in the order of the controls, if it has one."""
+        camera = getattr(layers(self.env)[-1], "mj_camera", None)
+        return () if camera is None else camera.actuators
 
     def reset(self, key: Key) -> tuple[State, Obs]:
         return self.env.reset(key)
@@ -171,12 +235,10 @@ class Task(Env[State]):
         return self.env.step(key, state, action)
 
     def restart(self, key: Key, state: State) -> tuple[State, Obs]:
-        return self.env.restart(key, state) if defines(self.env, "restart") else self.reset(key)
+        return _restart(self.env, key, state)
 
     def pose(self, state: State) -> Any:
-        if not can_render(self.env):
-            return None
-        return self.env.pose(state) if callable(getattr(self.env, "pose", None)) else state
+        return _pose(self.env, state) if can_render(self.env) else None
 
     def render(self, pose: Any) -> np.ndarray:
         if not can_render(self.env):

@@ -1,4 +1,4 @@
-"""An endless run of episodes in one instance: action repeat, time limit, NaN guard and reset."""
+"""One environment's step with what `Vectorize` adds: action repeat, time limit, NaN guard, reset."""
 
 from __future__ import annotations
 
@@ -13,23 +13,14 @@ import numpy as np
 
 from jaxrl_gpu.envs.adjustable import Values
 from jaxrl_gpu.envs.base import Outcome, Task
-from jaxrl_gpu.envs.tracing.trace import State, Traced, key_shape
+from jaxrl_gpu.envs.tracing.trace import Traced, TrimmedState, key_shape
 from jaxrl_gpu.kernels.backends.base import Arrays
 from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS
 from jaxrl_gpu.kernels.choice import Choice
 from jaxrl_gpu.kernels.primitive import Program
 from jaxrl_gpu.kernels.verify.comparison import Trial
-from jaxrl_gpu.support.trees import (
-    Action,
-    Key,
-    Metrics,
-    Obs,
-    masked,
-    shapes_of,
-    take,
-    where,
-    zeros_like,
-)
+from jaxrl_gpu.support import trees
+from jaxrl_gpu.support.trees import Action, Key, Metrics, Obs, masked, where, zeros_like
 
 DIVERGED = 1e12
 """An observation or reward this large counts as not finite: its square would soon overflow."""
@@ -49,16 +40,16 @@ class Episode(NamedTuple):
 
 
 class EnvState(NamedTuple):
-    state: State
+    state: TrimmedState
     episode: Episode
-    sound: jax.Array
-    """False if the reset itself gave an observation that is not finite."""
+    finite: jax.Array
+    """False once an observation or a reward of this episode was not finite."""
     head_start: jax.Array
-    """So many steps of the time limit count as spent. Only a staggered episode has any."""
+    """The steps of the time limit that count as already spent. Only a staggered episode has any."""
 
 
 class Transition(NamedTuple):
-    """What one step of `Vectorize` gave.
+    """The result of one step of `Vectorize`.
 
     Attributes:
         obs: The observation to act on next. Where an episode ended, it is the next one's first.
@@ -86,22 +77,17 @@ class Transition(NamedTuple):
 
     @property
     def completed(self) -> jax.Array:
-        """Where `episode` holds the sums of a whole episode."""
-        whole = (self.episode.length > 0) & (self.episode.reward == self.episode.reward)  # no NaN
-        return self.done & ~self.diverged & whole
+        """True where `episode` holds the sums of a complete episode."""
+        full = (self.episode.length > 0) & (self.episode.reward == self.episode.reward)  # no NaN
+        return self.done & ~self.diverged & full
 
 
 def head_starts(episode_length: int | None, num_envs: int) -> np.ndarray:
-    """What staggers a batch: even shares of the time limit, from 0 up."""
+    """The head starts that stagger a batch: evenly spaced shares of the time limit, from 0 up."""
     return (np.arange(num_envs) * min(episode_length or 0, 2**30) // num_envs).astype(np.int32)
 
 
-class _Resetting(NamedTuple):
-    finished: jax.Array
-    batch: tuple[EnvState, Obs]
-
-
-def _finite(tree: object) -> jax.Array:
+def _is_finite(tree: object) -> jax.Array:
     floats = [a for a in jax.tree.leaves(tree) if jnp.issubdtype(a.dtype, jnp.floating)]
     checks = (jnp.all(jnp.abs(a.astype(jnp.float32)) < DIVERGED) for a in floats)
     return functools.reduce(jnp.logical_and, checks, jnp.asarray(True))
@@ -118,15 +104,16 @@ class Episodes:
         # These are traced once, however many programs they appear in.
         self.start, self.advance = jax.jit(self._start), jax.jit(self._advance)
         key, index = key_shape(), jax.ShapeDtypeStruct((), jnp.uint32)
-        values = shapes_of(self.traced.values)
+        values = trees.shapes_of(self.traced.values)
         self.choice = choice = Choice(task.name, self.play, doubted=not task.checked)
         args: tuple[object, ...] = key, index, values
         self.reset = Program(
             self._reset, args, task.name, stateful=True, choice=choice, borrowed=self._begin
         )
         args = self.reset.out_shape[0], key, index, self.traced.action, values
-        whole = self._step_batch
-        self.step = Program(self._step, args, task.name, whole, loops=True, choice=choice)
+        self.step = Program(
+            self._step, args, task.name, batched=self._step_batch, loops=True, choice=choice
+        )
         if not task.fuse:
             choice.refuse("fuse=False", warn=False)
         elif self.step.captured:
@@ -134,7 +121,7 @@ class Episodes:
 
     @classmethod
     def of(cls, task: Task) -> Episodes:
-        """The task's one instance, so that it is traced once whatever the batch sizes, until an edit."""
+        """The task's cached instance, which all batch sizes share until the task is edited."""
         episodes = task.cache.get("episodes")
         if episodes is None or not episodes.traced.is_current():
             episodes = cls(task)
@@ -143,7 +130,7 @@ class Episodes:
         return episodes
 
     def play(self, trial: Trial, steps: int = 20, seed: int = 0) -> None:
-        """Takes random actions, each with the kernel and with XLA from the kernel's state."""
+        """Compares the kernel with XLA on random actions, each step from the kernel's state."""
         index = jnp.arange(trial.size, dtype=jnp.uint32)
         values = jax.tree.map(lambda a: jnp.asarray(a)[None], self.traced.values)
         counter = itertools.count()
@@ -157,23 +144,23 @@ class Episodes:
         else:
             for _ in trial.rounds("starts"):
                 envs, _ = trial.compare(
-                    self.reset, draw()[None], index, values, group="starts", diverged=_unsound
+                    self.reset, draw()[None], index, values, group="starts", diverged=_not_finite
                 )
 
         def step(envs: EnvState, group: str, diverged: Callable[[Any], jax.Array]) -> EnvState:
             action = self.task.action_space.sample(draw(), (trial.size,))
-            args = envs, draw()[None], index, action, values
-            return trial.compare(self.step, *args, group=group, diverged=diverged)[0]
+            compare = functools.partial(trial.compare, group=group, diverged=diverged)
+            return compare(self.step, envs, draw()[None], index, action, values)[0]
 
         for _ in trial.rounds("steps", steps):
             envs = step(envs, "steps", lambda results: results[1].diverged)
         for _ in trial.rounds("resets"):
-            step(envs._replace(sound=jnp.zeros(trial.size, bool)), "resets", _unsound)
+            step(envs._replace(finite=jnp.zeros(trial.size, bool)), "resets", _not_finite)
         if self.traced.restarts and self.task.episode_length is not None:
             last = jnp.full(trial.size, min(self.task.episode_length, 2**31 - 1) - 1, jnp.int32)
             ending = envs._replace(episode=envs.episode._replace(length=last))
             for _ in trial.rounds("restarts"):
-                step(ending, "restarts", _unsound)
+                step(ending, "restarts", _not_finite)
 
     def _start(self, key: Key, values: Values) -> tuple[EnvState, Obs]:
         return self._begun(*self.traced.reset(key, values))
@@ -186,31 +173,31 @@ class Episodes:
         def restart(key: Key, values: Values) -> tuple[EnvState, Obs]:
             return self._begun(*self.traced.restart(key, ended.state, values))
 
-        return jax.lax.cond(ended.sound, restart, self.start, key, values)
+        return jax.lax.cond(ended.finite, restart, self.start, key, values)
 
-    def _begun(self, state: State, obs: Obs) -> tuple[EnvState, Obs]:
-        zero, sound = jnp.zeros((), jnp.float32), _finite(obs)
+    def _begun(self, state: TrimmedState, obs: Obs) -> tuple[EnvState, Obs]:
+        zero, finite = jnp.zeros((), jnp.float32), _is_finite(obs)
         metrics = dict.fromkeys(self.traced.outcome.metrics or (), zero)
         episode = Episode(zero, jnp.zeros((), jnp.int32), metrics)
-        env = EnvState(state, episode, sound, head_start=jnp.zeros((), jnp.int32))
-        return env, masked(sound, obs)
+        env = EnvState(state, episode, finite, head_start=jnp.zeros((), jnp.int32))
+        return env, masked(finite, obs)
 
     def _once(
         self, key: Key, env: EnvState, action: Action, values: Values
     ) -> tuple[EnvState, Outcome]:
         state, outcome = self.traced.step(key, env.state, action, values)
-        sound = env.sound & _finite((outcome.obs, outcome.reward))
+        finite = env.finite & _is_finite((outcome.obs, outcome.reward))
         reward, metrics = jax.tree.map(
-            lambda total, value: total + masked(sound & _finite(value), value),
+            lambda total, value: total + masked(finite & _is_finite(value), value),
             (env.episode.reward, env.episode.metrics),
             (outcome.reward, outcome.metrics),
         )
-        length, truncated = env.episode.length + 1, ~sound | outcome.truncated
+        length, truncated = env.episode.length + 1, ~finite | outcome.truncated
         if self.task.episode_length is not None:
             out_of_time = length + env.head_start >= min(self.task.episode_length, 2**31 - 1)
             cut_short = out_of_time & (env.head_start > 0) & ~(truncated | outcome.terminated)
             reward, truncated = jnp.where(cut_short, jnp.nan, reward), truncated | out_of_time
-        env = env._replace(state=state, episode=Episode(reward, length, metrics), sound=sound)
+        env = env._replace(state=state, episode=Episode(reward, length, metrics), finite=finite)
         return env, outcome._replace(truncated=truncated, metrics=None)
 
     def _repeat(
@@ -230,16 +217,16 @@ class Episodes:
     ) -> tuple[EnvState, Transition]:
         step = self._repeat if self.task.action_repeat > 1 else self._once
         env, outcome = step(key, env, action, values)
-        obs, terminated = masked(env.sound, outcome.obs), env.sound & outcome.terminated
+        obs, terminated = masked(env.finite, outcome.obs), env.finite & outcome.terminated
         return env, Transition(
             obs=obs,
             next_obs=obs,
-            reward=jnp.where(env.sound, outcome.reward, 0),
+            reward=jnp.where(env.finite, outcome.reward, 0),
             terminated=terminated,
             truncated=~terminated & outcome.truncated,
-            valid=env.sound,
+            valid=env.finite,
             episode=env.episode,
-            diverged=~env.sound,
+            diverged=~env.finite,
         )
 
     def _reset(self, key: Key, index: jax.Array, values: Values) -> tuple[EnvState, Obs]:
@@ -260,24 +247,24 @@ class Episodes:
         self, env: EnvState, key: Key, index: jax.Array, action: Action, values: Values
     ) -> tuple[EnvState, Transition]:
         step_key, reset_key = _keys(key, index)
-        begun = env.sound | (env.episode.length != _NOT_BEGUN)
+        begun = env.finite | (env.episode.length != _NOT_BEGUN)
         reset_key = where(begun, reset_key, jax.random.fold_in(key, index))
-        operands = step_key, env, action, values
         # A kernel skips a branch unless an environment in its vector or warp needs it.
-        if self.traced.iterates:  # perhaps for ever, from the blank state of `_begin`
-            blank = jax.eval_shape(self.advance, *operands)
-            branches = self.advance, lambda *_: zeros_like(blank)
-            env, transition = jax.lax.cond(begun, *branches, *operands)
+        if self.traced.iterates:  # its loop may never end from the blank state of `_begin`
+            blank = jax.eval_shape(self.advance, step_key, env, action, values)
+            env, transition = jax.lax.cond(
+                begun, self.advance, lambda *_: zeros_like(blank), step_key, env, action, values
+            )
         else:
-            env, transition = self.advance(*operands)
-        going_on, ended = (env, transition.obs), transition.done | ~begun
-        env, obs = jax.lax.cond(ended, self._follow, lambda *_: going_on, reset_key, env, values)
+            env, transition = self.advance(step_key, env, action, values)
+        unchanged, ended = (env, transition.obs), transition.done | ~begun
+        env, obs = jax.lax.cond(ended, self._follow, lambda *_: unchanged, reset_key, env, values)
         return env, transition._replace(obs=obs)
 
     def _step_batch(
         self, envs: EnvState, key: Key, index: jax.Array, action: Action, values: Values
     ) -> tuple[EnvState, Transition]:
-        """`_step` of a flat batch for XLA, where `vmap` would make every environment pay a reset."""
+        """`_step` of a flat batch for XLA, where `vmap` would compute a reset for every row."""
         step_keys, reset_keys = jax.vmap(_keys)(key, index)
         envs, transition = jax.vmap(self.advance)(step_keys, envs, action, values)
         size = len(index)
@@ -288,25 +275,22 @@ class Episodes:
             # A deterministic GPU orders the writes, which is slow, unless the rows must differ.
             return old.at[rows].set(new, mode="drop", unique_indices=True)
 
-        def some_left(so_far: _Resetting) -> jax.Array:
-            return so_far.finished < rank[-1]
-
-        def reset_some(so_far: _Resetting) -> _Resetting:
-            finished, batch = so_far
+        def reset_some(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+            finished, (envs, obs) = carry
             rows = jnp.searchsorted(rank, finished + some, method="scan_unrolled")
-            ended = take((reset_keys, batch[0], values), jnp.minimum(rows, size - 1))
-            fresh = jax.vmap(self._follow)(*ended)
+            keys, ended, own = trees.take((reset_keys, envs, values), jnp.minimum(rows, size - 1))
+            fresh = jax.vmap(self._follow)(keys, ended, own)
             rows = jnp.where(rows < size, rows, size + some)  # past the last that ended
-            batch = jax.tree.map(functools.partial(put, rows), batch, fresh)
-            return _Resetting(finished + len(some), batch)
+            batch = jax.tree.map(functools.partial(put, rows), (envs, obs), fresh)
+            return finished + len(some), batch
 
-        start = _Resetting(jnp.zeros_like(rank[0]), (envs, transition.obs))
-        envs, obs = jax.lax.while_loop(some_left, reset_some, start).batch
+        start = jnp.zeros_like(rank[0]), (envs, transition.obs)
+        _, (envs, obs) = jax.lax.while_loop(lambda carry: carry[0] < rank[-1], reset_some, start)
         return envs, transition._replace(obs=obs)
 
 
-def _unsound(results: tuple[EnvState, object]) -> jax.Array:
-    return ~results[0].sound
+def _not_finite(results: tuple[EnvState, object]) -> jax.Array:
+    return ~results[0].finite
 
 
 def _keys(key: Key, index: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""`make`: from a name, a class or an object to an environment."""
+"""`make`, which builds a task from a name, a class or an object, and the table of name prefixes."""
 
 import dataclasses
 import functools
@@ -32,9 +32,10 @@ SOURCES = {
     "envpool": ("host.envpool", None),
     "gymnasium": ("host.gymnasium", "gymnasium"),
 }
-"""For each prefix of names, its adapter, and the package whose objects it takes, if any.
+"""For each prefix of names: its adapter module, and the package whose objects that takes, if any.
 
-An adapter has `names()` and `load(name, options)`. If it takes objects, also `owns` and `adapt`.
+An adapter has `names()` and `load(name, options)`. One that takes objects also has `owns(env)` and
+`adapt(env)`. An optional `is_checked(name, options)` sets `Task.checked`.
 """
 
 
@@ -59,7 +60,7 @@ def make(
         env: A name such as "brax/ant" or "classic/CartPole-v1"; an `Env`; an environment of
             Brax's, Playground's or gymnax's; a batched simulator of Gymnasium's or in Isaac Lab's
             convention; or a class or function that returns one of these or a Gymnasium environment.
-        episode_length: The time limit, in the environment's own steps. By default, its usual one.
+        episode_length: The time limit, in the environment's own steps. By default, its `episode_length`.
         action_repeat: How many of those steps each action is held for. By default 1.
         fuse: False runs the step through XLA, and not as a kernel.
         **options: For the environment's constructor, such as Brax's `backend`; or new
@@ -100,7 +101,7 @@ def make_pure(env: object) -> Task:
 
 
 def recipe(task: Task | HostTask) -> tuple[object, Options]:
-    """The arguments of `make` that give the task as it stands. After an edit, only its object does."""
+    """The arguments of `make` that rebuild the task. After an edit, that is the object itself."""
     if isinstance(task, Task) and task.as_made is not None:
         if Fingerprint(task.env, through_code=False) != task.as_made:
             options: dict[str, Any] = dict(task.options)
@@ -143,7 +144,7 @@ def _from_function(function: Callable[..., object], options: Options) -> Task | 
         factory = functools.partial(build, function, own, name)
         task = adapter("gymnasium").from_factory(name, factory, env, options.get("subprocesses"))
     elif "subprocesses" in options:
-        raise UsageError(f"Only Gymnasium's environments run in subprocesses, and {name} is none.")
+        raise UsageError(f"Only Gymnasium's environments run in subprocesses, not {name}.")
     else:
         task = _with_values(_from_object(env), values)
     return dataclasses.replace(task, source=function, options=options)
@@ -181,13 +182,14 @@ def _as_task(env: Any, name: str) -> Task | HostTask:
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise UsageError(f"A {name} is not an environment. Pass a name or a jaxrl_gpu.Env.")
     if not isinstance(getattr(env, "action_space", None), Space):
-        kinds = "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
         raise UsageError(
-            f"{name}.action_space must be a jaxrl_gpu.{kinds}{diagnostics.defined_at(type(env))}. In the "
-            "class, write for example action_space = jaxrl_gpu.Box(-1.0, 1.0, (2,))."
+            f"{name}.action_space must be a jaxrl_gpu.Box, Discrete, MultiDiscrete, MultiBinary, "
+            f"Dict or Tuple{diagnostics.defined_at(type(env))}. In a subclass of jaxrl_gpu.Env, "
+            "write for example action_space = jaxrl_gpu.Box(-1.0, 1.0, (2,))."
         )
     diagnostics.require_arguments(name, env.reset, ["key"])
     diagnostics.require_arguments(name, env.step, ["key", "state", "action"])
     limit = getattr(env, "episode_length", None)
     limit = None if limit is None else check_int("episode_length", limit)
-    return Task(env, name, limit, **env._settings() if isinstance(env, Adapter) else {})
+    settings = env.default_settings() if isinstance(env, Adapter) else {}
+    return Task(env, name, episode_length=limit, **settings)

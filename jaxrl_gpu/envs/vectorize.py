@@ -1,4 +1,4 @@
-"""A batch of environments that never stops."""
+"""`Vectorize`: a batch of environments with auto-reset."""
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class Vectorize:
 
     Attributes:
         obs_shape: One environment's observation, as a pytree of `jax.ShapeDtypeStruct`.
-        values: The environment's own adjustable ones. `reset` and `step` take others in their place.
+        values: The defaults of the adjustable values. `reset` and `step` can be given others.
     """
 
     def __init__(self, env: object, num_envs: int) -> None:
@@ -45,7 +45,7 @@ class Vectorize:
 
     @property
     def choice(self) -> Choice:
-        """What decides between its kernel and XLA."""
+        """The object that decides between the kernel and XLA."""
         return self._episodes.choice
 
     @property
@@ -97,12 +97,11 @@ class Vectorize:
 
         `Transition.completed` leaves out those that this cuts short, but not those that end first.
         """
-        return state._replace(
-            head_start=jnp.asarray(head_starts(self.env.episode_length, self.num_envs))
-        )
+        steps = head_starts(self.env.episode_length, self.num_envs)
+        return state._replace(head_start=jnp.asarray(steps))
 
     def pose(self, state: EnvState) -> Tree:
-        """For each environment, what `env.render` draws."""
+        """Each environment's pose, for `env.render`."""
         return jax.vmap(self._episodes.traced.pose, axis_size=self.num_envs)(state.state)
 
     def _index(self) -> jax.Array:

@@ -1,19 +1,18 @@
-"""Changes to one instance of an environment. They are traced with it, so they fuse.
+"""Wrappers around one instance of an environment. They are traced with it, so they fuse.
 
 Time limits, resets and normalisation are not here: `Vectorize` and the agent apply them.
 """
 
-import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrl_gpu.envs.base import Adapter, Env, Layer, Outcome, layers
+from jaxrl_gpu.envs.base import BaseWrapper, Env, Outcome, layers
 from jaxrl_gpu.envs.registry import make_pure
 from jaxrl_gpu.errors import UsageError, check_int, choose
 from jaxrl_gpu.spaces import ACTION_MASK, Space, is_privileged
@@ -22,19 +21,20 @@ from jaxrl_gpu.support.trees import Action, Key, Obs, Tree, children, shapes_of
 __all__ = ["ActionDelay", "History", "ObservationNoise", "Wrapper"]
 
 _MOST_STEPS = 1000
-"""Of a history or a delay."""
+"""The longest history or delay."""
 
 
-class Wrapper(Layer):
-    """Passes everything on to `self.env`. Override what is to change.
+class Wrapper(BaseWrapper):
+    """Passes every call on to `self.env`. Override the methods of `Env` that should change.
 
     It takes whatever `make` takes, and keeps its time limit, action repeat and adjustable values.
     `step` is called for each of the environment's own steps, also where an action is repeated.
+    A wrapper that keeps state of its own also writes `inner_state(state)`, for `self.env`'s part.
     """
 
     def __init__(self, env: object) -> None:
-        task = make_pure(env)
-        self.env, self._task = task.env, task
+        self._task = make_pure(env)
+        self.env = self._task.env
 
     # A subclass may replace these three in its body or in its constructor.
     @functools.cached_property
@@ -54,62 +54,19 @@ class Wrapper(Layer):
         """The environment inside all wrappers."""
         return layers(self)[-1]
 
-    def reset(self, key: Key) -> tuple[Any, Obs]:
-        return self.env.reset(key)
 
-    def step(self, key: Key, state: Any, action: Action) -> tuple[Any, Outcome]:
-        return self.env.step(key, state, action)
-
-    def inner_state(self, state: Any) -> Any:
-        """The part of `state` that is `self.env`'s. Override it if you keep state of your own."""
-        if type(self).reset is not Wrapper.reset:
-            own = jax.eval_shape(lambda: self.env.reset(jax.random.key(0))[0])
-            if jax.tree.structure(state) != jax.tree.structure(own):  # type: ignore[operator]
-                raise UsageError(
-                    f"{type(self).__name__} keeps state of its own, so give it a method "
-                    "inner_state(self, state) that returns the wrapped environment's part."
-                )
-        return state
-
-    def restart(self, key: Key, state: Any) -> tuple[Any, Obs]:
-        """This wrapper's `reset`, around the wrapped environment's `restart`."""
-        inner, again = self.inner_state(state), copy.copy(self)
-        again.env = copy.copy(self.env)
-        restart = getattr(self.env, "restart", lambda key, _: self.env.reset(key))
-        object.__setattr__(again.env, "reset", lambda key: restart(key, inner))
-        return again.reset(key)
-
-    def pose(self, state: Any) -> Any:
-        inner = self.inner_state(state)
-        return self.env.pose(inner) if callable(getattr(self.env, "pose", None)) else inner
-
-    def render(self, pose: Any) -> np.ndarray:
-        return self.env.render(pose)
-
-    def _settings(self) -> dict[str, Any]:
-        return {"action_repeat": self._task.action_repeat, "fuse": self._task.fuse}
-
-    def _held_for(self, action_repeat: int) -> Self:
-        inner = self.env._held_for(action_repeat) if isinstance(self.env, Adapter) else self.env
-        if inner is self.env:
-            return self
-        other = copy.copy(self)
-        other.env = inner
-        return other
-
-
-class _Remembering(NamedTuple):
+class _HistoryState(NamedTuple):
     inner: Any
     past: Obs
 
 
 class History(Wrapper):
-    """Observes the last `length` observations, on a new first axis with the oldest first.
+    """Frame stacking: the last `length` observations, on a new first axis with the oldest first.
 
-    An episode's first observation stands in for those before it.
+    At the start of an episode, the first observation fills the stack.
 
     Args:
-        keys: The entries of a dict observation to do so for. By default all but `action_mask`.
+        keys: The entries of a dict observation to stack. By default all except `action_mask`.
     """
 
     def __init__(self, env: object, length: int, keys: Sequence[str] | None = None) -> None:
@@ -117,25 +74,25 @@ class History(Wrapper):
         self.length = check_int("length", length, most=_MOST_STEPS)
         self.keys = (keys,) if isinstance(keys, str) else keys
 
-    def reset(self, key: Key) -> tuple[_Remembering, Obs]:
+    def reset(self, key: Key) -> tuple[_HistoryState, Obs]:
         state, obs = self.env.reset(key)
 
         def repeated(new: ArrayLike) -> jax.Array:
             return jnp.repeat(jnp.asarray(new)[None], self.length, axis=0)
 
         past = self._where_kept(repeated, obs)
-        return _Remembering(state, past), past
+        return _HistoryState(state, past), past
 
-    def step(self, key: Key, state: _Remembering, action: Action) -> tuple[_Remembering, Outcome]:
+    def step(self, key: Key, state: _HistoryState, action: Action) -> tuple[_HistoryState, Outcome]:
         inner, outcome = self.env.step(key, state.inner, action)
 
         def appended(new: ArrayLike, past: jax.Array) -> jax.Array:
             return jnp.concatenate([past[1:], jnp.asarray(new)[None]])
 
         past = self._where_kept(appended, outcome.obs, state.past)
-        return _Remembering(inner, past), outcome._replace(obs=past)
+        return _HistoryState(inner, past), outcome._replace(obs=past)
 
-    def inner_state(self, state: _Remembering) -> Any:
+    def inner_state(self, state: _HistoryState) -> Any:
         return state.inner
 
     def _where_kept(self, change: Callable[..., jax.Array], obs: Obs, *past: Obs) -> Obs:
@@ -149,7 +106,7 @@ class History(Wrapper):
         return jax.tree.map_with_path(one, obs, *past)
 
 
-class _Queueing(NamedTuple):
+class _DelayState(NamedTuple):
     inner: Any
     sent: Action
     """The latest actions, the newest first."""
@@ -157,7 +114,7 @@ class _Queueing(NamedTuple):
 
 
 class ActionDelay(Wrapper):
-    """Applies each action `steps` steps late.
+    """Action latency: applies each action `steps` steps late.
 
     Until the first arrives, the middle of the bounds is applied, or the first choice.
 
@@ -172,7 +129,7 @@ class ActionDelay(Wrapper):
         if len(self.steps) != 2 or self.steps[0] > self.steps[1]:
             raise UsageError(f"steps must be a number or (least, most), not {steps!r}.")
 
-    def reset(self, key: Key) -> tuple[_Queueing, Obs]:
+    def reset(self, key: Key) -> tuple[_DelayState, Obs]:
         least, most = self.steps
         delay = jnp.int32(most)
         if least < most:
@@ -181,18 +138,18 @@ class ActionDelay(Wrapper):
         state, obs = self.env.reset(key)
         like = shapes_of(jax.eval_shape(lambda: self.action_space.sample(key, (most,))))
         idle = self.action_space.from_agent(jax.tree.map(jnp.zeros_like, like))
-        return _Queueing(state, idle, delay), obs
+        return _DelayState(state, idle, delay), obs
 
-    def step(self, key: Key, state: _Queueing, action: Action) -> tuple[_Queueing, Outcome]:
+    def step(self, key: Key, state: _DelayState, action: Action) -> tuple[_DelayState, Outcome]:
         def with_newest(new: ArrayLike, sent: jax.Array) -> jax.Array:
             return jnp.concatenate([jnp.asarray(new, sent.dtype)[None], sent])
 
         queue = jax.tree.map(with_newest, action, state.sent)
         due = jax.tree.map(lambda sent: sent[state.delay], queue)
         inner, outcome = self.env.step(key, state.inner, due)
-        return _Queueing(inner, jax.tree.map(lambda sent: sent[:-1], queue), state.delay), outcome
+        return _DelayState(inner, jax.tree.map(lambda sent: sent[:-1], queue), state.delay), outcome
 
-    def inner_state(self, state: _Queueing) -> Any:
+    def inner_state(self, state: _DelayState) -> Any:
         return state.inner
 
 
@@ -200,10 +157,10 @@ class ObservationNoise(Wrapper):
     """Adds Gaussian noise to the floats of each observation. The state and the reward get none.
 
     Args:
-        scale: Its deviation, as a number or one for each element. That spares privileged entries
-            and `action_mask`. A dict gives each entry its own, and spares those that it leaves out.
+        scale: The standard deviation, as a number or one for each element. Privileged entries and
+            `action_mask` get no noise. With a dict, only the entries that it names get any.
         keep_clean: Observe `{"noisy": ..., "privileged": ...}`, so that a critic or a teacher can
-            read the observation as it was.
+            read the observation without noise.
     """
 
     def __init__(
@@ -244,18 +201,18 @@ class ObservationNoise(Wrapper):
         if isinstance(self.scale, Mapping):
             names = _spelled(list(self.scale), obs)
             return dict(zip(names, self.scale.values(), strict=True)).get(_entry(keys))
-        is_spared = _is_mask(keys) or any(is_privileged(_entry((key,))) for key in keys)
-        return None if is_spared else self.scale
+        is_exempt = _is_mask(keys) or any(is_privileged(_entry((key,))) for key in keys)
+        return None if is_exempt else self.scale
 
 
 def _noise(key: Key, like: jax.Array, scale: ArrayLike) -> jax.Array:
     try:
-        deviation = jnp.broadcast_to(jnp.asarray(scale, like.dtype), like.shape)
+        std = jnp.broadcast_to(jnp.asarray(scale, like.dtype), like.shape)
     except ValueError:
         raise UsageError(
             f"The noise's scale has shape {np.shape(scale)}, and the observation {like.shape}."
         ) from None
-    return deviation * jax.random.normal(key, like.shape, like.dtype)
+    return std * jax.random.normal(key, like.shape, like.dtype)
 
 
 def _entry(keys: jax.tree_util.KeyPath) -> str:

@@ -21,17 +21,17 @@ spaces, _Mode = gymnasium.spaces, gymnasium.vector.AutoresetMode
 
 Info = dict[str, Any]
 Batched = tuple[Obs, Column, Column, Column, Info]
-"""What a batch's step gives: observations, rewards, terminations, truncations and the rest."""
+"""The result of a batch's step: observations, rewards, terminations, truncations and info."""
 
 
 def observation_space(shape: Shapes) -> gymnasium.Space:
     if isinstance(shape, jax.ShapeDtypeStruct):
         if shape.dtype == bool:
             return spaces.Box(0, 1, shape.shape, shape.dtype)
-        whole = shape.dtype.kind in "iu"
-        low = np.iinfo(shape.dtype).min if whole else -np.inf
-        high = np.iinfo(shape.dtype).max if whole else np.inf
-        return spaces.Box(low, high, shape.shape, shape.dtype)
+        if shape.dtype.kind in "iu":
+            limits = np.iinfo(shape.dtype)
+            return spaces.Box(limits.min, limits.max, shape.shape, shape.dtype)
+        return spaces.Box(-np.inf, np.inf, shape.shape, shape.dtype)
     parts = plain(shape, lambda leaf: leaf)
     if isinstance(parts, dict):
         return spaces.Dict({name: observation_space(part) for name, part in parts.items()})
@@ -97,10 +97,10 @@ class GymnasiumEnv(gymnasium.Env):
         **options: Any,
     ) -> None:
         device = None if device == "cpu" else device  # which for one environment prefers the CPU
-        self._stepper = stepper = Stepper(env, 1, "Disabled", device, not jax_arrays, **options)
-        self.metadata, self.render_mode = metadata(stepper, render_mode), render_mode
-        self.observation_space = observation_space(stepper.envs.obs_shape)
-        self.action_space = action_space(stepper.envs.action_space)
+        self._stepper = Stepper(env, 1, "Disabled", device, in_numpy=not jax_arrays, **options)
+        self.metadata, self.render_mode = metadata(self._stepper, render_mode), render_mode
+        self.observation_space = observation_space(self._stepper.envs.obs_shape)
+        self.action_space = action_space(self._stepper.envs.action_space)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Obs, Info]:
         super().reset(seed=seed)
@@ -135,6 +135,8 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
 
     metadata = {"render_modes": ["rgb_array"], "autoreset_mode": _Mode.NEXT_STEP}
     np_random: np.random.Generator
+    _gives_tensors = False
+    """Whether `_give` converts NumPy's and JAX's arrays alike, so that the faster can be used."""
 
     def __init__(
         self,
@@ -149,7 +151,7 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
     ) -> None:
         given = getattr(autoreset_mode, "value", autoreset_mode)
         mode: Any = choose("autoreset_mode", given, [each.value for each in _Mode])
-        in_numpy = self._takes_numpy(jax_arrays)
+        in_numpy = None if self._gives_tensors else not jax_arrays
         self._stepper = stepper = Stepper(env, num_envs, mode, device, in_numpy, **options)
         self.metadata = metadata(stepper, render_mode) | {"autoreset_mode": _Mode(mode)}
         self.num_envs, self.render_mode = stepper.num_envs, render_mode
@@ -161,7 +163,7 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
         self.action_space = batch(self.single_action_space, self.num_envs)
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Obs, Info]:
-        """`seed` is one for the batch or one for each. `options={"reset_mask": ...}` resets some."""
+        """Resets all, or those in `options["reset_mask"]`, from one `seed` or from one for each."""
         if np.ndim(seed) and len(seed) != self.num_envs:
             raise UsageError(f"There are {len(seed)} seeds for {self.num_envs} environments.")
         super().reset(seed=None if seed is None or np.ndim(seed) else int(seed))
@@ -177,10 +179,6 @@ class GymnasiumVectorEnv(gymnasium.vector.VectorEnv):
 
     def render(self) -> tuple[np.ndarray, ...] | None:
         return tuple(self._stepper.frames()) if self.render_mode else None
-
-    def _takes_numpy(self, jax_arrays: bool) -> bool | None:
-        """Whether `_give` wants NumPy's arrays or JAX's. None if it can do with either."""
-        return not jax_arrays
 
     def _give(self, array: Column) -> Any:
         return array.copy() if self._in_numpy else array

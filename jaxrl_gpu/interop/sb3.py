@@ -28,7 +28,7 @@ _WIDEST_ACTION = 100.0
 
 
 def _offered(space: Space) -> Space:
-    """The nearest space that its algorithms act in: finite, flat, and counted from 0."""
+    """The nearest space that SB3's algorithms can act in: finite, flat, and counted from 0."""
     if isinstance(space, Box):
         low = np.nan_to_num(space.low, neginf=-_WIDEST_ACTION)
         return Box(low, np.nan_to_num(space.high, posinf=_WIDEST_ACTION), exact=True)
@@ -42,7 +42,7 @@ def _offered(space: Space) -> Space:
     )
 
 
-class _Simulated:
+class _TorchStepper:
     """A torch simulator behind the interface of `Stepper`."""
 
     def __init__(self, task: HostTask, num_envs: int) -> None:
@@ -85,12 +85,13 @@ class SB3VecEnv(VecEnv):
             task, self.render_mode = make(env, **options), render_mode
         self._stepper: Any
         if isinstance(task, HostTask) and tensors.owns(task.built):
-            self._stepper = _Simulated(task, num_envs or task.num_envs or 0)
+            self._stepper = _TorchStepper(task, num_envs or task.num_envs or 0)
             self._inner = task.built
             if render_mode is not None:
                 raise UsageError("A torch simulator draws itself. Leave render_mode at None.")
         else:
-            self._stepper, self._inner = Stepper(task, num_envs, "SameStep", device, True), task.env  # type: ignore[arg-type]
+            self._stepper = Stepper(task, num_envs, "SameStep", device, in_numpy=True)  # type: ignore[arg-type]
+            self._inner = task.env
             metadata = bridge.metadata(self._stepper, render_mode)
         envs, space = self._stepper.envs, _offered(task.action_space)
         observed = bridge.observation_space(envs.obs_shape)
@@ -155,5 +156,5 @@ class SB3VecEnv(VecEnv):
         return [result for _ in self._get_indices(indices)]
 
     def env_is_wrapped(self, wrapper_class: type, indices: _Indices = None) -> list[bool]:
-        """True for `Monitor`, whose "episode" entries this class writes itself."""
+        """True only for `Monitor`, whose "episode" entries this class writes itself."""
         return [wrapper_class.__name__ == "Monitor" for _ in self._get_indices(indices)]

@@ -28,22 +28,22 @@ Mode = Literal["NextStep", "SameStep", "Disabled"]
 """When an environment resets itself, by the values of Gymnasium's `AutoresetMode`."""
 
 
-class _State(NamedTuple):
+class _StepperState(NamedTuple):
     key: Key
     env: EnvState
     waiting: tuple[jax.Array, Obs] | None
-    """In NextStep mode: whether the last step ended an episode, and the next one's observation."""
+    """Whether the last step ended an episode, and the next one's observation. NextStep mode only."""
 
 
-def _reset(episodes: Episodes, mode: Mode, words: jax.Array) -> tuple[_State, Obs]:
+def _reset(episodes: Episodes, mode: Mode, words: jax.Array) -> tuple[_StepperState, Obs]:
     key, reset_key = jax.random.split(jax.random.wrap_key_data(words, impl=key_shape().dtype._impl))
     env, obs = episodes.reset(reset_key, jnp.uint32(0), episodes.traced.values)
-    return _State(key, env, (jnp.array(False), obs) if mode == "NextStep" else None), obs
+    return _StepperState(key, env, (jnp.array(False), obs) if mode == "NextStep" else None), obs
 
 
 def _step(
-    episodes: Episodes, mode: Mode, state: _State, action: Action
-) -> tuple[_State, Transition]:
+    episodes: Episodes, mode: Mode, state: _StepperState, action: Action
+) -> tuple[_StepperState, Transition]:
     key, step_key = jax.random.split(state.key)
     values = episodes.traced.values
     if mode == "Disabled":
@@ -51,17 +51,17 @@ def _step(
     else:
         env, transition = episodes.step(state.env, step_key, jnp.uint32(0), action, values)
     if state.waiting is None:
-        return _State(key, env, None), transition
+        return _StepperState(key, env, None), transition
     # The reset has already happened. This step only reveals it.
     waiting, first = state.waiting
     idle = zeros_like(transition)._replace(obs=first, next_obs=first)
     env, transition = where(waiting, (state.env, idle), (env, transition))
-    state = _State(key, env, waiting=(transition.done, transition.obs))
+    state = _StepperState(key, env, waiting=(transition.done, transition.obs))
     return state, transition._replace(obs=transition.next_obs)
 
 
 def _fitted(action: Any, like: jax.ShapeDtypeStruct) -> Any:
-    """In the wanted shape, from which it may differ by axes of length 1."""
+    """`action` in the shape of `like`, from which it may differ by axes of length 1."""
     if not isinstance(action, jax.Array):
         action = np.array(action, like.dtype)  # a copy: JAX may read it after we return
     if action.shape == like.shape:
@@ -72,15 +72,17 @@ def _fitted(action: Any, like: jax.ShapeDtypeStruct) -> Any:
 
 
 def choose_device(device: Device, num_envs: int | None) -> jax.Device:
-    """By default a CPU for one environment, if JAX has one, so that a learner keeps the GPU."""
+    """The device to step on. One environment defaults to the CPU, so that a learner has the GPU."""
     if device is not None:
         return devices.find(device)
     return (num_envs == 1 and devices_of("cpu") or jax.local_devices())[0]
 
 
 class Stepper:
-    """`reset` and `step` give new JAX arrays. With `in_numpy`, they give NumPy arrays that are only
-    valid until the next call, so copy what you hand out. None stands for whichever is faster.
+    """A stateful batch of environments, whose `reset` and `step` return new JAX arrays.
+
+    Args:
+        in_numpy: Return NumPy arrays that are valid until the next call. None: whichever is faster.
     """
 
     def __init__(
@@ -90,41 +92,38 @@ class Stepper:
         mode: Mode,
         device: Device,
         in_numpy: bool | None,
-        **kw: Any,
+        **options: Any,
     ) -> None:
         self.device = choose_device(device, num_envs)
         self.in_numpy = self.device.platform == "cpu" if in_numpy is None else in_numpy
         with jax.default_device(self.device):
-            self.envs = Vectorize(make(env, **kw), num_envs)
+            self.envs = Vectorize(make(env, **options), num_envs)
         self.task, self.num_envs = self.envs.env, self.envs.num_envs
         self._episodes, self._mode = Episodes.of(self.task), mode
-        self._actions, self._structure = jax.tree.flatten(
-            shapes_in(self.envs.action_space, self.num_envs)
-        )
+        actions = shapes_in(self.envs.action_space, self.num_envs)
+        self._actions, self._structure = jax.tree.flatten(actions)
         self._state: Any = None
         self._obs: Any = None
+        self._step: Any = None
+        self._direct: DirectCall | None = None
 
-    @functools.cached_property
-    def _programs(self) -> tuple[Callable[..., Any], Callable[..., Any], DirectCall | None]:
-        with jax.default_device(self.device):  # one array on a GPU would reserve most of its RAM
-            return self._compile()
-
-    def _compile(self) -> tuple[Callable[..., Any], Callable[..., Any], DirectCall | None]:
-        episodes, platform, direct = self._episodes, platform_of(self.device), None
+    def _compile(self) -> None:
+        episodes, platform = self._episodes, platform_of(self.device)
         reset = functools.partial(_reset, episodes, self._mode)
         step: Any = functools.partial(_step, episodes, self._mode)
         if episodes.choice.refusal(platform) is None:
             args = jax.eval_shape(reset, jnp.zeros(2, jnp.uint32))[0], episodes.traced.action
-            choice = Choice(self.task.name, lambda trial: self._play(trial, reset, step))
+            choice = Choice(self.task.name, lambda trial: self._compare(trial, reset, step))
             step = Program(step, args, self.task.name, loops=True, choice=choice)
             kernel = step.kernel(platform) if choice.refusal(platform) is None else None
             if isinstance(kernel, CpuKernel) and self.in_numpy:
-                direct = DirectCall(kernel, self.num_envs)
-                self._buffers, self._transition = step.unflatten(direct.results)
-        return jax.jit(jax.vmap(reset)), jax.jit(jax.vmap(step), donate_argnums=0), direct
+                self._direct = DirectCall(kernel, self.num_envs)
+                self._buffers, self._transition = step.unflatten(self._direct.results)
+        self._reset = jax.jit(jax.vmap(reset))
+        self._step = jax.jit(jax.vmap(step), donate_argnums=0)
 
-    def _play(self, trial: Trial, reset: Callable[..., object], step: Program) -> None:
-        """Random actions, and then resets, which follow where an environment is unsound."""
+    def _compare(self, trial: Trial, reset: Callable[..., object], step: Program) -> None:
+        """Compares the kernel with XLA on random actions, and then on forced resets."""
         words = trial.random.integers(2**32, size=(trial.size, 2), dtype=np.uint32)
         state, _ = jax.jit(jax.vmap(reset))(words)
         for number in trial.rounds("steps", 20):
@@ -134,21 +133,23 @@ class Stepper:
             )
         if self._mode == "Disabled":
             return
-        unsound = state._replace(env=state.env._replace(sound=jnp.zeros(trial.size, bool)))
+        ending = state._replace(env=state.env._replace(finite=jnp.zeros(trial.size, bool)))
         if state.waiting is not None:  # a step that only reveals a reset makes none
-            unsound = unsound._replace(waiting=(unsound.env.sound, state.waiting[1]))
+            ending = ending._replace(waiting=(ending.env.finite, state.waiting[1]))
         for _ in trial.rounds("resets"):
             after, _ = trial.compare(
-                step, unsound, action, group="resets", diverged=lambda r: ~r[0].env.sound
+                step, ending, action, group="resets", diverged=lambda r: ~r[0].env.finite
             )
-            unsound = unsound._replace(key=after.key)
+            ending = ending._replace(key=after.key)
 
     def reset(self, random: Sequence[np.random.Generator], mask: np.ndarray | None = None) -> Obs:
         """Draws keys from one generator, or from one for each environment. `mask` chooses some."""
-        reset, _, direct = self._programs
-        size = self.num_envs // len(random), 2
+        if self._step is None:
+            with jax.default_device(self.device):  # one array on a GPU reserves most of its memory
+                self._compile()
+        direct, size = self._direct, (self.num_envs // len(random), 2)
         words = np.concatenate([each.integers(2**32, None, size, np.uint32) for each in random])
-        state, obs = reset(jax.device_put(words, self.device))
+        state, obs = self._reset(jax.device_put(words, self.device))
         self._like = jax.tree.map(jax.typeof, state)
         state = state if direct is None else jax.device_get(jax.tree.map(as_words, state))
         if mask is not None:
@@ -163,9 +164,8 @@ class Stepper:
 
     def step(self, action: Any) -> Transition:
         self._require_reset()
-        _, step, direct = self._programs
         arrays = list(map(_fitted, entries_of(self.envs.action_space, action), self._actions))
-        if direct is not None:
+        if (direct := self._direct) is not None:
             for buffer, array in zip(direct.arguments[-len(arrays) :], arrays, strict=True):
                 buffer[...] = array
             direct()
@@ -174,7 +174,8 @@ class Stepper:
             for k, like in enumerate(self._actions):
                 if isinstance(arrays[k], jax.Array):
                     arrays[k] = jax.device_put(arrays[k].astype(like.dtype), self.device)
-            self._state, transition = step(self._state, jax.tree.unflatten(self._structure, arrays))
+            action = jax.tree.unflatten(self._structure, arrays)
+            self._state, transition = self._step(self._state, action)
             transition = jax.tree.map(np.asarray, transition) if self.in_numpy else transition
         self._obs = transition.obs
         return transition

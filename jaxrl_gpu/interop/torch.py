@@ -21,6 +21,8 @@ class TorchVectorEnv(GymnasiumVectorEnv):
     It resets in the same step by default, with the whole batch's `info["final_obs"]` in every step.
     """
 
+    _gives_tensors = True
+
     def __init__(
         self, env: object, num_envs: int, *, autoreset_mode: object = "same_step", **options: Any
     ) -> None:
@@ -32,18 +34,14 @@ class TorchVectorEnv(GymnasiumVectorEnv):
     def step(self, actions: Any) -> Batched:
         space = self._stepper.envs.action_space
         parts, structure = jax.tree.flatten(space.parts)
-        return super().step(
-            jax.tree.unflatten(structure, map(self._take, entries_of(space, actions), parts))
-        )
+        arrays = map(self._take, entries_of(space, actions), parts)
+        return super().step(jax.tree.unflatten(structure, arrays))
 
     def _take(self, entry: object, space: Box | Choices) -> Column:
         # The copy is small, and lets the caller write to its tensor at once.
         dtype = getattr(torch, space.dtype.name)
         tensor = torch.as_tensor(entry).detach().to(self.device, dtype, copy=True)
         return tensor.numpy() if self.device.type == "cpu" else share(tensor)
-
-    def _takes_numpy(self, jax_arrays: bool) -> None:
-        return None
 
     def _give(self, array: Any) -> torch.Tensor:
         convert = torch.from_numpy if self._stepper.in_numpy else torch.from_dlpack

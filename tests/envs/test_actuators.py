@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import Spec
-from jaxrl_gpu.envs.actuators import actuator_names
+from jaxrl_gpu.envs.mujoco_utils import actuator_names
 
 MODEL = """<mujoco><worldbody><body><joint name="a"/><geom size="1"/><site name="s"/><site name="t"/>
 </body></worldbody><actuator>{}{}</actuator></mujoco>"""

@@ -92,10 +92,6 @@ def test_edits_to_the_model_reach_the_physics_the_constants_and_the_bounds(tmp_p
     key = jax.random.key(0)
     outcome = jax.jit(lambda: puck.step(key, puck.reset(key)[0], jnp.array([2.0]))[1])()
     assert outcome.obs == pytest.approx(2 / 8 * 0.2) and puck.model.dof_invweight0 == 1 / 8
-    puck.model = puck.model.replace(body_mass=jnp.ones(2))
-    model.opt.timestep = 0.2
-    with pytest.raises(jrl.UsageError, match="Edit mj_model first"):
-        jrl.Vectorize(puck, 1)
 
 
 class Servo(MjxEnv):
@@ -222,9 +218,6 @@ def test_any_float_field_is_drawn_and_the_others_are_refused(tmp_path):
 
     shares = jax.jit(jax.vmap(fall))(jax.random.split(jax.random.key(0), 50))
     assert 0.5 <= shares.min() < 0.6 and 0.9 < shares.max() <= 1
-    puck = load(tmp_path, xml, start_noise=0)
-    puck.randomize = lambda key: {"opt": puck.model.opt.replace(gravity=jnp.array([0, 0, 9.81]))}
-    assert jax.jit(fall)(jax.random.key(0)) == pytest.approx(-2)
     for name, message in [("dof_dampin", "mean 'dof_damping'"), ("geom_type", "cannot be random")]:
         with pytest.raises(jrl.UsageError, match=message):
             load(tmp_path, xml, ranges={name: (1, 2)})

@@ -1,1 +1,1 @@
-"""Other libraries' JAX environments, as ours. `registry.SOURCES` gives each module's prefix."""
+"""Adapters for libraries of JAX environments, one module each. List one in `registry.SOURCES`."""

@@ -2,8 +2,9 @@
 
 from jaxrl_gpu.envs.adapters.stateful import StateEnv, unwrap
 from jaxrl_gpu.envs.base import Env
-from jaxrl_gpu.envs.drawing.camera import Camera, Filmed, Pose, pose_of, silent_mujoco
+from jaxrl_gpu.envs.drawing.camera import Camera, MujocoRendering, Pose, pose_of
 from jaxrl_gpu.envs.loading import Options, build, quiet, respell
+from jaxrl_gpu.envs.mujoco_utils import silent_mujoco
 from jaxrl_gpu.errors import UsageError, choose
 
 with quiet():
@@ -11,14 +12,21 @@ with quiet():
     from brax.envs.wrappers import training
 
 BACKENDS = ("spring", "positional", "generalized", "mjx")
+_EPISODE_LENGTH = 1000
+_REPLACED = (
+    training.VmapWrapper,
+    training.EpisodeWrapper,
+    training.AutoResetWrapper,
+    training.EvalWrapper,
+)
 
 
-class _Simulated(Filmed, StateEnv):
-    """A Brax environment with a MuJoCo model, which can draw it."""
+class _RenderedEnv(MujocoRendering, StateEnv):
+    """A Brax environment that has a MuJoCo model to render."""
 
     def __init__(self, env: brax_envs.Env) -> None:
-        super().__init__(env, 1000)
-        self.dt, self._camera = float(getattr(env, "dt", self.dt)), Camera(env.sys.mj_model)
+        super().__init__(env, episode_length=_EPISODE_LENGTH)
+        self.dt, self.mj_camera = float(getattr(env, "dt", self.dt)), Camera(env.sys.mj_model)
 
     def pose(self, state: brax_envs.State) -> Pose:
         data = state.pipeline_state
@@ -64,10 +72,8 @@ def owns(env: object) -> bool:
 
 def adapt(env: brax_envs.Env) -> Env:
     """Takes off Brax's training wrappers and keeps their settings. `env` is not changed."""
-    replaced: tuple[type, ...] = (training.VmapWrapper, training.EpisodeWrapper)
-    replaced += (training.AutoResetWrapper, training.EvalWrapper)
-    env, settings = unwrap(env, replaced, training.DomainRandomizationVmapWrapper)
-    drawn = getattr(getattr(env, "sys", None), "mj_model", None) is not None
-    adapted = _Simulated(env) if drawn else StateEnv(env, 1000)
+    env, settings = unwrap(env, _REPLACED, refused=training.DomainRandomizationVmapWrapper)
+    has_model = getattr(getattr(env, "sys", None), "mj_model", None) is not None
+    adapted = _RenderedEnv(env) if has_model else StateEnv(env, episode_length=_EPISODE_LENGTH)
     vars(adapted).update(settings)
     return adapted

@@ -44,8 +44,8 @@ class _Gymnax(Env):
         return state, Outcome(obs, jnp.asarray(reward), terminated, truncated)
 
 
-class _Resetting(_Gymnax):
-    """Uses `step`, where a wrapper or a subclass has changed it. Every step then pays for a reset."""
+class _AutoResetting(_Gymnax):
+    """Uses `step`, where a wrapper or a subclass overrides it. Every step then computes a reset."""
 
     def reset(self, key: Key) -> tuple[EnvState, Obs]:
         obs, state = self.env.reset(key, self.params)
@@ -67,13 +67,11 @@ def _converted(space: spaces.Space) -> Space:
         return Dict({name: _converted(part) for name, part in space.spaces.items()})
     if isinstance(space, spaces.Tuple):
         return Tuple(list(map(_converted, space.spaces)))
-    raise UsageError(
-        f"Actions must be a Box, Discrete, Dict or Tuple, not a {type(space).__name__}."
-    )
+    raise UsageError(f"Actions must be a Box, Discrete, Dict or Tuple, not {type(space).__name__}.")
 
 
 def _typed(space: spaces.Space, action: Any) -> Action:
-    """With each choice in the type that its space states."""
+    """`action` with each discrete part in its space's dtype."""
     if isinstance(space, spaces.Dict):
         return {name: _typed(part, action[name]) for name, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
@@ -107,7 +105,7 @@ def load(name: str, options: Options) -> Env:
 
 
 def owns(env: object) -> bool:
-    """An environment, or the `(env, params)` that `gymnax.make` returns."""
+    """Whether `env` is gymnax's, alone or in the `(env, params)` that `gymnax.make` returns."""
     env = env[0] if isinstance(env, tuple) and len(env) == 2 else env
     return isinstance(_bare(env), Environment)
 
@@ -125,4 +123,4 @@ def adapt(env: Any) -> Env:
             )
         layer = layer._env
     plain = all(getattr(type(env), m, None) is getattr(Environment, m) for m in ("reset", "step"))
-    return (_Gymnax if plain else _Resetting)(env, params)
+    return (_Gymnax if plain else _AutoResetting)(env, params)

@@ -13,7 +13,7 @@ _IN_A_PACKAGE = "mujoco/playground/assets/mujoco_menagerie"
 
 
 class Menagerie:
-    """Stands in for Playground's path to it. Each robot comes from the first copy that has it."""
+    """Replaces Playground's path to Menagerie. Each robot comes from the first copy that has it."""
 
     def __init__(self, playgrounds_own: os.PathLike[str]) -> None:
         self._copies = list(_copies(Path(playgrounds_own)))

@@ -1,9 +1,9 @@
 """The adapter for MuJoCo Playground."""
 
-import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ import numpy as np
 from jaxrl_gpu.envs.adapters.menagerie import Menagerie
 from jaxrl_gpu.envs.adapters.stateful import StateEnv, unwrap
 from jaxrl_gpu.envs.base import Env, Outcome
-from jaxrl_gpu.envs.drawing.camera import Camera, Filmed, Pose, pose_of, silent_mujoco
+from jaxrl_gpu.envs.drawing.camera import Camera, MujocoRendering, Pose, pose_of
 from jaxrl_gpu.envs.loading import Options, needs, quiet
+from jaxrl_gpu.envs.mujoco_utils import silent_mujoco
 from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.kernels.jaxprs.keys import as_words
 from jaxrl_gpu.support.trees import Key, Obs
@@ -35,15 +36,15 @@ _DRAW = "jaxrl_gpu/draw"
 """The entry of `info` with the key of this episode's model."""
 
 
-class _Playground(Filmed, StateEnv):
-    """Its adjustable attributes have the dotted names of entries in the task's config."""
+class _Playground(MujocoRendering, StateEnv):
+    """A Playground task. Its adjustable attributes have the dotted names of its config's entries."""
 
     randomizer: Callable[[mjx.Model, jax.Array], tuple[mjx.Model, object]] | None = None
 
     def __init__(self, env: MjxEnv) -> None:
         config = getattr(env, "_config", {})
         super().__init__(env, config.get("episode_length"), config.get("action_repeat", 1))
-        self.dt, self._camera = float(env.dt), Camera(env.mj_model)
+        self.dt, self.mj_camera = float(env.dt), Camera(env.mj_model)
 
     def reset(self, key: Key) -> tuple[State, Obs]:
         drawn = {}
@@ -68,20 +69,17 @@ class _Playground(Filmed, StateEnv):
         other.env = copy.copy(self.env)
         if self.adjustable:
             other.env._config = ConfigDict(self.env._config.to_dict(), type_safe=False)
-            other.env._config.update_from_flattened_dict(
-                {n: vars(self)[n] for n in self.adjustable}
-            )
+            values = {name: vars(self)[name] for name in self.adjustable}
+            other.env._config.update_from_flattened_dict(values)
         if self.randomizer is not None:
             model = self.env.mjx_model
             batch_of_one, _ = self.randomizer(model, info[_DRAW][None])
             other.env._mjx_model = jax.tree.map(_like_own, model, batch_of_one)
         return other
 
-    def supplied(self, state: State, rng: jax.Array) -> dict[str, Any]:
-        entries = {"first_data": state.data, "first_obs": state.obs, "rng": rng}
-        return {
-            f"AutoResetWrapper_{k}": v for k, v in (entries | {"done_count": jnp.int32(0)}).items()
-        }
+    def auto_reset_info(self, state: State, rng: jax.Array) -> dict[str, Any]:
+        info = dict(first_data=state.data, first_obs=state.obs, rng=rng, done_count=jnp.int32(0))
+        return {f"AutoResetWrapper_{name}": value for name, value in info.items()}
 
     def pose(self, state: State) -> Pose:
         return pose_of(state.data)
@@ -104,18 +102,8 @@ def _dotted(config: Mapping[str, object], prefix: str = "") -> Iterator[tuple[st
             yield prefix + name, value
 
 
-@contextlib.contextmanager
-def _installed_robots() -> Iterator[None]:
-    own = mjx_env.MENAGERIE_PATH
-    mjx_env.MENAGERIE_PATH = Menagerie(own)
-    try:
-        yield
-    finally:
-        mjx_env.MENAGERIE_PATH = own
-
-
 def _watched(entries: Mapping[str, Any], read: set[str], prefix: str = "") -> ConfigDict:
-    """A config that notes the dotted name of each entry that is `read`."""
+    """A config that adds the dotted name of each entry that is read to `read`."""
 
     class Watched(ConfigDict):
         def __getitem__(self, name: str) -> Any:
@@ -130,7 +118,7 @@ def _watched(entries: Mapping[str, Any], read: set[str], prefix: str = "") -> Co
 
 
 def load(name: str, options: Options) -> Env:
-    """The options are entries of the task's config, with dots for nested ones, and two of ours."""
+    """Options are the config's entries, with dots for nested ones, `randomize` and `adjustable`."""
     read: set[str] = set()
     config = playground.registry.get_default_config(name)
     known = dict(_dotted(config.to_dict()))
@@ -149,7 +137,8 @@ def load(name: str, options: Options) -> Env:
         if adjustable:
             config.update_from_flattened_dict(overrides)
             config, overrides = _watched(config.to_dict(), read), {}
-        with quiet(), silent_mujoco(), _installed_robots():
+        robots = Menagerie(mjx_env.MENAGERIE_PATH)
+        with quiet(), silent_mujoco(), mock.patch.object(mjx_env, "MENAGERIE_PATH", robots):
             env = playground.registry.load(name, config, overrides)
     except UsageError:
         raise
@@ -201,9 +190,9 @@ def owns(env: object) -> bool:
 
 def adapt(env: MjxEnv) -> _Playground:
     """Takes off the training wrappers and keeps their settings. `env` is not changed."""
-    ours = playground.wrapper
-    replaced = ours.BraxAutoResetWrapper, training.EpisodeWrapper, training.VmapWrapper
-    env, settings = unwrap(env, replaced, ours.BraxDomainRandomizationVmapWrapper)
+    wrapper = playground.wrapper
+    replaced = wrapper.BraxAutoResetWrapper, training.EpisodeWrapper, training.VmapWrapper
+    env, settings = unwrap(env, replaced, refused=wrapper.BraxDomainRandomizationVmapWrapper)
     _refuse_vision(getattr(env, "_config", {}))
     if (impl := env.mjx_model.impl.value) != "jax":
         raise UsageError(

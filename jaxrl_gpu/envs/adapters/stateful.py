@@ -29,17 +29,17 @@ class StateEnv(Adapter):
         # These tasks take actions in [-1, 1], and rescale them where their motors have other ranges.
         self.action_space = Box(-1.0, 1.0, (env.action_size,))
 
-    def _settings(self) -> dict[str, Any]:
+    def default_settings(self) -> dict[str, Any]:
         return {"action_repeat": check_int("action_repeat", self.action_repeat)}
 
-    def _held_for(self, action_repeat: int) -> Self:
+    def with_action_repeat(self, action_repeat: int) -> Self:
         if action_repeat == self.action_repeat:
             return self
         other = copy.copy(self)
         other.action_repeat = action_repeat
         return other
 
-    def supplied(self, state: State, rng: jax.Array) -> dict[str, Any]:
+    def auto_reset_info(self, state: State, rng: jax.Array) -> dict[str, Any]:
         """What the library's auto-reset wrapper adds to `info`."""
         return {"first_pipeline_state": state.pipeline_state, "first_obs": state.obs}
 
@@ -50,14 +50,16 @@ class StateEnv(Adapter):
         sums = dict.fromkeys(("sum_reward", "length", *_scalars(state.metrics)), zero)
         counted: dict[str, object] = dict.fromkeys(("steps", "truncation", "episode_done"), zero)
         counted |= {"episode_metrics": sums, _HELD: (jnp.int32(0), zero)}
-        return state.replace(info=state.info | counted | self.supplied(state, rng)), state.obs
+        return state.replace(
+            info=state.info | counted | self.auto_reset_info(state, rng)
+        ), state.obs
 
     def step(self, key: Key, state: State, action: jax.Array) -> tuple[State, Outcome]:
         # These environments write into the state's dictionaries, so they get copies.
         given = jax.tree.map(lambda leaf: leaf, state).replace(done=jnp.zeros_like(state.done))
         after = self.env.step(given, action)
         metrics = _scalars(after.metrics)
-        outcome = Outcome(after.obs, after.reward, jnp.asarray(after.done) != 0, False, metrics)
+        outcome = Outcome(after.obs, after.reward, jnp.asarray(after.done) != 0, metrics=metrics)
         after = after.replace(
             reward=_like(state.reward, after.reward).reshape(state.reward.shape),
             done=_like(state.done, after.done).reshape(state.done.shape),
@@ -67,9 +69,9 @@ class StateEnv(Adapter):
         return self._counted(after), outcome
 
     def _counted(self, state: State) -> State:
-        """Moves on what `EpisodeWrapper` keeps in `info`. It does so once for each action.
+        """Advances the counters that `EpisodeWrapper` keeps in `info`, once for each action.
 
-        An environment that reads none of it pays nothing, since unread state is not carried.
+        They cost nothing unless the environment reads them, since unread state is not carried.
         """
         info, repeat = state.info, self.action_repeat
         steps, reward = info[_HELD] if repeat > 1 else (0, 0)
@@ -91,7 +93,7 @@ def _scalars(metrics: dict[str, Any]) -> dict[str, Any]:
 
 
 def _like(before: Any, value: Any) -> Any:
-    """These environments change types from step to step. Only a whole number may become a float."""
+    """`value` in the dtype of `before`, which steps may change. Only an integer becomes a float."""
     if not isinstance(before, jax.Array):
         return before
     value = jnp.asarray(value)

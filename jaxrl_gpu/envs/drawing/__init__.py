@@ -1,1 +1,1 @@
-"""Pictures of environments."""
+"""Rendering: a canvas for simple shapes, and a camera for MuJoCo models."""

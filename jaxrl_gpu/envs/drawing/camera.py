@@ -1,7 +1,7 @@
-"""Pictures of a MuJoCo model, with or without a display.
+"""Renders a MuJoCo model, with or without a display.
 
-They are drawn in another process. MuJoCo chooses its GL library once, as it is imported, and a
-software renderer brings its own LLVM, which can crash beside XLA's.
+Rendering runs in another process. MuJoCo chooses its GL library once, as it is imported, and a
+software renderer brings its own LLVM, which can crash in one process with XLA's.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import pickle
 import subprocess
 import sys
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,8 @@ import mujoco
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrl_gpu.envs.actuators import actuator_names
 from jaxrl_gpu.envs.drawing.canvas import HEIGHT, WIDTH
+from jaxrl_gpu.envs.mujoco_utils import actuator_names
 from jaxrl_gpu.errors import UsageError, choose
 
 Size = tuple[int, int]
@@ -28,23 +27,12 @@ Pose = dict[str, ArrayLike]
 """Fields of `MjData`, such as `qpos`."""
 
 
-@contextlib.contextmanager
-def silent_mujoco() -> Iterator[None]:
-    """MuJoCo's remarks on a model would go to the terminal and to ./MUJOCO_LOG.TXT."""
-    handler = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(lambda message: None)
-    try:
-        yield
-    finally:
-        mujoco.set_mju_user_warning(handler)
-
-
 def pose_of(data: object) -> Pose:
     return {name: getattr(data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
 
 
 class Camera:
-    """Starts its process for the first picture, and ends it when it is dropped.
+    """A view of a model. Its process starts at the first frame, and ends when it is collected.
 
     Args:
         index: One of the model's cameras. By default a view from the side that follows the robot.
@@ -103,17 +91,19 @@ class Camera:
         )
 
 
-class Filmed:
-    """For an environment whose poses a `Camera` draws."""
+class MujocoRendering:
+    """Mixin for an environment that renders with its `mj_camera`."""
 
-    _camera: Camera
+    mj_camera: Any
 
     def render(self, pose: Pose) -> np.ndarray:
-        return self._camera.draw(pose)
+        return self.mj_camera.draw(pose)
+
+    _camera = property(lambda self: self.mj_camera, lambda self, c: setattr(self, "mj_camera", c))
 
 
 def _ask(process: Any, request: object) -> Any:
-    """The answer, which is a string if it failed."""
+    """The process's answer to `request`. A string is an error message."""
     try:
         pickle.dump(request, process.stdin)
         process.stdin.flush()

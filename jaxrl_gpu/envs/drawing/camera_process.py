@@ -47,7 +47,7 @@ def _answers() -> Iterator[np.ndarray | None]:
 
 
 def _camera(model: mujoco.MjModel, data: mujoco.MjData) -> mujoco.MjvCamera:
-    """Frames the bodies, and follows the first if it can travel."""
+    """A camera that frames the bodies, and tracks the first one if that can travel."""
     import mujoco
 
     mujoco.mj_fwdPosition(model, data)

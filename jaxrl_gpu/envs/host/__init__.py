@@ -1,1 +1,1 @@
-"""Simulators that are not written in JAX."""
+"""Adapters for simulators that are not written in JAX. List one in `registry.SOURCES`."""

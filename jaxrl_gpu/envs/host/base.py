@@ -1,4 +1,4 @@
-"""What a host simulator is, and the bookkeeping that makes a batch of them look like `Vectorize`."""
+"""The protocol of a host simulator, and `HostVectorize`, which gives one `Vectorize`'s interface."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ class SimulatorError(TrainingError):
 
 
 class ApiError(SimulatorError, UsageError):
-    """A simulator does not keep to its interface."""
+    """A simulator violates its own library's interface."""
 
 
-class Step(NamedTuple):
-    """What a batch gave, in NumPy or JAX arrays that the simulator will not change later.
+class HostStep(NamedTuple):
+    """The result of a batch's step, in NumPy or JAX arrays that the simulator will not change later.
 
     Attributes:
         obs: The observation to act on next.
@@ -60,7 +60,7 @@ class Simulator(abc.ABC):
         """The first observations, given a seed for each environment."""
 
     @abc.abstractmethod
-    def step(self, action: Action) -> Step: ...
+    def step(self, action: Action) -> HostStep: ...
 
     def close(self) -> None:  # noqa: B027
         """Frees what the simulator holds."""
@@ -74,13 +74,14 @@ class HostTask:
         open: `open(task, num_envs)` builds a batch.
         built: A batch that the user built, of which there is only that one.
         actor_keys: The entries of the observation for an actor, where the agents' default is wrong.
-        one_hot: As in `Spec`, and so are the `actuators`.
-        traits: Its `traits_of`, as it was built.
+        one_hot: As in `Spec`, and so is `actuators`.
+        traits: The result of `traits_of` when it was built.
         most_envs: The largest batch that can be opened.
         inner_limit: A time limit that the simulator applies itself, where that is known.
-        can_stagger: Whether we can end one of its episodes early.
-        stagger: Whether a batch that is opened does so for its first episodes.
-        bare: Takes from an observation the mask that the adapter has added.
+        can_repeat: Whether the adapter applies `action_repeat`.
+        can_stagger: Whether the adapter can end an episode early.
+        stagger: Whether a new batch staggers its first episodes.
+        bare: Removes the action mask that the adapter has added to an observation.
         older_inputs: As in `Spec`. Observations then have no such mask, and floats for integers.
     """
 
@@ -97,6 +98,7 @@ class HostTask:
     traits: Mapping[str, object] = field(default_factory=dict, repr=False)
     most_envs: int = field(default=2**16, repr=False)
     inner_limit: int | None = field(default=None, repr=False)
+    can_repeat: bool = field(default=True, repr=False)
     can_stagger: bool = field(default=False, repr=False)
     stagger: bool = field(default=False, repr=False)
     bare: Callable[[Any], Any] | None = field(default=None, repr=False)
@@ -111,7 +113,7 @@ class HostTask:
 
     @property
     def time_limit(self) -> int | None:
-        """The shorter of ours and its own."""
+        """The shorter of `episode_length` and the simulator's own limit."""
         return min(filter(None, (self.episode_length, self.inner_limit)), default=None)
 
     def with_older_inputs(self, one_hot: tuple[Choices | None, ...]) -> Self:
@@ -124,17 +126,11 @@ class HostTask:
         obs = obs if self.bare is None else self.bare(obs)
         return jax.tree.map(lambda a: a.astype(np.float32) if a.dtype == np.int32 else a, obs)
 
-    def check(self, num_envs: int) -> None:
-        if self.num_envs not in (None, num_envs):
-            raise UsageError(f"num_envs is {num_envs}, but {self.name} has {self.num_envs}.")
-        if self.num_envs is not None and (self.episode_length or self.action_repeat > 1):
-            raise UsageError(f"{self.name} is already built: set its time limit and repeat in it.")
-
 
 class HostVectorize:
     """The interface of `Vectorize` over a simulator. Its state is the episodes' sums.
 
-    Keys are given as their data, in NumPy. The simulator is built by the first `reset`.
+    Keys are given as raw key data, in NumPy. The simulator is built by the first `reset`.
     """
 
     restorable = False
@@ -142,22 +138,27 @@ class HostVectorize:
     def __init__(self, task: HostTask, num_envs: int) -> None:
         if task.built is None:
             check_int(f"num_envs for {task.name}", num_envs, most=task.most_envs)
-        task.check(num_envs)
+        elif task.num_envs != num_envs:
+            raise UsageError(f"num_envs is {num_envs}, but {task.name} has {task.num_envs}.")
+        elif task.episode_length or task.action_repeat > 1:
+            raise UsageError(f"{task.name} is already built: set its time limit and repeat in it.")
+        if task.action_repeat > 1 and not task.can_repeat:
+            raise UsageError(f"{task.name} repeats actions itself. Use its option frame_skip.")
         self.env, self.num_envs, self.stepping = task, num_envs, "simulator on the host"
         self.obs_shape, self.action_space = task.obs_shape, task.action_space
         self._simulator: Simulator | None = None
 
     def reset(self, key: np.ndarray, step: int | None = None) -> tuple[Episode, Obs]:
-        """A run gives its `step`, so that it does not play its first episodes again on resuming."""
+        """Returns `(state, obs)`. A resumed run passes its `step`, so as to get new episodes."""
         entropy = key.tolist() + ([] if step is None else [*divmod(step, 2**32)])
-        # Simulators count on from one seed, so that seeds 0 and 1 would share all streams but one.
+        # Simulators count up from one seed, so seeds 0 and 1 would share all streams except one.
         seeds = np.random.SeedSequence(entropy).generate_state(self.num_envs) >> 1
         with self._blamed():
             self._simulator = self._simulator or self.env.open(self.env, self.num_envs)
             obs = self._simulator.reset(seeds.tolist())
         obs = self.env.as_older(obs) if self.env.older_inputs else obs
         zeros: Any = np.zeros(self.num_envs, np.int32)
-        return Episode(zeros.astype(np.float32), zeros, {}), _sound(jnp, obs)[1]
+        return Episode(zeros.astype(np.float32), zeros, {}), finite_rows(jnp, obs)[1]
 
     def step(self, key: object, episode: Episode, action: Action) -> tuple[Episode, Transition]:
         assert self._simulator is not None
@@ -190,31 +191,37 @@ class HostVectorize:
             raise SimulatorError(f"The simulator {self.env.name} raised {cause}.") from error
 
 
-def _sound(xp: ModuleType, tree: T) -> tuple[jax.Array, T]:
-    """Which rows are finite, and `tree` with zeros for what is not."""
+def finite_rows(xp: ModuleType, tree: T) -> tuple[jax.Array, T]:
+    """Which rows are finite, and `tree` with zeros in place of the values that are not."""
     leaves, structure = jax.tree.flatten(tree)
-    sound = xp.ones(len(leaves[0]), bool)
+    rows = xp.ones(len(leaves[0]), bool)
     for k, leaf in enumerate(leaves):
         if leaf.dtype.kind == "f":
-            fine = abs(leaf) < DIVERGED
-            if xp is not np or not fine.all():
-                sound = sound & fine.reshape(len(leaf), -1).all(1)
-                leaves[k] = xp.where(fine, leaf, 0)
-    return sound, jax.tree.unflatten(structure, leaves)
+            finite = abs(leaf) < DIVERGED
+            if xp is not np or not finite.all():
+                rows = rows & finite.reshape(len(leaf), -1).all(1)
+                leaves[k] = xp.where(finite, leaf, 0)
+    return rows, jax.tree.unflatten(structure, leaves)
 
 
-def _account(xp: ModuleType, episode: Episode, step: Step) -> tuple[Episode, Transition]:
-    sound, (next_obs, reward) = _sound(xp, (step.next_obs, step.reward))
-    obs = next_obs if step.obs is step.next_obs else _sound(xp, step.obs)[1]
-    valid = sound & step.known & (step.length > 0)
+def _account(xp: Any, episode: Episode, step: Any) -> tuple[Episode, Transition]:
+    """Adds a `HostStep` to the episodes' sums, in NumPy or in JAX."""
+    finite, (next_obs, reward) = finite_rows(xp, (step.next_obs, step.reward))
+    valid = finite & step.known & (step.length > 0)
     terminated = step.terminated & valid
-    truncated = (step.truncated | ~valid) & ~terminated
-    earned = xp.where(step.cut_short, np.float32("nan"), episode.reward + reward * sound)
-    sums = Episode(earned, episode.length + step.length, {})
-    going = ~(terminated | truncated)
-    columns = reward, terminated, truncated, valid
-    transition = Transition(obs, next_obs, *columns, episode=sums, diverged=~sound)  # type: ignore[arg-type]
-    return Episode(xp.where(going, earned, 0), sums.length * going, {}), transition
+    total = xp.where(step.cut_short, np.float32("nan"), episode.reward + reward * finite)
+    transition = Transition(
+        obs=next_obs if step.obs is step.next_obs else finite_rows(xp, step.obs)[1],
+        next_obs=next_obs,
+        reward=reward,
+        terminated=terminated,
+        truncated=(step.truncated | ~valid) & ~terminated,
+        valid=valid,
+        episode=Episode(total, episode.length + step.length, {}),
+        diverged=~finite,
+    )
+    running = ~transition.done
+    return Episode(xp.where(running, total, 0), transition.episode.length * running, {}), transition
 
 
 _account_on_device = jax.jit(functools.partial(_account, jnp))

@@ -1,4 +1,4 @@
-"""From Gymnasium's spaces, which EnvPool and Isaac Lab use too, to ours."""
+"""Converts Gymnasium's spaces, which EnvPool and Isaac Lab use too, and the arrays in them."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from jaxrl_gpu.envs.host.base import ApiError
 from jaxrl_gpu.envs.loading import Options, needs
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
-from jaxrl_gpu.support.trees import Obs, Shapes
+from jaxrl_gpu.support.trees import Obs
 
 with needs("gymnasium"):
     from gymnasium import spaces
@@ -21,7 +21,7 @@ _MOST_VALUES = 10_000
 def action_space(space: spaces.Space) -> Space:
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
         return Box(space.low, space.high)
-    if isinstance(space, spaces.Box):  # of whole numbers
+    if isinstance(space, spaces.Box):  # of integers
         low, counts = space.low.astype(object), space.high.astype(object) - space.low + 1
         if np.max(counts) > _MOST_VALUES:
             raise UsageError(
@@ -85,19 +85,15 @@ def _int32(array: np.ndarray) -> np.ndarray:
     return narrow
 
 
-def _obs_shape(space: spaces.Space) -> Shapes:
-    example = observations(space, create_empty_array(space))
-    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), example)
-
-
 def described(obs: spaces.Space, action: spaces.Space) -> Options:
     """The fields of a `HostTask` that follow from its two spaces."""
     encoded = spaces.Discrete | spaces.MultiDiscrete
     one_hot = [
         action_space(p) if isinstance(p, encoded) else None for p in jax.tree.leaves(parts_of(obs))
     ]
+    batch = observations(obs, create_empty_array(obs))
     return dict(
-        obs_shape=_obs_shape(obs),
+        obs_shape=jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), batch),
         action_space=action_space(action),
         one_hot=tuple(one_hot) if any(one_hot) else (),
     )

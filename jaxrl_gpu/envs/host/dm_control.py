@@ -12,9 +12,9 @@ from unittest import mock
 import mujoco  # noqa: F401  (it would read the MUJOCO_GL that `_suite` sets)
 import numpy as np
 
-from jaxrl_gpu.envs.drawing.camera import silent_mujoco
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.envs.loading import Options, needs, respell
+from jaxrl_gpu.envs.mujoco_utils import silent_mujoco
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.support.trees import Obs
 
@@ -68,7 +68,7 @@ def names() -> list[str]:
 
 def _make(name: str, options: Options) -> _Control:
     suite = _suite()
-    # Some tasks draw their model as they are built. Every instance gets the same one.
+    # Some tasks randomise their model as they are built. Every instance gets the same one.
     with silent_mujoco():
         return _Control(suite.load(*name.split("-"), task_kwargs={"random": 0} | options))
 
@@ -76,7 +76,7 @@ def _make(name: str, options: Options) -> _Control:
 def load(name: str, options: Options) -> HostTask:
     """The options are the task's, such as `time_limit`, and `subprocesses`."""
     options = dict(options)
-    apart, _ = options.pop("subprocesses", False), _suite()
+    subprocesses = options.pop("subprocesses", False)
     domain, task = name.split("-")
     options = respell(getattr(_suite(), domain).SUITE[task], options)
     if name == "quadruped-escape" and sys.modules["dm_control._render"].BACKEND == "off":
@@ -86,5 +86,5 @@ def load(name: str, options: Options) -> HostTask:
     except (TypeError, ValueError) as error:
         raise UsageError(f"dm_control cannot build '{name}' with {options}: {error}") from error
     steps = example.env._step_limit
-    loaded = from_factory(name, functools.partial(_make, name, options), example, apart)
+    loaded = from_factory(name, functools.partial(_make, name, options), example, subprocesses)
     return dataclasses.replace(loaded, inner_limit=math.ceil(steps) if steps < math.inf else None)

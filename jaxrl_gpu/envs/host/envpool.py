@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_gpu.envs.episodes import DIVERGED
-from jaxrl_gpu.envs.host.base import HostTask, Simulator, Step
+from jaxrl_gpu.envs.host.base import HostStep, HostTask, Simulator, finite_rows
 from jaxrl_gpu.envs.loading import Options, needs, quiet
 from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.support.trees import Action, Obs, T
@@ -36,21 +35,19 @@ class _Pool(Simulator):
         obs, info = self._pool.reset()
         return self._ordered(self._obs(obs), info)
 
-    def step(self, action: Action) -> Step:
+    def step(self, action: Action) -> HostStep:
         obs, reward, terminated, truncated, info = self._pool.step(self._action(action))
         values = self._obs(obs), reward.astype(np.float32), terminated, truncated
         next_obs, reward, terminated, truncated = self._ordered(values, info)
         length, self._resetting = (~self._resetting).astype(np.int32), terminated | truncated
-        leaves = jax.tree.leaves((next_obs, reward))
-        fine = np.all([(abs(a) < DIVERGED).reshape(len(a), -1).all(1) for a in leaves], axis=0)
-        obs = next_obs
-        if len(rows := np.flatnonzero(~fine).astype(np.int32)):
+        obs, (finite, _) = next_obs, finite_rows(np, (next_obs, reward))
+        if len(rows := np.flatnonzero(~finite).astype(np.int32)):
             obs, (fresh, info) = jax.tree.map(np.copy, obs), self._pool.reset(rows)
             fresh = jax.tree.leaves(self._obs(fresh))
             for old, new in zip(jax.tree.leaves(obs), fresh, strict=True):
                 old[info["env_id"]] = new
             self._resetting[rows] = False
-        return Step(obs, next_obs, reward, terminated, truncated, length)
+        return HostStep(obs, next_obs, reward, terminated, truncated, length)
 
     @staticmethod
     def _ordered(tree: T, info: dict[str, np.ndarray]) -> T:
@@ -67,12 +64,6 @@ def names() -> list[str]:
     return envpool.list_all_envs()
 
 
-class _PoolTask(HostTask):
-    def check(self, num_envs: int) -> None:
-        if self.action_repeat > 1:
-            raise UsageError("EnvPool repeats actions itself. Use its option frame_skip.")
-
-
 def load(name: str, options: Options) -> HostTask:
     """The options are entries of the task's config, such as `num_threads`."""
     try:
@@ -85,5 +76,5 @@ def load(name: str, options: Options) -> HostTask:
             )
     except (TypeError, ImportError, RuntimeError) as error:
         raise UsageError(f"EnvPool cannot build '{name}' with {options}: {error}") from error
-    opener = functools.partial(_Pool, name, options)
-    return _PoolTask(name, opener, episode_length=spec.config.max_episode_steps, **spaces)
+    opener, limit = functools.partial(_Pool, name, options), spec.config.max_episode_steps
+    return HostTask(name, opener, episode_length=limit, can_repeat=False, **spaces)

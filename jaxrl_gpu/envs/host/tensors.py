@@ -1,4 +1,4 @@
-"""The adapter for batched simulators that speak torch tensors, in Isaac Lab's convention.
+"""The adapter for batched simulators that use torch tensors, in Isaac Lab's convention.
 
 `reset(seed=)` gives `(obs, extras)` and `step(action)` gives `(obs, reward, terminated, truncated,
 extras)`. An environment resets in the step in which it ends. `extras["final_obs"]`, if present, is
@@ -14,15 +14,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_gpu.envs.host import conversion
-from jaxrl_gpu.envs.host.base import HostTask, Simulator, Step
-from jaxrl_gpu.envs.loading import Options, traits_of
+from jaxrl_gpu.envs.host.base import HostStep, HostTask, Simulator
+from jaxrl_gpu.envs.loading import traits_of
 from jaxrl_gpu.spaces import is_privileged
 from jaxrl_gpu.support.trees import Action, Obs, Shapes, where
 
 
 def share(tensor: Any) -> jax.Array:
     """A JAX array over a dense tensor's own data, so do not write to it while JAX may be reading."""
-    # Torch hands over only what is on its current card, and orders the work by that card's stream.
+    # Torch exports only tensors of its current GPU, and orders the work by that GPU's stream.
     with sys.modules["torch"].cuda.device_of(tensor):
         return jax.dlpack.from_dlpack(tensor.detach().contiguous())
 
@@ -41,13 +41,15 @@ def _to_jax(value: Any, like: Any = None) -> Obs:
 
 
 @jax.jit
-def _assemble(obs: Obs, final: Obs | None, reward: Array, *flags: Array) -> Step:
-    reward, (terminated, truncated) = reward.ravel(), (flag.ravel() != 0 for flag in flags)
+def _assemble(
+    obs: Obs, final: Obs | None, reward: Array, terminated: Array, truncated: Array
+) -> HostStep:
+    reward, terminated, truncated = reward.ravel(), terminated.ravel() != 0, truncated.ravel() != 0
     next_obs = obs if final is None else where(terminated | truncated, final, obs)
     # Nothing bootstraps from the observation after a termination, so that row needs none.
     known = (final is not None) | terminated | ~truncated
     length = jnp.ones(len(reward), jnp.int32)
-    return Step(obs, next_obs, reward, terminated, truncated, length, known)
+    return HostStep(obs, next_obs, reward, terminated, truncated, length, known)
 
 
 class _Tensors(Simulator):
@@ -57,11 +59,12 @@ class _Tensors(Simulator):
     def reset(self, seeds: list[int]) -> Obs:
         return _to_jax(self.env.reset(seed=seeds[0])[0], self._obs_shape)
 
-    def step(self, action: Action) -> Step:
-        obs, *numbers, extras = self.env.step(jax.tree.map(self._to_torch, action))
-        final = extras.get("final_obs")
+    def step(self, action: Action) -> HostStep:
+        sent = jax.tree.map(self._to_torch, action)
+        obs, reward, terminated, truncated, extras = self.env.step(sent)
+        obs, final = _to_jax(obs, self._obs_shape), extras.get("final_obs")
         final = None if final is None else _to_jax(final, self._obs_shape)
-        return _assemble(_to_jax(obs, self._obs_shape), final, *map(_to_jax, numbers))
+        return _assemble(obs, final, _to_jax(reward), _to_jax(terminated), _to_jax(truncated))
 
     def _to_torch(self, array: Array) -> object:
         tensor = self._torch.from_dlpack(array)
@@ -94,8 +97,15 @@ def adapt(env: Any) -> HostTask:
     keys = None
     if isinstance(obs, Mapping) and "teacher" in obs:  # what a student must do without
         keys = tuple(k for k in obs if k != "teacher" and not is_privileged(k)) or None
-    about: Options = {"built": env, "actor_keys": keys, "traits": traits_of(env)}
-    return HostTask("", lambda *_: _Tensors(env, obs), obs, spaces["action_space"], **about)
+    return HostTask(
+        name="",
+        open=lambda *_: _Tensors(env, obs),
+        obs_shape=obs,
+        action_space=spaces["action_space"],
+        built=env,
+        actor_keys=keys,
+        traits=traits_of(env),
+    )
 
 
 def _with_dtypes_of(example: Any, shapes: Any) -> Shapes:

@@ -13,7 +13,7 @@ INERTIAL = frozenset(
 )
 """The fields of a model that `constants` depends on."""
 _SLIDES_ONLY = 2
-"""In `body_simple`. MuJoCo takes such a body for a point mass."""
+"""A value of `body_simple`, for a body that MuJoCo treats as a point mass."""
 
 
 def constants(model: mjx.Model, blank: mjx.Data) -> dict[str, Array]:
@@ -59,7 +59,7 @@ def _averaging(model: mjx.Model) -> np.ndarray:
 
 
 def coupled(model: mujoco.MjModel, data: mjx.Data) -> mjx.Data:
-    """With each joint that an active equality ties to another, or to a value, where that puts it."""
+    """`data` with each joint that an active equality constraint drives moved to satisfy it."""
     qpos, qvel = data.qpos, data.qvel
     for k in np.flatnonzero((model.eq_type == mujoco.mjtEq.mjEQ_JOINT.value) & model.eq_active0):
         follower, leader, terms = model.eq_obj1id[k], model.eq_obj2id[k], model.eq_data[k, 4::-1]
@@ -92,7 +92,7 @@ def step(source: mujoco.MjModel, model: mjx.Model, data: mjx.Data) -> mjx.Data:
 
 
 def completed(model: mjx.Model, data: mjx.Data, earlier_qvel: Array) -> mjx.Data:
-    """With `cacc`, `cfrc_int`, `cfrc_ext`, `subtree_linvel`, `subtree_angmom` and every sensor.
+    """Fills in `cacc`, `cfrc_int`, `cfrc_ext`, `subtree_linvel`, `subtree_angmom` and all sensors.
 
     What the task does not read is never computed. Sensors read the velocity from before the step.
     """

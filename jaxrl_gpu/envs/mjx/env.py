@@ -14,19 +14,18 @@ from jax import Array
 from mujoco import mjx
 
 from jaxrl_gpu.envs.base import Env, Outcome
-from jaxrl_gpu.envs.drawing.camera import Camera, Filmed, Pose, pose_of
-from jaxrl_gpu.envs.mjx import derived, fields
-from jaxrl_gpu.envs.mjx.fields import Fields, Range
+from jaxrl_gpu.envs.drawing.camera import Camera, MujocoRendering, Pose, pose_of
+from jaxrl_gpu.envs.mjx import derived, randomization
 from jaxrl_gpu.envs.mjx.model import Source, content, convert, label, read
-from jaxrl_gpu.envs.mjx.ranges import require_effect, scaled
+from jaxrl_gpu.envs.mjx.randomization import Bounds, Fields, check_range, field_of, varies
 from jaxrl_gpu.errors import UsageError, check_int
 from jaxrl_gpu.spaces import Box
 from jaxrl_gpu.support import diagnostics
 from jaxrl_gpu.support.trees import Key, Obs, T
 
 
-class _Following(Generic[T]):
-    """An attribute that is worked out whenever it is read, until one is assigned."""
+class _ComputedDefault(Generic[T]):
+    """An attribute that is computed whenever it is read, until a value is assigned."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute = compute
@@ -35,14 +34,14 @@ class _Following(Generic[T]):
         return self if instance is None else self._compute(instance)
 
 
-class _State(TypedDict):
+class _MjxState(TypedDict):
     data: mjx.Data
     model: Fields
-    """Those that this episode replaces."""
+    """The model's fields that this episode replaces."""
     info: NotRequired[Any]
 
 
-class MjxEnv(Filmed, Env[_State]):
+class MjxEnv(MujocoRendering, Env[_MjxState]):
     """Subclass this with `observe`, `reward` and, if episodes can fail, `terminated`.
 
     They are given `mjx.Data`. Actions are the actuators' controls, within their `ctrlrange`, unless
@@ -56,7 +55,7 @@ class MjxEnv(Filmed, Env[_State]):
     Args:
         path: An MJCF file, an `MjSpec` or an `MjModel`. Episodes start at its first keyframe, if any.
         substeps: Steps of the physics for each action.
-        mass_range: In every episode, each body's mass is scaled by a factor from this range.
+        mass_range: Domain randomisation: the range of each body's mass factor, drawn per episode.
         friction_range: Likewise one factor for the sliding friction of all geoms.
         start_noise: The most that is added to each joint's first position and velocity.
         ranges: For other float fields of the model, such as "dof_damping" or "opt.gravity", the
@@ -65,7 +64,7 @@ class MjxEnv(Filmed, Env[_State]):
 
     Attributes:
         mj_model: MuJoCo's model, to look up names, as in `self.mj_model.body("torso").id`, or to edit.
-        model: MJX's, which follows those edits.
+        model: MJX's model, which is read-only and follows those edits.
     """
 
     episode_length: int | None = 1000
@@ -74,50 +73,42 @@ class MjxEnv(Filmed, Env[_State]):
         self,
         path: Source,
         substeps: int = 1,
-        mass_range: Range = (1.0, 1.0),
-        friction_range: Range = (1.0, 1.0),
+        mass_range: Bounds = (1.0, 1.0),
+        friction_range: Bounds = (1.0, 1.0),
         start_noise: float = 0.05,
-        ranges: Mapping[str, Range] | None = None,
+        ranges: Mapping[str, Bounds] | None = None,
     ) -> None:
-        fields.check_range("mass_range", mass_range)
-        fields.check_range("friction_range", friction_range)
+        check_range("mass_range", mass_range)
+        check_range("friction_range", friction_range)
         self.mj_model = read(path)
-        self._model, self._assigned = convert(self.mj_model, label(path), edited=False), False
+        self._model = convert(self.mj_model, label(path), edited=False)
         self._source = content(self.mj_model)
         self.substeps, self.start_noise = check_int("substeps", substeps), start_noise
         self.mass_range, self.friction_range = mass_range, friction_range
         self._ranges = dict(ranges or {})
         for name, bounds in self._ranges.items():
-            fields.field_of(self._model, name)
-            fields.check_range(f"The range of {name}", bounds, above_zero=False)
+            field_of(self._model, name)
+            check_range(f"The range of {name}", bounds, above_zero=False)
 
     @property
     def model(self) -> mjx.Model:
         if (source := content(self.mj_model)) != self._source:
-            if self._assigned:
-                raise UsageError(
-                    "mj_model was edited after model was replaced. Edit mj_model first."
-                )
             self._model = convert(self.mj_model, f"{type(self).__name__}.mj_model", edited=True)
             self._source = source
         return self._model
 
-    @model.setter
-    def model(self, model: mjx.Model) -> None:
-        self._model, self._assigned, self._source = model, True, content(self.mj_model)
-
-    @_Following
+    @_ComputedDefault
     def dt(self) -> float:  # type: ignore[override]
         return self.substeps * self.mj_model.opt.timestep
 
-    @_Following
+    @_ComputedDefault
     def action_space(self) -> Box:  # type: ignore[override]
         limited = self.mj_model.actuator_ctrllimited.astype(bool)[:, None]
         low, high = np.where(limited, self.mj_model.actuator_ctrlrange, [-np.inf, np.inf]).T
         return Box(low, high)
 
     @functools.cached_property
-    def _camera(self) -> Camera:  # type: ignore[override]
+    def mj_camera(self) -> Camera:  # type: ignore[override]
         return Camera(self.mj_model)
 
     @abc.abstractmethod
@@ -126,7 +117,7 @@ class MjxEnv(Filmed, Env[_State]):
 
     @abc.abstractmethod
     def reward(self, data: mjx.Data, action: Array, *info: Any) -> Array | Mapping[str, Array]:
-        """For the `data` that `action` led to. The terms of a dict are added up, and each is logged."""
+        """The reward for the `data` that `action` led to. A dict's terms are summed, and logged."""
 
     def terminated(self, data: mjx.Data, *info: Any) -> Array | bool:
         return False
@@ -136,7 +127,7 @@ class MjxEnv(Filmed, Env[_State]):
         raise NotImplementedError
 
     def before_step(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
-        """May disturb the robot, through `qvel` or `xfrc_applied`."""
+        """Optional: perturbs the robot, through `qvel` or `xfrc_applied`."""
         return data
 
     def to_controls(self, data: mjx.Data, action: Array, *info: Any) -> Array:
@@ -153,15 +144,15 @@ class MjxEnv(Filmed, Env[_State]):
         The constants that MuJoCo derives from masses and inertias follow.
         """
         model, (mass_key, friction_key), drawn = self.mj_model, jax.random.split(key), {}
-        if fields.varies(self.mass_range):
+        if varies(self.mass_range):
             scale = jax.random.uniform(mass_key, (model.nbody,), float, *self.mass_range)
             drawn["body_mass"] = scale * model.body_mass
             drawn["body_inertia"] = scale[:, None] * model.body_inertia
-        if fields.varies(self.friction_range):
+        if varies(self.friction_range):
             scale = jax.random.uniform(friction_key, (), float, *self.friction_range)
             drawn["geom_friction"] = self.model.geom_friction.at[:, 0].multiply(scale)
             drawn["pair_friction"] = self.model.pair_friction.at[:, :2].multiply(scale)
-        return drawn | scaled(key, self.model, self._ranges, drawn)
+        return drawn | randomization.scaled(key, self.model, self._ranges, drawn)
 
     def start(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
         """Sets `qpos` and `qvel` for a new episode, within the joints' ranges.
@@ -172,57 +163,56 @@ class MjxEnv(Filmed, Env[_State]):
         scalar = model.jnt_type >= mujoco.mjtJoint.mjJNT_SLIDE.value
         noise = self.start_noise * jax.random.uniform(key, (scalar.sum() + model.nv,), minval=-1)
         if model.nkey:
-            same = {name: name for name in ("qpos", "qvel", "act", "ctrl")}
-            for name, short in (same | {"mocap_pos": "mpos", "mocap_quat": "mquat"}).items():
-                value = getattr(model, f"key_{short}")[0].reshape(getattr(data, name).shape)
-                data = data.replace(**{name: jnp.asarray(value, float)})
+            for name in ("qpos", "qvel", "act", "ctrl", "mocap_pos", "mocap_quat"):
+                value = getattr(model, f"key_{name.replace('mocap_', 'm')}")[0]
+                value = jnp.asarray(value.reshape(getattr(data, name).shape), float)
+                data = data.replace(**{name: value})
         limited, places = model.jnt_limited.astype(bool)[:, None], model.jnt_qposadr[scalar]
         low, high = np.where(limited, model.jnt_range, [-np.inf, np.inf])[scalar].T
         qpos = jnp.asarray(data.qpos)
         qpos = qpos.at[places].set(jnp.clip(qpos[places] + noise[model.nv :], low, high))
         return derived.coupled(model, data.replace(qpos=qpos, qvel=data.qvel + noise[: model.nv]))
 
-    def reset(self, key: Key) -> tuple[_State, Obs]:
-        if not self._keeps_info:
+    def reset(self, key: Key) -> tuple[_MjxState, Obs]:
+        if not self._overrides("initial_info"):
             return self.begin_episode(key)
         return self.begin_episode(key, self.initial_info(jax.random.fold_in(key, 2)))
 
-    def begin_episode(self, key: Key, *info: Any) -> tuple[_State, Obs]:
+    def begin_episode(self, key: Key, *info: Any) -> tuple[_MjxState, Obs]:
         """`reset` with a given `info`. A `restart` of your own can end with this."""
         start_key, model_key = jax.random.split(key)
         data = mjx.make_data(self.mj_model, impl="jax")
         if self._ranges:  # here, since the model may be edited after the constructor
-            require_effect(self.model, self._ranges, data)
-        drawn = fields.checked(self.model, self.randomize(model_key))
+            randomization.require_effect(self.model, self._ranges, data)
+        drawn = randomization.checked(self.model, self.randomize(model_key))
         self._require_ranges_in(drawn)
         if derived.INERTIAL & drawn.keys():
             drawn = derived.constants(self.model.tree_replace(drawn), data) | drawn
         model = self.model.tree_replace(drawn)
         data = mjx.forward(model, self.start(start_key, data, *info))
         data = derived.completed(model, data, data.qvel)
-        state: _State = {"data": data, "model": drawn}
+        state: _MjxState = {"data": data, "model": drawn}
         if info:
             state["info"] = info[0]
         return state, self.observe(data, *info)
 
     def _require_ranges_in(self, drawn: Fields) -> None:
-        """A `randomize` of the user's own replaces the one that applies them."""
+        """Refuses a range that an overridden `randomize` does not apply."""
         named = [("body_mass", self.mass_range), ("geom_friction", self.friction_range)]
         for given, bounds in [*named, *self._ranges.items()]:
-            name, _ = fields.field_of(self.model, given)
-            if fields.varies(bounds) and not {name, name.partition(".")[0]} & drawn.keys():
+            name, _ = field_of(self.model, given)
+            if varies(bounds) and name not in drawn:
                 raise UsageError(
                     f"{type(self).__name__}.randomize does not draw {name}, so its range would have "
                     "no effect. Return super().randomize(key) | your own fields, or drop the range."
                 )
 
-    def step(self, key: Key, state: _State, action: Array) -> tuple[_State, Outcome]:
+    def step(self, key: Key, state: _MjxState, action: Array) -> tuple[_MjxState, Outcome]:
         before_key, after_key = jax.random.split(key)
         model = self.model.tree_replace(state["model"])
-        info = (state["info"],) if self._keeps_info else ()
-        data = self._simulate(
-            model, self.before_step(before_key, state["data"], *info), action, *info
-        )
+        info = (state["info"],) if self._overrides("initial_info") else ()
+        data = self.before_step(before_key, state["data"], *info)
+        data = self._simulate(model, data, action, *info)
         reward, terms = self.reward(data, action, *info), None
         if isinstance(reward, Mapping):
             terms = {f"reward/{name}": jnp.asarray(term, float) for name, term in reward.items()}
@@ -262,13 +252,9 @@ class MjxEnv(Filmed, Env[_State]):
     def _integrate(self, model: mjx.Model, data: mjx.Data) -> mjx.Data:
         return derived.step(self.mj_model, model, data)
 
-    @property
-    def _keeps_info(self) -> bool:
-        return self._overrides("initial_info")
-
     def _overrides(self, hook: str) -> bool:
-        """In its class, or on this very object."""
+        """Whether the subclass, or an attribute of this object, replaces `hook`."""
         return getattr(getattr(self, hook), "__func__", None) is not getattr(MjxEnv, hook)
 
-    def pose(self, state: _State) -> Pose:
+    def pose(self, state: _MjxState) -> Pose:
         return pose_of(state["data"])

@@ -10,8 +10,8 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from jaxrl_gpu.envs.drawing.camera import silent_mujoco
 from jaxrl_gpu.envs.loading import quiet
+from jaxrl_gpu.envs.mujoco_utils import silent_mujoco
 from jaxrl_gpu.errors import UsageError
 
 Source: TypeAlias = str | os.PathLike[str] | mujoco.MjSpec | mujoco.MjModel

@@ -1,1 +1,1 @@
-"""The environments that this package defines. `registry.SOURCES` gives each module's prefix."""
+"""Built-in tasks. Add one to a suite's `_TASKS`, or list a new suite in `registry.SOURCES`."""

@@ -104,16 +104,16 @@ class Acrobot(Env[Array]):
         return state, Outcome(self._observe(state), over - 1.0, over)
 
     def _slope(self, state: Array, torque: Array) -> Array:
-        """For links of unit mass, length and moment of inertia, with their masses at the middle."""
+        """The state's derivative, for links of unit mass, length and inertia, centred midway."""
         upper, lower, upper_spin, lower_spin = state
         sin, cos, gravity = jnp.sin(lower), jnp.cos(lower), 9.8
-        whole, coupling = 3.5 + cos, 1.25 + 0.5 * cos
+        inertia, coupling = 3.5 + cos, 1.25 + 0.5 * cos
         on_lower = 0.5 * gravity * jnp.sin(upper + lower)
         coriolis = sin * lower_spin * (0.5 * lower_spin + upper_spin)
         on_upper = 1.5 * gravity * jnp.sin(upper) + on_lower - coriolis
-        pull = torque + coupling / whole * on_upper - 0.5 * sin * upper_spin**2 - on_lower
-        lower_turn = pull / (1.25 - coupling**2 / whole)
-        upper_turn = -(coupling * lower_turn + on_upper) / whole
+        pull = torque + coupling / inertia * on_upper - 0.5 * sin * upper_spin**2 - on_lower
+        lower_turn = pull / (1.25 - coupling**2 / inertia)
+        upper_turn = -(coupling * lower_turn + on_upper) / inertia
         return jnp.stack([upper_spin, lower_spin, upper_turn, lower_turn])
 
     def _observe(self, state: Array) -> Array:
@@ -164,7 +164,7 @@ class MountainCar(Env[Array]):
 
 @dataclass(frozen=True)
 class MountainCarContinuous(MountainCar):
-    """The same with a throttle, which costs reward. Arriving pays 100."""
+    """MountainCar with a continuous throttle, which is penalised. Arriving gives a reward of 100."""
 
     action_space = Box(-1.0, 1.0, (1,))
     episode_length = 999

@@ -34,7 +34,8 @@ PHYSICS_PRECISION = "highest"
 
 _OUTCOME = "Outcome(obs, reward, terminated)"
 
-State = dict[str, jax.Array]
+TrimmedState = dict[str, jax.Array]
+State = TrimmedState
 _Pruned = tuple[Callable[..., list[jax.Array]], list[bool]]
 
 
@@ -160,15 +161,17 @@ class Traced:
         uses = *reads, read_by_reset
         self.unread = [name for k, name in last_first if not any(each[-k] for each in uses)]
 
-    def reset(self, key: Key, values: Values) -> tuple[State, Obs]:
+    def reset(self, key: Key, values: Values) -> tuple[TrimmedState, Obs]:
         return self._unpack(self._reset(key, *jax.tree.leaves(values)), self.obs)
 
-    def restart(self, key: Key, state: State, values: Values) -> tuple[State, Obs]:
+    def restart(self, key: Key, state: TrimmedState, values: Values) -> tuple[TrimmedState, Obs]:
         """The environment's own `restart`. Call this only if `restarts` is true."""
         results = self._restart(key, *self._leaves(key, state), *jax.tree.leaves(values))
         return self._unpack(results, self.obs)
 
-    def step(self, key: Key, state: State, action: Action, values: Values) -> tuple[State, Outcome]:
+    def step(
+        self, key: Key, state: TrimmedState, action: Action, values: Values
+    ) -> tuple[TrimmedState, Outcome]:
         results = self._step(key, *self._leaves(key, state), *jax.tree.leaves((action, values)))
         return self._unpack(results, self.outcome)
 
@@ -176,18 +179,18 @@ class Traced:
         """A hash of the environment's traced code and constants."""
         return digest(*self._jaxprs)
 
-    def pose(self, state: State) -> Tree:
+    def pose(self, state: TrimmedState) -> Tree:
         results = self._pose(*self._leaves(jax.random.key(0), state))
         return jax.tree.unflatten(jax.tree.structure(self._pose_shape), results)
 
-    def _leaves(self, key: Key, state: State) -> list[jax.Array]:
+    def _leaves(self, key: Key, state: TrimmedState) -> list[jax.Array]:
         constants = self._constants(key, *jax.tree.leaves(self.values))  # which reads neither
         known = dict(zip(self._fixed, constants, strict=True))
         known |= {k: state[name] for name, k in self._kept.items()}
         blank = [jax.lax.full(s.shape, 0, s.dtype) for s in self._shapes]  # which nothing reads
         return [known.get(k, unread) for k, unread in enumerate(blank)]
 
-    def _unpack(self, results: Sequence[jax.Array], like: T) -> tuple[State, T]:
+    def _unpack(self, results: Sequence[jax.Array], like: T) -> tuple[TrimmedState, T]:
         rest = jax.tree.unflatten(jax.tree.structure(like), results[len(self._kept) :])
         return dict(zip(self._kept, results, strict=False)), rest
 

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.envs.host.base import HostVectorize
-from jaxrl_gpu.envs.host.masks import Masking
+from jaxrl_gpu.envs.host.gymnasium.masks import Masking
 from tests.envs.host.simulators import Counter
 
 KEY = np.zeros(2, np.uint32)

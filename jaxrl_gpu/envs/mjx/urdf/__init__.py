@@ -1,4 +1,4 @@
-"""From a URDF file, which has no actuators, to a model that can be controlled.
+"""Builds a MuJoCo model with actuators from a URDF file, which has none.
 
 MuJoCo's own reader invents masses, limits continuous joints and cannot find a ROS package's meshes.
 So `description` reads the file by the format's specification, and `builder` makes the model.
@@ -29,7 +29,7 @@ def from_urdf(
     Args:
         kp: The servos' stiffness.
         kd: Their damping.
-        height: Frees the root link, so far above a floor. By default the root is fixed.
+        height: Makes a floating base, this far above a floor. By default the root link is fixed.
         self_collisions: Links that no joint connects collide with each other. By default they do
             if the root is fixed, and a free robot collides only with its floor.
     """
@@ -40,7 +40,7 @@ def from_urdf(
     file = existing(path)
     self_collisions = height is None if self_collisions is None else self_collisions
     try:
-        spec = Builder(read(file), file, kp, kd).build(height, self_collisions)
+        spec = Builder(read(file), file, kp=kp, kd=kd).build(height, self_collisions)
         compiled(spec.copy())
     except UsageError as error:
         raise UsageError(f"{file}: {error}") from error

@@ -1,4 +1,4 @@
-"""From a URDF's description to MuJoCo's model of it."""
+"""Builds MuJoCo's model from a URDF's description."""
 
 import itertools
 from pathlib import Path
@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 
 from jaxrl_gpu.envs.mjx.urdf import meshes
-from jaxrl_gpu.envs.mjx.urdf.description import Description, Joint, Link, Shape, number, numbers
+from jaxrl_gpu.envs.mjx.urdf.description import Geometry, Link, Urdf, UrdfJoint, number, numbers
 from jaxrl_gpu.errors import UsageError
 
 _HINGE, _SLIDE = mujoco.mjtJoint.mjJNT_HINGE, mujoco.mjtJoint.mjJNT_SLIDE
@@ -17,7 +17,7 @@ _SCALAR = {"revolute": _HINGE, "continuous": _HINGE, "prismatic": _SLIDE}
 _WORLD = "world"
 
 _LEAST_MASS, _LEAST_INERTIA = 1e-9, 1e-12
-"""MuJoCo moves no body without any, such as the link between the two hinges of a universal joint."""
+"""MuJoCo refuses a moving body without mass, such as the middle link of a universal joint."""
 _SLIGHT = 0.15
 """Many files give a link moments of inertia that no body has, such as one above the other two's sum.
 
@@ -26,9 +26,9 @@ Those are raised to the nearest possible, if that adds less than this share to i
 
 
 class Builder:
-    """`kp` and `kd` are the servos'."""
+    """Builds the `MjSpec` of one robot, whose position servos have the gains `kp` and `kd`."""
 
-    def __init__(self, robot: Description, file: Path, kp: float, kd: float) -> None:
+    def __init__(self, robot: Urdf, file: Path, kp: float, kd: float) -> None:
         self.robot, self.file, self.kp, self.kd = robot, file, kp, kd
         extension = ElementTree.Element("mujoco") if robot.extension is None else robot.extension
         try:
@@ -66,7 +66,7 @@ class Builder:
     # Links.
 
     def _add_link(self, body: mujoco.MjsBody, link: Link, moves: bool, anchored: bool) -> None:
-        """With all below it. It `moves` if it has a joint, and is `anchored` at the world's origin."""
+        """Adds `link` and its subtree. `moves`: it has a joint. `anchored`: it is a fixed root."""
         if link.name != _WORLD:
             self._set_inertia(body, link, moves)
         for shape in link.collisions:
@@ -79,7 +79,8 @@ class Builder:
             parent = self.spec.worldbody if is_free else body
             child = parent.add_body(name=joint.child, pos=joint.origin.pos, quat=joint.origin.quat)
             self._add_joint(child, joint, is_free)
-            self._add_link(child, self.robot.links[joint.child], joint.type != "fixed", False)
+            below = self.robot.links[joint.child]
+            self._add_link(child, below, moves=joint.type != "fixed", anchored=False)
 
     def _set_inertia(self, body: mujoco.MjsBody, link: Link, moves: bool) -> None:
         moments, axes = np.linalg.eigh(link.inertia if link.mass else np.zeros((3, 3)))
@@ -114,7 +115,7 @@ class Builder:
         above = [j.parent for j in self.robot.joints if j.child == link and j.type == "fixed"]
         return self._top_of(above[0]) if above else link
 
-    def _add_geom(self, body: mujoco.MjsBody, shape: Shape) -> mujoco.MjsGeom:
+    def _add_geom(self, body: mujoco.MjsBody, shape: Geometry) -> mujoco.MjsGeom:
         name = shape.name if self.spec.geom(shape.name) is None else ""  # URDF's need not be unique
         geom = body.add_geom(name=name, pos=shape.origin.pos, quat=shape.origin.quat)
         element = shape.geometry
@@ -131,7 +132,7 @@ class Builder:
         return geom
 
     def _mesh(self, element: ElementTree.Element) -> str:
-        """Its name in the model. Files in different folders often have the same."""
+        """Adds a mesh once, and returns a unique name: files in different folders often share one."""
         given, scale = element.get("filename", ""), numbers(element, "scale", (1, 1, 1))
         file = meshes.find(given, self.file, self.spec.meshdir, self.spec.strippath)
         if (key := (file, *scale)) not in self._meshes:
@@ -145,7 +146,7 @@ class Builder:
 
     # Joints.
 
-    def _add_joint(self, body: mujoco.MjsBody, joint: Joint, is_free: bool) -> None:
+    def _add_joint(self, body: mujoco.MjsBody, joint: UrdfJoint, is_free: bool) -> None:
         if joint.type == "fixed":
             return
         self._require_mass(joint.child, f"joint '{joint.name}'")
@@ -210,14 +211,14 @@ class Builder:
         below = (joint.child for joint in self.robot.joints_below(link) if joint.type == "fixed")
         return [self.robot.links[link], *itertools.chain(*map(self._welded, below))]
 
-    def _next_bodies(self, body: list[Link]) -> list[tuple[Joint, list[Link]]]:
+    def _next_bodies(self, body: list[Link]) -> list[tuple[UrdfJoint, list[Link]]]:
         joints = [joint for link in body for joint in self.robot.joints_below(link.name)]
         return [(joint, self._welded(joint.child)) for joint in joints if joint.type != "fixed"]
 
     def _exclude_neighbours(self, body: list[Link], fixed_in_place: bool) -> None:
-        """For `body` and all below it: no contact between two that a joint connects.
+        """Excludes contacts between bodies that a joint connects, in the subtree of `body`.
 
-        MuJoCo sees to that, unless one is fixed in place, or a link that is nothing lies between.
+        MuJoCo does so itself, unless one is fixed in place or an empty link lies between them.
         """
         waiting = [(joint, other, fixed_in_place) for joint, other in self._next_bodies(body)]
         for joint, other, unseen in waiting:
@@ -239,8 +240,8 @@ class Builder:
         return [body[0].name] if solid and is_fused else solid
 
 
-def _degrees_of_freedom(joint: Joint) -> list[tuple[str, mujoco.mjtJoint, np.ndarray]]:
-    """Each with the ending of its name, its type and its axis."""
+def _degrees_of_freedom(joint: UrdfJoint) -> list[tuple[str, mujoco.mjtJoint, np.ndarray]]:
+    """The name suffix, type and axis of each MuJoCo joint that stands for `joint`."""
     if joint.type in _SCALAR:
         return [("", _SCALAR[joint.type], joint.axis)]
     if joint.type == "planar":  # its axis is the plane's normal

@@ -19,8 +19,8 @@ class Origin(NamedTuple):
     quat: np.ndarray
 
 
-class Shape(NamedTuple):
-    """`geometry` is the element inside <geometry>, such as <box>."""
+class Geometry(NamedTuple):
+    """A <collision> or <visual>. `geometry` is the element inside <geometry>, such as <box>."""
 
     name: str
     origin: Origin
@@ -28,14 +28,14 @@ class Shape(NamedTuple):
 
 
 class Link(NamedTuple):
-    """`inertia` is a matrix in the frame `centre`. Without an <inertial>, a link has no mass."""
+    """A <link>, whose `inertia` is a matrix in the frame `centre`. No <inertial> means no mass."""
 
     name: str
     mass: float
     centre: Origin
     inertia: np.ndarray
-    collisions: list[Shape]
-    visuals: list[Shape]
+    collisions: list[Geometry]
+    visuals: list[Geometry]
 
 
 class Mimic(NamedTuple):
@@ -51,8 +51,8 @@ class Dynamics(NamedTuple):
     friction: float
 
 
-class Joint(NamedTuple):
-    """`limits` and `effort` are None where there is no limit."""
+class UrdfJoint(NamedTuple):
+    """A <joint>. `limits` and `effort` are None where there is no limit."""
 
     name: str
     type: str
@@ -66,25 +66,23 @@ class Joint(NamedTuple):
     mimic: Mimic | None
 
 
-class Description(NamedTuple):
+class Urdf(NamedTuple):
     """A tree of links. `extension` is MuJoCo's own element, with settings for its compiler."""
 
     name: str
     root: str
     links: dict[str, Link]
-    joints: list[Joint]
+    joints: list[UrdfJoint]
     extension: Element | None
 
-    def joints_below(self, link: str) -> list[Joint]:
+    def joints_below(self, link: str) -> list[UrdfJoint]:
         return [joint for joint in self.joints if joint.parent == link]
 
 
-def read(file: Path) -> Description:
+def read(file: Path) -> Urdf:
     robot = _parse(file)
     if robot.tag != "robot":
-        raise UsageError(
-            f"It holds a <{robot.tag}>, and not a <robot>. Give MJCF to MjxEnv itself."
-        )
+        raise UsageError(f"It holds a <{robot.tag}>, not a <robot>. Give MJCF to MjxEnv itself.")
     read_here = [*robot, *robot.iterfind("link//*"), *robot.iterfind("joint//*")]
     if any(element.tag.startswith("xacro:") for element in read_here):
         raise UsageError("It is a xacro template. Expand it first: xacro FILE > robot.urdf")
@@ -96,11 +94,11 @@ def read(file: Path) -> Description:
                 raise UsageError(f"{count} {kind}s are named '{name}'. Rename all but one.")
     by_name = {link.name: link for link in links}
     root = _root(by_name, joints)
-    return Description(robot.get("name", ""), root, by_name, joints, robot.find("mujoco"))
+    return Urdf(robot.get("name", ""), root, by_name, joints, robot.find("mujoco"))
 
 
 def _parse(file: Path) -> Element:
-    """Without namespaces, since Gazebo's elements often use prefixes that nothing declares."""
+    """Parses XML without namespaces, since Gazebo's elements often use undeclared prefixes."""
     parser, tree = expat.ParserCreate(), TreeBuilder()
     parser.StartElementHandler, parser.EndElementHandler = tree.start, tree.end
     try:
@@ -112,7 +110,7 @@ def _parse(file: Path) -> Element:
     return tree.close()
 
 
-def _root(links: dict[str, Link], joints: list[Joint]) -> str:
+def _root(links: dict[str, Link], joints: list[UrdfJoint]) -> str:
     if not links:
         raise UsageError("It has no <link>.")
     parents: dict[str, str] = {}
@@ -134,23 +132,23 @@ def _root(links: dict[str, Link], joints: list[Joint]) -> str:
 
 
 def _link(element: Element) -> Link:
-    inertial = element.find("inertial")
+    name, centre = _text(element, "name"), _origin(element.find("inertial"))
     mass = number(element.find("inertial/mass"), "value", 0)
     matrix = element.find("inertial/inertia")
     inertia = [[number(matrix, f"i{min(a, b)}{max(a, b)}", 0) for b in "xyz"] for a in "xyz"]
     if mass < 0:
-        raise UsageError(f"The link '{_text(element, 'name')}' has a negative mass.")
-    shapes = ([*map(_shape, element.findall(tag))] for tag in ("collision", "visual"))
-    return Link(_text(element, "name"), mass, _origin(inertial), np.array(inertia), *shapes)
+        raise UsageError(f"The link '{name}' has a negative mass.")
+    collisions, visuals = ([*map(_shape, element.findall(tag))] for tag in ("collision", "visual"))
+    return Link(name, mass, centre, np.array(inertia), collisions, visuals)
 
 
-def _shape(element: Element) -> Shape:
+def _shape(element: Element) -> Geometry:
     if (geometry := element.find("geometry/*")) is None:
         raise UsageError(f"A <{element.tag}> lacks its <geometry>.")
-    return Shape(element.get("name", ""), _origin(element), geometry)
+    return Geometry(element.get("name", ""), _origin(element), geometry)
 
 
-def _joint(element: Element) -> Joint:
+def _joint(element: Element) -> UrdfJoint:
     name, kind = _text(element, "name"), _text(element, "type")
     if kind not in _JOINT_TYPES:
         raise UsageError(f"The joint '{name}' has the type '{kind}'. Use one of {_JOINT_TYPES}.")
@@ -171,9 +169,9 @@ def _joint(element: Element) -> Joint:
     losses = Dynamics(number(dynamics, "damping", 0), number(dynamics, "friction", 0))
     followed = None
     if mimic is not None and kind != "fixed":
-        factors = number(mimic, "multiplier", 1), number(mimic, "offset", 0)
-        followed = Mimic(_text(mimic, "joint"), *factors)
-    return Joint(
+        multiplier, offset = number(mimic, "multiplier", 1), number(mimic, "offset", 0)
+        followed = Mimic(_text(mimic, "joint"), multiplier, offset)
+    return UrdfJoint(
         name=name,
         type=kind,
         parent=_text(parent, "link"),
@@ -188,7 +186,7 @@ def _joint(element: Element) -> Joint:
 
 
 def _origin(owner: Element | None) -> Origin:
-    """Roll, pitch and yaw turn about the fixed axes x, y and z."""
+    """The <origin> of `owner`. Roll, pitch and yaw turn about the fixed axes x, y and z."""
     origin, quat = None if owner is None else owner.find("origin"), np.zeros(4)
     mujoco.mju_euler2Quat(quat, numbers(origin, "rpy", (0, 0, 0)), "XYZ")
     return Origin(numbers(origin, "xyz", (0, 0, 0)), quat)
@@ -201,7 +199,7 @@ def _text(element: Element, attribute: str) -> str:
 
 
 def numbers(element: Element | None, attribute: str, default: tuple[float, ...]) -> np.ndarray:
-    """As many as the `default` has."""
+    """The numbers in an attribute, which must be as many as `default` has."""
     if element is None or (text := element.get(attribute)) is None:
         return np.array(default, float)
     try:
@@ -210,8 +208,8 @@ def numbers(element: Element | None, attribute: str, default: tuple[float, ...])
         values = np.array([])
     if len(values) != len(default) or not np.isfinite(values).all():
         wanted = "a number" if len(default) == 1 else f"{len(default)} numbers"
-        mend = " Expand the file with xacro first." * ("$" in text)
-        raise UsageError(f'<{element.tag} {attribute}="{text}"> must be {wanted}, as in 0.5.{mend}')
+        fix = " Expand the file with xacro first." * ("$" in text)
+        raise UsageError(f'<{element.tag} {attribute}="{text}"> must be {wanted}, as in 0.5.{fix}')
     return values
 
 

@@ -15,25 +15,25 @@ _PACKAGE, _MANIFEST = "package://", "package.xml"
 
 
 def find(name: str, urdf: Path, folder: str, strip_path: bool) -> Path:
-    """`folder` and `strip_path` are MuJoCo's `meshdir` and `strippath`."""
-    path, beside = name.replace("\\", "/").removeprefix("file://"), urdf.absolute().parent
-    stripped = [beside / folder / Path(path).name] if strip_path else []
+    """The file of the mesh `name`. `folder` and `strip_path` are MuJoCo's `meshdir`, `strippath`."""
+    path, home = name.replace("\\", "/").removeprefix("file://"), urdf.absolute().parent
+    stripped = [home / folder / Path(path).name] if strip_path else []
     places: Iterable[Path]
     if path.startswith(_PACKAGE):
         package, _, inside = path.removeprefix(_PACKAGE).partition("/")
-        places = (each / inside for each in _package_folders(package, beside))
-        mend = f"Put the package {package} around or beside the file, or on ROS_PACKAGE_PATH."
+        places = (each / inside for each in _package_folders(package, home))
+        fix = f"Put the package {package} around or next to the file, or on ROS_PACKAGE_PATH."
     else:
-        places = beside / folder / path, beside / path
-        mend = f"It is looked for from {beside}."
+        places = home / folder / path, home / path
+        fix = f"It is looked for from {home}."
     if (found := next(filter(Path.is_file, itertools.chain(stripped, places)), None)) is None:
-        raise UsageError(f"There is no mesh {name}. {mend}")
+        raise UsageError(f"There is no mesh {name}. {fix}")
     return found
 
 
-def _package_folders(package: str, beside: Path) -> Iterator[Path]:
-    """The nearest first. A download's folder may have another name, such as NAME-main."""
-    above = [Path(os.path.abspath(beside)), *Path(os.path.abspath(beside)).parents]
+def _package_folders(package: str, home: Path) -> Iterator[Path]:
+    """Candidates for a package's folder, nearest first. A download's may be named NAME-main."""
+    above = [Path(os.path.abspath(home)), *Path(os.path.abspath(home)).parents]
     yield from (folder for folder in above if package in (folder.name, _declared_name(folder)))
     yield from (folder / package for folder in above)
     yield from (entry / "share" / package for entry in _entries_of("AMENT_PREFIX_PATH"))
@@ -56,7 +56,7 @@ def _declared_name(folder: Path) -> str | None:
 
 
 def read(file: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Its vertices in metres, and its triangles. MuJoCo itself reads no COLLADA, and no STL in text."""
+    """A mesh's vertices in metres, and its triangles. MuJoCo reads no COLLADA and no ASCII STL."""
     import trimesh
 
     try:

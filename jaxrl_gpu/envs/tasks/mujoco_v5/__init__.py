@@ -30,5 +30,5 @@ def load(name: str, options: Options) -> Env:
 
 
 def is_checked(name: str, options: Options) -> bool:
-    """The tests hold each task's kernel to Gymnasium itself."""
+    """The tests compare each task's kernel with Gymnasium, under the default options."""
     return not options

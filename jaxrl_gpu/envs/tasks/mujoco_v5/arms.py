@@ -1,6 +1,5 @@
 """The arms, which reach for a goal or push a cylinder to one."""
 
-import os
 from typing import Any
 
 import jax
@@ -8,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from mujoco import mjx
 
-from jaxrl_gpu.envs.tasks.mujoco_v5.base import Task, Terms, squares, uniform
+from jaxrl_gpu.envs.tasks.mujoco_v5.base import Terms, V5Env, XmlFile, squares, uniform
 from jaxrl_gpu.support.trees import Key
 
 
-class _Arm(Task):
+class _Arm(V5Env):
     reward_dist_weight: float = 1.0
     reward_control_weight: float = 1.0
 
@@ -23,13 +22,13 @@ class _Arm(Task):
         return jnp.linalg.norm(self._place(data, one) - self._place(data, other))
 
     def _first_velocities(self, key: Key) -> Array:
-        """The arm's joints come first, each with its motor. The rest lies still."""
+        """Small velocities for the arm's joints, which come first, and zero for the others."""
         model = self.mj_model
         return jnp.zeros(model.nv).at[: model.nu].set(0.005 * uniform(key, (model.nu,)))
 
 
 class Reacher(_Arm):
-    xml_file: str | os.PathLike[str] = "reacher.xml"
+    xml_file: XmlFile = "reacher.xml"
     frame_skip: int = 2
 
     episode_length = 50
@@ -55,7 +54,7 @@ class Reacher(_Arm):
 
 
 class Pusher(_Arm):
-    xml_file: str | os.PathLike[str] = "pusher_v5.xml"
+    xml_file: XmlFile = "pusher_v5.xml"
     reward_near_weight: float = 0.5
     reward_control_weight: float = 0.1
 
@@ -64,7 +63,7 @@ class Pusher(_Arm):
     def start(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
         place_key, velocity_key = jax.random.split(key)
         low, high = jnp.array([-0.3, -0.2]), jnp.array([0.0, 0.2])
-        # Of 32 places, the first that is not too near the goal. All are in one of 10^13 episodes.
+        # The first of 32 draws that is far enough from the goal. All fail once in 10^13 episodes.
         places = jax.random.uniform(place_key, (32, 2), minval=low, maxval=high)
         cylinder = places[jnp.argmax(jnp.linalg.norm(places, axis=1) > 0.17)]
         qpos = jnp.asarray(data.qpos).at[-4:-2].set(cylinder)

@@ -17,29 +17,30 @@ from mujoco import mjx
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.envs.mjx import MjxEnv
 from jaxrl_gpu.envs.mjx.model import read
+from jaxrl_gpu.envs.mjx.randomization import Bounds
 from jaxrl_gpu.envs.tasks.mujoco_v5 import runge_kutta
 from jaxrl_gpu.envs.tasks.mujoco_v5.friction import along_capsules
 from jaxrl_gpu.errors import UsageError, check_int
 from jaxrl_gpu.support.trees import Key, Obs
 
-Range = tuple[float, float]
+XmlFile = str | os.PathLike[str]
 Terms = dict[str, Array]
 """The parts of a reward."""
 _STATE = "time", "qpos", "qvel", "act", "qacc_warmstart"
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
-class _Options:
+class _KeywordFields:
     """The annotated attributes of a subclass are the keywords of its constructor."""
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(cls, kw_only=True, eq=False)
 
 
-class Task(_Options, MjxEnv):
-    """Its options have the names and defaults of Gymnasium's."""
+class V5Env(_KeywordFields, MjxEnv):
+    """Base of the v5 tasks, whose options have the names and defaults of Gymnasium's."""
 
-    xml_file: str | os.PathLike[str] = ""
+    xml_file: XmlFile = ""
     frame_skip: int = 5
 
     def __post_init__(self) -> None:
@@ -48,7 +49,7 @@ class Task(_Options, MjxEnv):
         model = read(_find(self.xml_file))
         if model.opt.solver == mujoco.mjtSolver.mjSOL_PGS:  # which MJX lacks
             model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
-        # float32 never meets the usual 1e-8, and the solver would go on for twice as long in vain.
+        # float32 never meets the usual 1e-8, and the solver would iterate twice as long in vain.
         model.opt.tolerance = max(model.opt.tolerance, 1e-6)
         model.opt.ls_iterations = min(model.opt.ls_iterations, 8)
         MjxEnv.__init__(self, model, check_int("frame_skip", self.frame_skip))
@@ -74,13 +75,13 @@ class Task(_Options, MjxEnv):
             return step(model, data)
 
 
-class NoisyStart(Task):
-    """Episodes start near the model's own pose, nearly at rest."""
+class NoisyStart(V5Env):
+    """A task whose episodes start near the model's own pose, nearly at rest."""
 
     reset_noise_scale: float = 0.1
 
     normal_velocities: ClassVar[bool] = False
-    """Otherwise their noise is uniform, like that of the positions."""
+    """Whether the velocities' noise is Gaussian. Otherwise it is uniform, like the positions'."""
 
     def start(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
         position_key, velocity_key = jax.random.split(key)
@@ -91,15 +92,17 @@ class NoisyStart(Task):
 
 
 class Runner(NoisyStart):
-    """Is paid for its speed along x. Its `info` is where it was before the step."""
+    """A task that rewards speed along x. Its `info` is the x from before the step."""
 
     forward_reward_weight: float = 1.0
     ctrl_cost_weight: float = 0.1
     exclude_current_positions_from_observation: bool = True
 
-    @abc.abstractmethod
+    ground_coordinates: ClassVar[int] = 1
+    """How many of the first entries of `qpos` are the position on the ground."""
+
     def x(self, data: mjx.Data) -> Array:
-        """How far it has come."""
+        return data.qpos[0]
 
     def initial_info(self, key: Key) -> Array:
         return jnp.zeros(())
@@ -118,9 +121,12 @@ class Runner(NoisyStart):
             "ctrl": -self.ctrl_cost_weight * squares(action),
         }
 
-    def positions(self, data: mjx.Data, on_the_ground: int) -> Array:
-        """`qpos`, whose first entries say where it is `on_the_ground`."""
-        return data.qpos[on_the_ground * self.exclude_current_positions_from_observation :]
+    def observe(self, data: mjx.Data, *info: Any) -> Array:
+        hidden = self.ground_coordinates * self.exclude_current_positions_from_observation
+        return jnp.concatenate([data.qpos[hidden:], *self.other_observations(data)])
+
+    def other_observations(self, data: mjx.Data) -> list[Array]:
+        return [data.qvel]
 
 
 class Upright(Runner):
@@ -153,12 +159,12 @@ def squares(values: Array) -> Array:
     return (values**2).sum()
 
 
-def inside(values: Array, bounds: Range) -> Array:
+def inside(values: Array, bounds: Bounds) -> Array:
     low, high = bounds
     return ((low < values) & (values < high)).all()
 
 
-def _find(xml_file: str | os.PathLike[str]) -> str | os.PathLike[str]:
+def _find(xml_file: XmlFile) -> XmlFile:
     """As in Gymnasium, a path that starts with none of . / ~ is one of its own models."""
     if not isinstance(xml_file, str) or xml_file.startswith((".", "/", "~")):
         return xml_file
@@ -176,7 +182,7 @@ def _check(name: str, value: Any, kind: object) -> None:
         raise UsageError(f"{name} must be True or False, not {value!r}.")
     if kind is float and not is_number(value):
         raise UsageError(f"{name} must be a number, not {value!r}.")
-    if kind == Range:
+    if kind == Bounds:
         is_pair = isinstance(value, tuple | list) and len(value) == 2 and all(map(is_number, value))
         if not (is_pair and value[0] <= value[1]):
             raise UsageError(f"{name} must be two numbers, the lower one first, not {value!r}.")

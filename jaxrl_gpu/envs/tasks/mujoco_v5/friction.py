@@ -1,4 +1,4 @@
-"""Turns MJX's friction pyramids as C MuJoCo turns them.
+"""Orients MJX's friction pyramids as C MuJoCo does.
 
 Where a capsule meets a plane, C MuJoCo lines the pyramid up with the capsule. MJX gives that up
 within 30° of upright, which changes one step in six of the Ant's. Other tasks keep MJX's way.
@@ -22,7 +22,7 @@ _wanted = contextvars.ContextVar("along_capsules", default=False)
 
 @contextlib.contextmanager
 def along_capsules() -> Iterator[None]:
-    """For the physics that this thread traces within the block."""
+    """Uses C MuJoCo's orientation in the physics that this thread traces within the block."""
     token = _wanted.set(True)
     try:
         yield

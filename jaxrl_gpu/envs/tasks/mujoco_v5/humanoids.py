@@ -1,26 +1,19 @@
 """The humanoid, which runs or gets up."""
 
 import math
-import os
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from mujoco import mjx
 
-from jaxrl_gpu.envs.tasks.mujoco_v5.base import (
-    NoisyStart,
-    Range,
-    Terms,
-    Upright,
-    contact_forces,
-    inside,
-    squares,
-)
+from jaxrl_gpu.envs.mjx.randomization import Bounds
+from jaxrl_gpu.envs.tasks.mujoco_v5 import base
+from jaxrl_gpu.envs.tasks.mujoco_v5.base import Terms, XmlFile, contact_forces, inside, squares
 
 
-class _Body(NoisyStart):
-    """What both observe."""
+class _Body(base.NoisyStart):
+    """The observation that both tasks share."""
 
     exclude_current_positions_from_observation: bool = True
     include_cinert_in_observation: bool = True
@@ -41,17 +34,17 @@ class _Body(NoisyStart):
         return jnp.concatenate([part.ravel() for part in parts])
 
 
-class Humanoid(_Body, Upright):
-    xml_file: str | os.PathLike[str] = "humanoid.xml"
+class Humanoid(_Body, base.Upright):
+    xml_file: XmlFile = "humanoid.xml"
     reset_noise_scale: float = 0.01
     forward_reward_weight: float = 1.25
     healthy_reward: float = 5.0
-    healthy_z_range: Range = (1.0, 2.0)
+    healthy_z_range: Bounds = (1.0, 2.0)
     contact_cost_weight: float = 5e-7
-    contact_cost_range: Range = (-math.inf, 10.0)
+    contact_cost_range: Bounds = (-math.inf, 10.0)
 
     def x(self, data: mjx.Data) -> Array:
-        """Of the centre of mass."""
+        """The x of the centre of mass."""
         masses = self.mj_model.body_mass
         return data.xipos[:, 0] @ (masses / masses.sum())
 
@@ -65,12 +58,12 @@ class Humanoid(_Body, Upright):
 
 
 class HumanoidStandup(_Body):
-    xml_file: str | os.PathLike[str] = "humanoidstandup.xml"
+    xml_file: XmlFile = "humanoidstandup.xml"
     reset_noise_scale: float = 0.01
     uph_cost_weight: float = 1.0
     ctrl_cost_weight: float = 0.1
     impact_cost_weight: float = 5e-7
-    impact_cost_range: Range = (-math.inf, 10.0)
+    impact_cost_range: Bounds = (-math.inf, 10.0)
 
     def reward(self, data: mjx.Data, action: Array, *info: Any) -> Terms:
         impact = self.impact_cost_weight * squares(contact_forces(data))

@@ -1,17 +1,16 @@
 """One pole or two, balanced on a cart."""
 
-import os
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from mujoco import mjx
 
-from jaxrl_gpu.envs.tasks.mujoco_v5.base import NoisyStart, Terms
+from jaxrl_gpu.envs.tasks.mujoco_v5.base import NoisyStart, Terms, XmlFile
 
 
 class InvertedPendulum(NoisyStart):
-    xml_file: str | os.PathLike[str] = "inverted_pendulum.xml"
+    xml_file: XmlFile = "inverted_pendulum.xml"
     frame_skip: int = 2
     reset_noise_scale: float = 0.01
 
@@ -26,7 +25,7 @@ class InvertedPendulum(NoisyStart):
 
 
 class InvertedDoublePendulum(NoisyStart):
-    xml_file: str | os.PathLike[str] = "inverted_double_pendulum.xml"
+    xml_file: XmlFile = "inverted_double_pendulum.xml"
     healthy_reward: float = 10.0
 
     normal_velocities = True

@@ -13,7 +13,7 @@ _Slopes = tuple[Array, Array, Array]
 
 
 def step(model: mjx.Model, first: mjx.Data) -> mjx.Data:
-    """As in MuJoCo, what follows from the state, such as `xpos`, is left as the last stage had it."""
+    """One RK4 step. As in MuJoCo, derived fields such as `xpos` are those of the last stage."""
     start = {name: getattr(first, name) for name in ("qpos", "qvel", "act", "time")}
 
     def stage(k: Array, before: tuple[mjx.Data, _Slopes]) -> tuple[mjx.Data, _Slopes]:

@@ -1,90 +1,69 @@
-"""The tasks that run along x, but for the humanoid."""
+"""The tasks that run along x, except the humanoid."""
 
 import math
-import os
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from mujoco import mjx
 
-from jaxrl_gpu.envs.tasks.mujoco_v5.base import (
-    Range,
-    Runner,
-    Terms,
-    Upright,
-    contact_forces,
-    inside,
-    squares,
-)
+from jaxrl_gpu.envs.mjx.randomization import Bounds
+from jaxrl_gpu.envs.tasks.mujoco_v5 import base
+from jaxrl_gpu.envs.tasks.mujoco_v5.base import Terms, XmlFile, contact_forces, inside, squares
 from jaxrl_gpu.errors import UsageError
 
 
-class HalfCheetah(Runner):
-    xml_file: str | os.PathLike[str] = "half_cheetah.xml"
+class HalfCheetah(base.Runner):
+    xml_file: XmlFile = "half_cheetah.xml"
 
     normal_velocities = True
 
-    def x(self, data: mjx.Data) -> Array:
-        return data.qpos[0]
 
-    def observe(self, data: mjx.Data, *info: Any) -> Array:
-        return jnp.concatenate([self.positions(data, on_the_ground=1), data.qvel])
-
-
-class Swimmer(Runner):
-    xml_file: str | os.PathLike[str] = "swimmer.xml"
+class Swimmer(base.Runner):
+    xml_file: XmlFile = "swimmer.xml"
     frame_skip: int = 4
     ctrl_cost_weight: float = 1e-4
 
-    def x(self, data: mjx.Data) -> Array:
-        return data.qpos[0]
-
-    def observe(self, data: mjx.Data, *info: Any) -> Array:
-        return jnp.concatenate([self.positions(data, on_the_ground=2), data.qvel])
+    ground_coordinates = 2
 
 
-class Walker2d(Upright):
-    xml_file: str | os.PathLike[str] = "walker2d_v5.xml"
+class Walker2d(base.Upright):
+    xml_file: XmlFile = "walker2d_v5.xml"
     frame_skip: int = 4
     ctrl_cost_weight: float = 1e-3
     reset_noise_scale: float = 5e-3
-    healthy_z_range: Range = (0.8, 2.0)
-    healthy_angle_range: Range = (-1.0, 1.0)
-
-    def x(self, data: mjx.Data) -> Array:
-        return data.qpos[0]
+    healthy_z_range: Bounds = (0.8, 2.0)
+    healthy_angle_range: Bounds = (-1.0, 1.0)
 
     def is_healthy(self, data: mjx.Data) -> Array:
         height, angle = data.qpos[1:3]
         return inside(height, self.healthy_z_range) & inside(angle, self.healthy_angle_range)
 
-    def observe(self, data: mjx.Data, *info: Any) -> Array:
-        velocities = jnp.clip(data.qvel, -10, 10)
-        return jnp.concatenate([self.positions(data, on_the_ground=1), velocities])
+    def other_observations(self, data: mjx.Data) -> list[Array]:
+        return [jnp.clip(data.qvel, -10, 10)]
 
 
 class Hopper(Walker2d):
-    xml_file: str | os.PathLike[str] = "hopper.xml"
-    healthy_z_range: Range = (0.7, math.inf)
-    healthy_angle_range: Range = (-0.2, 0.2)
-    healthy_state_range: Range = (-100.0, 100.0)
+    xml_file: XmlFile = "hopper.xml"
+    healthy_z_range: Bounds = (0.7, math.inf)
+    healthy_angle_range: Bounds = (-0.2, 0.2)
+    healthy_state_range: Bounds = (-100.0, 100.0)
 
     def is_healthy(self, data: mjx.Data) -> Array:
         angles_and_velocities = jnp.concatenate([data.qpos[2:], data.qvel])
         return super().is_healthy(data) & inside(angles_and_velocities, self.healthy_state_range)
 
 
-class Ant(Upright):
-    xml_file: str | os.PathLike[str] = "ant.xml"
+class Ant(base.Upright):
+    xml_file: XmlFile = "ant.xml"
     ctrl_cost_weight: float = 0.5
     contact_cost_weight: float = 5e-4
     main_body: int | str = 1
-    healthy_z_range: Range = (0.2, 1.0)
-    contact_force_range: Range = (-1.0, 1.0)
+    healthy_z_range: Bounds = (0.2, 1.0)
+    contact_force_range: Bounds = (-1.0, 1.0)
     include_cfrc_ext_in_observation: bool = True
 
-    normal_velocities = True
+    normal_velocities, ground_coordinates = True, 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,11 +86,10 @@ class Ant(Upright):
         contact = -self.contact_cost_weight * squares(self._forces(data))
         return super().reward(data, action, *info) | {"contact": contact}
 
-    def observe(self, data: mjx.Data, *info: Any) -> Array:
-        parts = [self.positions(data, on_the_ground=2), data.qvel]
-        if self.include_cfrc_ext_in_observation:
-            parts.append(self._forces(data)[1:].ravel())
-        return jnp.concatenate(parts)
+    def other_observations(self, data: mjx.Data) -> list[Array]:
+        if not self.include_cfrc_ext_in_observation:
+            return [data.qvel]
+        return [data.qvel, self._forces(data)[1:].ravel()]
 
     def _forces(self, data: mjx.Data) -> Array:
         return jnp.clip(contact_forces(data), *self.contact_force_range)

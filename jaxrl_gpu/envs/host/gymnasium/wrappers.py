@@ -40,7 +40,7 @@ def check_wrappers(layers: Iterable[Any]) -> None:
 
 
 def layers_of(env: Any) -> Iterator[Any]:
-    """Its wrappers from the outside in, and what they wrap. Of a `VectorEnv`, its instances' too."""
+    """`env` and all that it wraps from the outside in, including a `VectorEnv`'s instances."""
     while isinstance(env, _WRAPPERS):
         yield env
         env = env.env
@@ -59,7 +59,7 @@ def _space(env: Any) -> spaces.Space:
 
 
 def _flattens(layer: Any) -> bool:
-    """Whether it makes one vector of a whole Dict or Tuple, as `TimeAwareObservation` does too."""
+    """Whether `layer` makes one vector of a Dict or Tuple, as `TimeAwareObservation` also does."""
     if not isinstance(layer, _WRAPPERS):
         return False
     inner, outer = _space(layer.env), _space(layer)

@@ -1,6 +1,7 @@
-"""Scales a model's fields by random factors, with one factor for what is physically one number."""
+"""Domain randomisation: checks and draws the fields of a model that an episode replaces."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -10,11 +11,15 @@ import mujoco
 import numpy as np
 from jax import Array
 from jax.interpreters import partial_eval
+from jax.typing import ArrayLike
 from mujoco import mjx
 
-from jaxrl_gpu.envs.mjx.fields import Fields, Range, field_of, varies
-from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.support.trees import Key
+
+Fields = dict[str, Array]
+"""Arrays by their names in `mjx.Model`, with a dot for options: "dof_damping", "opt.gravity"."""
+Bounds = tuple[float, float]
 
 _GAIN, _BIAS = "actuator_gainprm", "actuator_biasprm"
 _UNIT_LENGTH = "body_quat body_iquat geom_quat site_quat cam_quat jnt_axis".split()
@@ -32,10 +37,52 @@ _MUSCLE_FORCE = slice(2, 4)
 """The columns of a muscle's parameters that hold its strength. The others are its shape."""
 
 
-def scaled(key: Key, model: mjx.Model, ranges: Mapping[str, Range], drawn: Fields) -> Fields:
-    """The fields that `ranges` names, and those that must follow. They start from those `drawn`.
+def _names(node: object, prefix: str = "") -> Iterator[str]:
+    for field in dataclasses.fields(node):  # type: ignore[arg-type]
+        if field.name in ("opt", "stat"):
+            yield from _names(getattr(node, field.name), f"{field.name}.")
+        elif not field.name.startswith("_"):
+            yield prefix + field.name
 
-    Each body, joint or geom has a factor of its own, and an option has one as a whole.
+
+def field_of(model: mjx.Model, given: str) -> tuple[str, Array]:
+    """The name and the value of a field that can differ between episodes."""
+    name = choose("field of the model", given, _names(model))
+    value = attrgetter(name)(model)
+    if not isinstance(value, jax.Array):
+        raise UsageError(f"MJX builds {name} into its program, so it cannot be randomised.")
+    return name, value
+
+
+def checked(model: mjx.Model, drawn: Mapping[str, ArrayLike]) -> Fields:
+    """The result of `randomize`, checked against the model's names and shapes, in its dtypes."""
+    fields: Fields = {}
+    for given, value in drawn.items():
+        name, own = field_of(model, given)
+        if np.shape(value) != own.shape:
+            raise UsageError(f"randomize gives {name} shape {np.shape(value)}, not {own.shape}.")
+        fields[name] = jnp.asarray(value, own.dtype)
+    return fields
+
+
+def check_range(name: str, bounds: object, above_zero: bool = True) -> None:
+    array = np.asarray(bounds)
+    fits = array.shape == (2,) and array.dtype.kind in "iuf" and array[0] <= array[1] < np.inf
+    if not fits or array[0] < 0 or (above_zero and array[0] == 0):
+        least = "above 0" if above_zero else "of at least 0"
+        raise UsageError(f"{name} must be (low, high) {least}, not {bounds!r}.")
+
+
+def varies(bounds: Bounds | Array) -> bool:
+    """Whether the factors can differ from 1. An adjustable range is traced, and always can."""
+    return isinstance(bounds, jax.core.Tracer) or tuple(bounds) != (1, 1)
+
+
+def scaled(key: Key, model: mjx.Model, ranges: Mapping[str, Bounds], drawn: Fields) -> Fields:
+    """The fields that `ranges` names, times random factors. They start from `drawn`, or the model.
+
+    Each body, joint or geom has its own factor, and an option has one. Fields that are physically
+    one number, such as mass and inertia, share theirs.
     """
     factors = {}
     for index, (given, bounds) in enumerate(ranges.items(), 2):
@@ -56,8 +103,8 @@ def scaled(key: Key, model: mjx.Model, ranges: Mapping[str, Range], drawn: Field
     }
 
 
-def _inertia_factors(model: mjx.Model, ranges: Mapping[str, Range], factors: Fields) -> Array:
-    """The masses' own. With a range for each, a body lies at the same place in both."""
+def _inertia_factors(model: mjx.Model, ranges: Mapping[str, Bounds], factors: Fields) -> Array:
+    """The mass factors, or if inertia has its own range, the same quantiles of that."""
     by_name = {field_of(model, given)[0]: bounds for given, bounds in ranges.items()}
     (low, high), of_mass = by_name["body_mass"], factors["body_mass"][:, None]
     least, most = by_name.get("body_inertia", (low, high))
@@ -67,7 +114,7 @@ def _inertia_factors(model: mjx.Model, ranges: Mapping[str, Range], factors: Fie
 
 
 def _actuator_factors(model: mjx.Model, of_gain: Array | None, of_bias: Array | None) -> Fields:
-    """A servo's force is kp·ctrl - kp·q, with one kp in each field. So is a muscle's strength."""
+    """Factors that scale a servo's kp, or a muscle's strength, alike in its gain and its bias."""
     gain, bias = np.asarray(model.actuator_gainprm), np.asarray(model.actuator_biasprm)
     is_affine = model.actuator_biastype == mujoco.mjtBias.mjBIAS_AFFINE.value
     is_muscle = model.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE.value
@@ -85,14 +132,12 @@ def _actuator_factors(model: mjx.Model, of_gain: Array | None, of_bias: Array | 
     return {_GAIN: factors(of_gain, in_gain), _BIAS: factors(of_bias, in_bias)}
 
 
-def require_effect(model: mjx.Model, ranges: Mapping[str, Range], blank: mjx.Data) -> None:
+def require_effect(model: mjx.Model, ranges: Mapping[str, Bounds], blank: mjx.Data) -> None:
     """Refuses a range that could change nothing."""
     fields = dict(field_of(model, given) for given in ranges)
     for name, value in fields.items():
         if name in _UNIT_LENGTH:
-            raise UsageError(
-                f"{name} is a direction, and no factor turns it. Draw it in randomize."
-            )
+            raise UsageError(f"{name} is a direction, which has no scale. Draw it in randomize.")
         if not np.asarray(value).any():
             raise UsageError(
                 f"The range of {name} can have no effect, since it scales a field that is 0 "

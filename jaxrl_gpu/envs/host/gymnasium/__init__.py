@@ -16,12 +16,11 @@ import jax
 import mujoco
 import numpy as np
 
-from jaxrl_gpu.envs.actuators import actuator_names
-from jaxrl_gpu.envs.drawing.camera import silent_mujoco
 from jaxrl_gpu.envs.episodes import head_starts
 from jaxrl_gpu.envs.host import conversion, tensors
-from jaxrl_gpu.envs.host.base import ApiError, HostTask, Simulator, Step
+from jaxrl_gpu.envs.host.base import ApiError, HostStep, HostTask, Simulator
 from jaxrl_gpu.envs.loading import Options, needs, quiet, respell, traits_of
+from jaxrl_gpu.envs.mujoco_utils import actuator_names, silent_mujoco
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import ACTION_MASK
 from jaxrl_gpu.support.trees import Action, Obs
@@ -31,21 +30,21 @@ with needs("gymnasium"):
 
 from gymnasium.wrappers import TimeLimit
 
-from jaxrl_gpu.envs.host import masks
-from jaxrl_gpu.envs.host.guard import CUT_SHORT, LENGTH, Guarded
-from jaxrl_gpu.envs.host.wrappers import check_wrappers, layers_of
+from jaxrl_gpu.envs.host.gymnasium import masks
+from jaxrl_gpu.envs.host.gymnasium.guard import CUT_SHORT, LENGTH, GuardedEnv
+from jaxrl_gpu.envs.host.gymnasium.wrappers import check_wrappers, layers_of
 
 _MOST_PROCESSES = 1024
 Factory = Callable[[], gymnasium.Env]
 _Mode = gymnasium.vector.AutoresetMode
 
 
-def _instance(factory: Factory, apart: bool, **guard: Any) -> gymnasium.Env:
-    if apart and multiprocessing.parent_process() is not None:
+def _instance(factory: Factory, subprocesses: bool, **guard: Any) -> gymnasium.Env:
+    if subprocesses and multiprocessing.parent_process() is not None:
         # A terminal or a scheduler signals every process. The trainer saves, and then ends them.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-    return Guarded(factory(), **guard)
+    return GuardedEnv(factory(), **guard)
 
 
 class Vector(Simulator):
@@ -63,7 +62,7 @@ class Vector(Simulator):
         obs, self.info = self.env.reset(seed=seeds if each else seeds[0])
         return self._obs(obs)
 
-    def step(self, action: Action) -> Step:
+    def step(self, action: Action) -> HostStep:
         sent = conversion.actions(self.env.single_action_space, action)
         obs, reward, terminated, truncated, info = self.env.step(sent)
         obs = next_obs = self._obs(obs)
@@ -80,9 +79,12 @@ class Vector(Simulator):
         for part in (info, info.get("final_info", ())):
             if LENGTH in part:
                 length = np.maximum(length, part[LENGTH]).astype(np.int32)
-        reward = reward.astype(np.float32)
-        ends = terminated.copy(), truncated.copy()
-        return Step(obs, next_obs, reward, *ends, length, cut_short=cut_short)
+        reward, terminated, truncated = (
+            reward.astype(np.float32),
+            terminated.copy(),
+            truncated.copy(),
+        )
+        return HostStep(obs, next_obs, reward, terminated, truncated, length, cut_short=cut_short)
 
     @property
     def has_workers(self) -> bool:
@@ -111,7 +113,7 @@ class _Maskable(Vector):
     def reset(self, seeds: list[int]) -> Obs:
         return self._with_masks(super().reset(seeds), self.info, np.zeros(len(seeds), bool))
 
-    def step(self, action: Action) -> Step:
+    def step(self, action: Action) -> HostStep:
         step = super().step(action)
         done = np.asarray(step.terminated | step.truncated)
         obs = self._with_masks(step.obs, self.info, is_last=done & (not self._same_step))
@@ -136,7 +138,7 @@ class _Maskable(Vector):
 
 
 def _mask_method(env: Any) -> Callable[[], Any] | None:
-    """What gives every environment's `action_masks()`, if they have that."""
+    """A function that returns every environment's `action_masks()`, if they have that method."""
     while isinstance(env, gymnasium.vector.VectorWrapper) and not hasattr(env, masks.METHOD):
         env = env.env
     if hasattr(env, masks.METHOD):
@@ -155,7 +157,7 @@ def _end(processes: Iterable[BaseProcess], seconds: float) -> None:
 
 
 def _mode(env: gymnasium.vector.VectorEnv) -> _Mode:
-    """The attribute comes first: in Gymnasium 1.3, batches of one class share their metadata."""
+    """The auto-reset mode. The attribute wins, since Gymnasium 1.3's batches share metadata."""
     stated = env.metadata.get("autoreset_mode", _Mode.NEXT_STEP)
     return _Mode(getattr(env.unwrapped, "autoreset_mode", stated))
 
@@ -170,15 +172,17 @@ def _require_distinct(batches: Iterable[Any]) -> None:
 
 
 def _open(
-    factory: Factory, apart: bool, opened: weakref.WeakSet, task: HostTask, num_envs: int
+    factory: Factory, subprocesses: bool, opened: weakref.WeakSet, task: HostTask, num_envs: int
 ) -> Simulator:
-    """`opened` has the task's other batches, such as that for evaluation."""
+    """Builds a batch. `opened` holds the task's other batches, such as the one for evaluation."""
     guard = {"limit": task.episode_length, "repeat": task.action_repeat, "masked": bool(task.bare)}
     limit = task.time_limit if task.stagger and task.time_limit else 0
     cuts = [limit - steps if steps else np.inf for steps in head_starts(limit, num_envs).tolist()]
-    makers = [functools.partial(_instance, factory, apart, cut_first_at=k, **guard) for k in cuts]
+    makers = [
+        functools.partial(_instance, factory, subprocesses, cut_first_at=k, **guard) for k in cuts
+    ]
     options: Options = {"autoreset_mode": _Mode.SAME_STEP, "copy": False}
-    if not apart:
+    if not subprocesses:
         batch = gymnasium.vector.SyncVectorEnv(makers, **options)
         _require_distinct([batch, *(other for other in opened if not other.closed)])
         opened.add(batch)
@@ -199,24 +203,34 @@ def _open(
 
 
 def from_factory(
-    name: str, factory: Factory, example: gymnasium.Env, apart: bool, limit: int | None = None
+    name: str,
+    factory: Factory,
+    example: gymnasium.Env,
+    subprocesses: bool,
+    limit: int | None = None,
 ) -> HostTask:
-    """`example` is one that the factory built. It is closed."""
+    """The task for instances like `example`, which `factory` built and which this closes."""
     with example:
         for attribute in ("observation_space", "action_space"):
             if not isinstance(getattr(example, attribute, None), gymnasium.Space):
                 raise UsageError(f"{name} needs an {attribute} from gymnasium.spaces. Set one.")
         check_wrappers(layers := list(layers_of(example)))
-        about: Options = {"traits": traits_of(example), "actuators": _actuators(example)}
-        limits = (each._max_episode_steps for each in layers if isinstance(each, TimeLimit))
-        about |= {"inner_limit": min(limits, default=None)}
-        about |= {"most_envs": _MOST_PROCESSES} if apart else {}
-        guarded, masked = Guarded(example, limit, repeat=1), False
+        traits, actuators = traits_of(example), _actuators(example)
+        guarded, masked = GuardedEnv(example, limit, repeat=1), False
         with contextlib.suppress(Exception):  # the run meets the same error, and explains it
             masked = guarded.gives_mask()
-        about |= _described(example.observation_space, example.action_space, masked)
-    opener = functools.partial(_open, factory, bool(apart), weakref.WeakSet())
-    return HostTask(name, opener, episode_length=limit, can_stagger=True, **about)
+    limits = (each._max_episode_steps for each in layers if isinstance(each, TimeLimit))
+    return HostTask(
+        name,
+        open=functools.partial(_open, factory, bool(subprocesses), weakref.WeakSet()),
+        episode_length=limit,
+        traits=traits,
+        actuators=actuators,
+        inner_limit=min(limits, default=None),
+        most_envs=_MOST_PROCESSES if subprocesses else HostTask.most_envs,
+        can_stagger=True,
+        **_described(example.observation_space, example.action_space, masked),
+    )
 
 
 def _described(obs: gymnasium.Space, action: gymnasium.Space, masked: bool) -> Options:
@@ -250,7 +264,7 @@ def _spelled(name: str, options: Options) -> Options:
 
 def load(name: str, options: Options) -> HostTask:
     options = dict(options)
-    apart, limit = options.pop("subprocesses", False), options.pop("max_episode_steps", None)
+    subprocesses, limit = options.pop("subprocesses", False), options.pop("max_episode_steps", None)
     try:
         with quiet():
             options = _spelled(name, options)
@@ -260,7 +274,7 @@ def load(name: str, options: Options) -> HostTask:
     # Workers get the spec itself, since an id that was registered here is unknown to them.
     spec = gymnasium.spec(name.rpartition(":")[2])
     factory = functools.partial(_make, spec, options)
-    return from_factory(name, factory, example, apart, limit or spec.max_episode_steps)
+    return from_factory(name, factory, example, subprocesses, limit or spec.max_episode_steps)
 
 
 def is_single(env: object) -> bool:
@@ -283,9 +297,9 @@ def adapt(env: Any) -> HostTask:
         raise UsageError("This VectorEnv does not reset itself. Choose another autoreset_mode.")
     _require_distinct([env.unwrapped])
     check_wrappers(layers := list(layers_of(env)))
-    spaces = env.single_observation_space, env.single_action_space
-    masking = masks.Masking.of(*spaces)
+    obs, action = env.single_observation_space, env.single_action_space
+    masking = masks.Masking.of(obs, action)
     vector = Vector(env, owned=False) if masking is None else _Maskable(env, masking)
-    about = _described(*spaces, masked=isinstance(vector, _Maskable) and vector.masked)
+    about = _described(obs, action, masked=isinstance(vector, _Maskable) and vector.masked)
     about |= {"traits": traits_of(env), "actuators": _actuators(layers[-1])}
     return HostTask("", lambda *_: vector, built=env, **about)

@@ -1,4 +1,4 @@
-"""One Gymnasium environment, held to Gymnasium's interface."""
+"""A wrapper for one Gymnasium environment that checks its results against Gymnasium's interface."""
 
 import copy
 import inspect
@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxrl_gpu.envs.episodes import DIVERGED
-from jaxrl_gpu.envs.host import masks
 from jaxrl_gpu.envs.host.base import ApiError
+from jaxrl_gpu.envs.host.gymnasium import masks
 from jaxrl_gpu.envs.loading import Options
 from jaxrl_gpu.spaces import ACTION_MASK
 from jaxrl_gpu.support.trees import Action, Obs
@@ -23,12 +23,12 @@ CUT_SHORT = "jaxrl_gpu/cut_short"
 """The entry of `info` that marks the end of an episode that staggering has shortened."""
 
 
-class Guarded(gymnasium.Wrapper):
+class GuardedEnv(gymnasium.Wrapper):
     """Adds the action repeat, the time limit and the mask, and ends an episode that diverged.
 
     Args:
-        masked: Whether it gave an action mask when it was first built.
-        cut_first_at: Staggering ends the first episode after so many steps.
+        masked: Whether the environment gave an action mask when it was first built.
+        cut_first_at: The number of steps after which staggering ends the first episode.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Guarded(gymnasium.Wrapper):
             self.observation_space = self._masking.observation_space
 
     def gives_mask(self) -> bool:
-        """Finding out may take a reset."""
+        """Whether the environment has an action mask. This may reset it."""
         if self._masking is None or self._has_method:
             return self._masking is not None
         return self._reset(seed=0, options=None)[1].get(ACTION_MASK) is not None
@@ -83,11 +83,11 @@ class Guarded(gymnasium.Wrapper):
         for _ in range(self._repeat):
             obs, reward, terminated, truncated, info = self._once(action)
             total, self._steps = total + reward, self._steps + 1
-            sound = abs(total) < DIVERGED and all(
+            finite = abs(total) < DIVERGED and all(
                 np.abs(a).max(initial=0) < DIVERGED for a in jax.tree.leaves(obs)
             )
             cut_short = self._steps >= self._cut_at and not (terminated or truncated)
-            truncated = truncated or not sound or cut_short or self._steps >= self._limit
+            truncated = truncated or not finite or cut_short or self._steps >= self._limit
             if terminated or truncated:
                 obs = copy.deepcopy(obs)  # the reset may write into the same array
                 break

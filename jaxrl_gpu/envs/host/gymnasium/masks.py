@@ -1,4 +1,4 @@
-"""A Gymnasium environment's action mask, as an entry of its observation, where agents obey it.
+"""Moves a Gymnasium environment's action mask into its observation, where agents look for it.
 
 Gymnasium has it in `info["action_mask"]`, in the form that `space.sample(mask)` takes. sb3-contrib
 asks a method `action_masks()` for one flat array.
@@ -19,23 +19,19 @@ from jaxrl_gpu.support.trees import Obs
 
 METHOD = "action_masks"
 _OBSERVATION = "observation"
-"""The entry beside the mask, for an observation that is no dict."""
+"""The entry that holds the observation next to its mask, unless it is a dict."""
 
 
 @dataclass(frozen=True)
 class Masking:
-    """For an environment with these spaces.
-
-    Attributes:
-        parts: The `parts` of its action space.
-    """
+    """Adds masks for the `parts` of an action space to the observations of `space`."""
 
     space: spaces.Space
     parts: Any
 
     @classmethod
     def of(cls, obs: spaces.Space, action: spaces.Space) -> Self | None:
-        """None if no action is a choice, or if the observation has a mask already."""
+        """The masking for these spaces, or None if no action is discrete or `obs` has a mask."""
         masking = cls(obs, conversion.action_space(action).parts)
         has_own = isinstance(obs, spaces.Dict) and ACTION_MASK in obs.spaces
         return masking if _width(masking.parts) and not has_own else None
@@ -70,7 +66,7 @@ class Masking:
 
 
 def refuse_late(info: Mapping[str, object]) -> None:
-    """For an environment that gave no mask at first."""
+    """Refuses a mask from an environment that gave none at its first reset."""
     if info.get(ACTION_MASK) is not None:
         raise ApiError(
             f"info has an {ACTION_MASK}, but had none after the first reset. Give it in reset too."
@@ -101,5 +97,5 @@ def _flat(parts: Any, mask: Any) -> np.ndarray:
     if isinstance(parts, MultiBinary) and values.size == parts.nvec.size:
         if values.dtype == bool:  # as in an observation: True allows a 1
             return np.stack([np.ones_like(values), values], axis=1).ravel()
-        return np.stack([values != 1, values != 0], axis=1).ravel()  # 0 or 1 fixes it, and 2 not
+        return np.stack([values != 1, values != 0], axis=1).ravel()  # 2 allows both values
     return values.reshape(_width(parts)) != 0

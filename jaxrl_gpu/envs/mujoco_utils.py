@@ -1,4 +1,7 @@
-"""Names for a MuJoCo model's actuators, by which a policy can tell that their order has changed."""
+"""Helpers for MuJoCo models that need no MJX, shared by JAX and host environments."""
+
+import contextlib
+from collections.abc import Iterator
 
 import mujoco
 import numpy as np
@@ -14,10 +17,22 @@ _TARGETS = {
 }
 
 
-def actuator_names(model: mujoco.MjModel) -> tuple[str, ...]:
-    """In the order of the controls. One without a name goes by that of the joint or site it acts on.
+@contextlib.contextmanager
+def silent_mujoco() -> Iterator[None]:
+    """Drops MuJoCo's warnings, which would go to the terminal and to ./MUJOCO_LOG.TXT."""
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda message: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(handler)
 
-    Where several such share that, their kind and the axis of their gear follow: "hip/position0".
+
+def actuator_names(model: mujoco.MjModel) -> tuple[str, ...]:
+    """The actuators' names in the order of the controls, so that a policy can detect a reordering.
+
+    One without a name takes that of its joint or site, with its kind and gear axis if several
+    share that: "hip/position0".
     """
     names = [model.actuator(k).name or _target(model, k) for k in range(model.nu)]
     return tuple(
