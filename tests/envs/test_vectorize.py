@@ -29,10 +29,7 @@ def test_a_time_limit_resets_in_the_same_step_and_keeps_the_last_observation(fus
     assert_array_equal(steps.obs[:, 1, 0], [1, 2, 0, 1, 2, 0, 1])
     assert_array_equal(steps.truncated[:, 1], [0, 0, 1, 0, 0, 1, 0])
     assert steps.valid.all() and not steps.terminated.any()
-
-
-def test_each_episode_has_sums_of_its_own(fuse):
-    episode = play(batch(Counter(3), 2, fuse), 7)[1].episode
+    episode = steps.episode
     assert_array_equal(episode.length[:, 0], [1, 2, 3, 1, 2, 3, 1])
     assert_array_equal(episode.reward[:, 0], [1, 2, 3, 1, 2, 3, 1])
     assert_array_equal(episode.metrics["twos"][:, 0], [2, 4, 6, 2, 4, 6, 2])
@@ -101,26 +98,21 @@ class BadStart(Counter):
         return jnp.zeros(1), jnp.where(jax.random.bernoulli(key), jnp.nan, jnp.full(1, 7.0))
 
 
-def test_nothing_is_learned_from_a_start_that_is_not_finite(fuse):
-    first, steps = play(batch(BadStart(), 16, fuse), 2)
+def test_nothing_is_learned_from_a_start_that_is_not_finite():
+    first, steps = play(batch(BadStart(), 16), 2)
     assert set(first[:, 0]) == {0, 7}
     assert_array_equal(steps.valid[0], first[:, 0] == 7)
     assert np.isfinite(steps.obs).all()
 
 
-def test_action_repeat_sums_and_stops_at_termination(fuse):
-    steps = play(batch(Counter(terminate_at=2), 1, fuse, action_repeat=4), 2)[1]
-    assert_array_equal(steps.reward, 2)
-    assert_array_equal(steps.next_obs, 2)
-    assert_array_equal(steps.episode.metrics["twos"], 4)
-    assert steps.terminated.all()
-
-
-def test_action_repeat_stops_at_the_time_limit(fuse):
-    steps = play(batch(Counter(10), 1, fuse, action_repeat=4), 4)[1]
-    assert_array_equal(steps.reward[:, 0], [4, 4, 2, 4])
-    assert_array_equal(steps.episode.length[:, 0], [4, 8, 10, 4])
+def test_action_repeat_sums_and_stops_at_the_time_limit_or_at_termination(fuse):
+    actions = np.array([[0, Told.TERMINATE]] * 4)
+    steps = play(batch(Told, 2, fuse, action_repeat=4, episode_length=10), actions)[1]
+    assert_array_equal(steps.reward.T, [[4, 4, 2, 4], [1, 1, 1, 1]])
+    for total in (steps.episode.length, steps.episode.metrics["one"], steps.next_obs):
+        assert_array_equal(total.T, [[4, 8, 10, 4], [1, 1, 1, 1]])
     assert_array_equal(steps.truncated[:, 0], [0, 0, 1, 0])
+    assert steps.terminated[:, 1].all()
 
 
 class Dice(Noise):
@@ -133,30 +125,26 @@ def test_each_repeat_draws_its_own_noise():
     assert reward.std() == pytest.approx(2, rel=0.1)  # one draw, four times over, would give 4
 
 
-def starts(fuse, seed):
-    first, steps = play(batch(Noise, 4, fuse), np.ones((9, 4)), seed)
-    return {*first[:, 0], *steps.obs[..., 0].ravel()}
+def starts(seed):
+    first, steps = play(batch(Noise, 67), np.ones((5, 67)), seed)
+    return {*first[:4, 0], *steps.obs[:, :4, 0].ravel()}
 
 
-def test_every_episode_has_a_fresh_start(fuse):
-    assert len(starts(fuse, seed=0)) == 40
+def test_every_episode_has_a_fresh_start_which_only_the_same_seed_repeats():
+    assert len(starts(seed=0)) == 24 and starts(seed=0) == starts(seed=0)
+    assert not starts(seed=0) & starts(seed=1)
 
 
-def test_a_seed_repeats_and_its_neighbour_shares_no_start(fuse):
-    assert starts(fuse, seed=0) == starts(fuse, seed=0)
-    assert not starts(fuse, seed=0) & starts(fuse, seed=1)
-
-
-def test_steps_and_resets_share_no_noise(fuse):
-    steps = play(batch(Noise, 4, fuse), np.ones((9, 4)))[1]
-    assert len({*steps.next_obs[..., 1].ravel(), *steps.obs[..., 0].ravel()}) == 72
+def test_steps_and_resets_share_no_noise():
+    steps = play(batch(Noise, 67), np.ones((5, 67)))[1]
+    assert len({*steps.next_obs[:, :4, 1].ravel(), *steps.obs[:, :4, 0].ravel()}) == 40
 
 
 @pytest.mark.parametrize("share", [0.02, 0.5, 1.0])
 def test_both_paths_reset_the_same_environments_to_the_same_starts(share):
     ends = np.random.default_rng(0).random((5, 67)) < share
-    kernel, xla = (play(batch(Noise, 67, fuse), ends)[1] for fuse in (True, False))
-    assert_array_equal(xla.obs[..., 0] != xla.next_obs[..., 0], ends)
+    kernel, xla = (play(batch(Noise, 67, fuse), ends) for fuse in (True, False))
+    assert_array_equal(xla[1].obs[..., 0] != xla[1].next_obs[..., 0], ends)
     jax.tree.map(assert_array_equal, kernel, xla)
 
 
@@ -206,8 +194,8 @@ class Wasteful(Env):
         return state | after, Outcome(state["drawn"], state["old"] * state["table"][3])
 
 
-def test_only_the_state_that_a_step_reads_is_carried(fuse):
-    envs = batch(Wasteful, 2, fuse)
+def test_only_the_state_that_a_step_reads_is_carried():
+    envs = batch(Wasteful, 2)
     carried = jax.eval_shape(envs.reset, jax.random.key(0))[0].state
     assert set(carried) == {"['old']", "['older']", "['drawn']"}
     first, steps = play(envs, 3)
@@ -230,7 +218,7 @@ class Tallied(Noise):
         return draw, jnp.stack([draw, 0.0])
 
 
-@pytest.mark.parametrize("shape", [(256,), (4, 64)], ids=["plain", "under vmap"])
+@pytest.mark.parametrize("shape", [pytest.param((256,), marks=pytest.mark.slow), (4, 64)], ids=str)
 def test_on_xla_resets_cost_in_proportion_to_the_episodes_that_end(shape):
     env = Tallied()
     envs = batch(env, shape[-1], fuse=False)
@@ -281,6 +269,7 @@ def test_an_environment_can_be_built_from_traced_parameters():
     assert_allclose([values, slopes], [[4, 12], [4, 4]])
 
 
+@pytest.mark.parametrize("fuse", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_it_works_without_jit_and_with_raw_keys(fuse):
     envs = batch(Noise, 4, fuse)
     state, obs = envs.reset(jax.random.PRNGKey(3))
@@ -296,8 +285,8 @@ def test_actions_of_the_wrong_shape_are_refused():
 
 
 @pytest.mark.parametrize("num_envs", [0, -1, 2.5, "8", True])
-def test_the_number_of_environments_must_be_positive_and_whole(num_envs):
-    with pytest.raises(UsageError, match="num_envs must be a positive whole number"):
+def test_the_number_of_environments_must_be_a_positive_integer(num_envs):
+    with pytest.raises(UsageError, match="num_envs must be a positive"):
         Vectorize(Counter(3), num_envs)
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.envs.wrappers import ActionDelay, History, ObservationNoise, Wrapper
+from tests.probes import batch
 
 
 class Echo(jrl.Env):
@@ -31,7 +32,7 @@ class Echo(jrl.Env):
 
 def played(env, num_envs=1, values=None):
     """The observations after the actions 1 to 5, each as [time, env]."""
-    envs = jrl.Vectorize(env, num_envs)
+    envs = batch(env, num_envs)
 
     def step(state, action):
         state, transition = envs.step(
@@ -40,7 +41,8 @@ def played(env, num_envs=1, values=None):
         return state, transition.obs
 
     assert envs.fused
-    return jax.lax.scan(step, envs.reset(jax.random.key(0))[0], jnp.arange(1, 6))[1]
+    run = jax.jit(lambda key: jax.lax.scan(step, envs.reset(key)[0], jnp.arange(1, 6))[1])
+    return jax.device_get(run(jax.random.key(0)))
 
 
 def test_history_of_delayed_actions_starts_afresh_from_the_inner_restart():

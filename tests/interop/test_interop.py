@@ -26,17 +26,23 @@ class Wide(jrl.Env):
 
     action_space, episode_length = jrl.Box(-1.0, 1.0, (2,)), 2
 
+    def __init__(self, width=1000):
+        self.width = width
+
     def reset(self, key):
-        return jnp.zeros(1000), {"wide": jnp.zeros(1000), "draw": jax.random.uniform(key)}
+        return 0.0, {"wide": jnp.zeros(self.width), "draw": jax.random.uniform(key)}
 
-    def step(self, key, state, action):
-        return state + 1, jrl.Outcome({"wide": state + 1, "draw": action[0]}, action[1])
-
-
-WIDE = probes.batch(Wide(), 1).env
+    def step(self, key, count, action):
+        obs = {"wide": jnp.full(self.width, count + 1), "draw": action[0]}
+        return count + 1, jrl.Outcome(obs, action[1])
 
 
-@pytest.mark.parametrize("name", ["classic-CartPole-v1", "classic-Pendulum-v1"])
+NARROW = probes.batch(Wide(1), 1).env
+
+
+@pytest.mark.parametrize(
+    "name", ["classic-CartPole-v1", pytest.param("classic-Pendulum-v1", marks=pytest.mark.slow)]
+)
 def test_an_id_passes_gymnasiums_checker(name):
     env = gymnasium.make(f"jaxrl_gpu.interop.ids:jaxrl_gpu/{name}", render_mode="rgb_array")
     with warnings.catch_warnings():
@@ -87,10 +93,10 @@ def test_gymnasiums_vector_wrappers_work():
 
 
 def test_seeds_and_partial_resets():
-    envs = GymnasiumVectorEnv(WIDE, 3, autoreset_mode="disabled")
+    envs = GymnasiumVectorEnv(NARROW, 3, autoreset_mode="disabled")
     zero, one, again = (envs.reset(seed=seed)[0]["draw"] for seed in (0, 1, 0))
     assert len({*zero, *one}) == 6 and (zero == again).all()
-    assert envs.reset(seed=[7, 8, 7])[0]["draw"][0] == GymnasiumEnv(WIDE).reset(seed=7)[0]["draw"]
+    assert envs.reset(seed=[7, 8, 7])[0]["draw"][0] == GymnasiumEnv(NARROW).reset(seed=7)[0]["draw"]
     envs.step(np.zeros((3, 2)))
     assert envs.reset(options={"reset_mask": np.array([1, 0, 1], bool)})[0]["wide"][
         :, 0
@@ -101,11 +107,15 @@ def test_seeds_and_partial_resets():
 
 
 @pytest.mark.parametrize("name", ["GymnasiumVectorEnv", "SB3VecEnv", "TorchVectorEnv"])
-@pytest.mark.parametrize("fuse", [True, False], ids=["direct", "through XLA"])
+@pytest.mark.parametrize(
+    "fuse", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["direct", "through XLA"]
+)
 def test_observations_handed_out_are_the_callers_own(name, fuse):
     module = {"SB3VecEnv": "stable_baselines3", "TorchVectorEnv": "torch"}.get(name, "numpy")
     library = pytest.importorskip(module)
-    envs = getattr(interop, name)(jrl.make(WIDE, episode_length=9, fuse=fuse), 3)
+    # A kernel's buffers are used again at any width. XLA's are shared only if they are large.
+    task = probes.batch(Wide, 1, fuse, episode_length=9, width=1 if fuse else 1000).env
+    envs = getattr(interop, name)(task, 3)
     actions = (library if module == "torch" else np).ones((4, 3)).T[:, ::2] / 2  # strided
     first = envs.reset()
     (first if name == "SB3VecEnv" else first[0])["wide"] += 100
@@ -188,7 +198,7 @@ def test_sb3s_interface():
     with pytest.raises(jrl.UsageError, match="compiled into the step"):
         envs.set_attr("terminate_at", 1)
 
-    envs = interop.SB3VecEnv(WIDE, 3)
+    envs = interop.SB3VecEnv(NARROW, 3)
     draws = [(envs.seed(seed), envs.reset()["draw"])[1] for seed in (0, 1, 0)]
     assert len({*draws[0], *draws[1]}) == 6
     assert_array_equal(draws[0], draws[2])
@@ -196,16 +206,18 @@ def test_sb3s_interface():
 
 @pytest.mark.parametrize("final", [True, False])
 def test_sb3_takes_a_torch_simulator(final):
-    sb3 = pytest.importorskip("stable_baselines3")
+    pytest.importorskip("stable_baselines3")
     envs = interop.SB3VecEnv(TorchCounter(final))
     envs.reset()
     _, reward, done, infos = [envs.step(np.full((2, 1), 0.5)) for _ in range(3)][-1]
     assert done.tolist() == [True, False] and infos[0]["episode"]["r"] == 1.5
     assert infos[0]["terminal_observation"]["policy"] == (3 if final else 2)
     assert_allclose(reward, 0.5)
-    assert (
-        sb3.PPO("MultiInputPolicy", envs, n_steps=8, batch_size=8, n_epochs=1)
-        .learn(16)
-        .num_timesteps
-        == 16
-    )
+
+
+@pytest.mark.slow
+def test_sb3s_ppo_trains_on_a_torch_simulator():
+    sb3 = pytest.importorskip("stable_baselines3")
+    envs = interop.SB3VecEnv(TorchCounter(True))
+    model = sb3.PPO("MultiInputPolicy", envs, n_steps=8, batch_size=8, n_epochs=1)
+    assert model.learn(16).num_timesteps == 16

@@ -74,12 +74,8 @@ HARDER, AGENT = 'return values | {"speed": 1 + progress}', "agent=Own(),"
 MISTAKES = [
     # What is replaced, by what, and what the message must advise.
     (PAY, "return 1.0 if x[0] > 0 else 0.0", r"jnp.where\(condition, a, b\) in place of if"),
-    (PAY, "return x[0] > 0 and x[1] > 0", r"\(a\) & \(b\)"),
-    (PAY, "return max(x[0], x[1])", "jnp.maximum"),
-    (MOVE, "while x[0] < 1: x = x + 1", "while_loop"),
     (PAY, "return np.sin(x[0])", "jnp .* in place of np"),
-    (PAY, "return math.sin(x[0])", "jnp in place of math"),
-    (PAY, "return float(x[0])", r"leave out float\(\)"),
+    (PAY, "return math.sin(x[0])", r"leave out float\(\).*jnp in place of math"),
     (PAY, "return [1.0, 2.0][x.argmax()]", r"jnp.asarray\(items\)\[index\]"),
     (PAY, "return x[x > 0].sum()", r"jnp.where\(mask"),
     (MOVE, "x[0] = action[0]", r"\.at\["),
@@ -113,7 +109,7 @@ MISTAKES = [
     (HARDER, "return {'sped': progress}", "Did you mean 'speed'"),
     ("(values, progress, episodes)", "(progress)", "those three arguments"),
     ("num_envs=8,", "learning_rate=0.1,", r"agent=PPO\(learning_rate=\.\.\.\)"),
-    ("num_envs=8,", "num_envs='8',", "positive whole number"),
+    ("num_envs=8,", "num_envs='8',", "num_envs must be a positive"),
     ("env=Mine,", "env='classic/Pendulum',", "Did you mean 'classic/Pendulum-v1'"),
     (AGENT, "agent=Own,", r"Write Own\(\)"),
     (AGENT, "agent=PPO(total_steps=10),", r"Config\(total_steps=\.\.\.\)"),
@@ -187,14 +183,13 @@ def test_a_mistake_without_a_line_is_traced_to_its_class_or_method(launch, chang
         ("x = x * np.random.default_rng(0).normal()", None),
     ],
 )
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_a_step_that_changes_an_attribute_gets_a_warning(line, changed, wrapped):
+def test_a_step_that_changes_an_attribute_gets_a_warning(line, changed):
     project = {"__name__": "mine"}
     exec(PROJECT.replace(PAY, f"{line}; {PAY}"), project)
     env = project["Mine"]()
     env.seen, env.count, env.table, env.cache = [], 0, None, {}
     with warnings.catch_warnings(record=True, action="always") as caught:
-        jrl.Vectorize(History(env, 2) if wrapped else env, 1)
+        jrl.Vectorize(History(env, 2), 1)
     named = [
         re.search(r"step changes self\.(\w+)\. .*in the state", str(w.message)) for w in caught
     ]

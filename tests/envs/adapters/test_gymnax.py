@@ -10,12 +10,13 @@ pytest.importorskip("gymnax.wrappers")
 
 
 def test_a_time_limit_truncates_and_a_fall_terminates():
-    steps = play(batch("gymnax/CartPole-v1", 4, max_steps_in_episode=3), 6)[1]
-    assert steps.truncated[:, 0].tolist() == [0, 0, 1] * 2 and not steps.terminated.any()
-    steps = play(batch("gymnax/CartPole-v1", 4), 15)[1]
-    assert steps.terminated.any(0).all() and not steps.truncated.any()
+    actions = np.stack([np.arange(15) % 2, np.zeros(15)], axis=1)  # one balances, and one falls
+    steps = play(batch("gymnax/CartPole-v1", 2, max_steps_in_episode=15), actions)[1]
+    assert np.argwhere(steps.truncated).tolist() == [[14, 0]]
+    assert steps.terminated.sum(0).tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_minatar_steps_as_it_does_in_gymnax():
     env, params = gymnax.make("Breakout-MinAtar")
     actions = np.random.default_rng(0).integers(3, size=(30, 1))
@@ -40,7 +41,7 @@ def test_options_reach_the_constructor_and_are_checked():
 def test_its_own_wrappers_work_and_others_are_refused():
     wrappers, (env, params) = gymnax.wrappers, gymnax.make("Catch-bsuite", rows=3)
     wrapped = wrappers.LogWrapper(wrappers.FlattenObservationWrapper(env))
-    steps = play(jrl.Vectorize(jrl.make((wrapped, params), fuse=False), 1), 4)[1]
+    steps = play(batch(lambda: (wrapped, params), 1), 4)[1]
     assert steps.terminated[:, 0].tolist() == [0, 1] * 2 and steps.obs.shape == (4, 1, 15)
     assert not steps.next_obs[1, 0, :10].any() and steps.obs[1, 0, :5].any()  # the ball has landed
     with pytest.raises(jrl.UsageError, match="Own acts around .* bare environment"):

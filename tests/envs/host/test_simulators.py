@@ -40,6 +40,18 @@ def watch(env, num_envs=2, length=8, **settings):
     return jax.device_get(result.policy.state), result.history[-1]
 
 
+def drive(env, num_envs=2, length=8, seed=0):
+    """The rollout that `watch` gives, from stepping the simulator with no training around it."""
+    envs, key = HostVectorize(jrl.make(env), num_envs), np.uint32([0, seed])
+    action = jnp.zeros((num_envs, *envs.action_space.shape), envs.action_space.dtype)
+    (state, obs), rows = envs.reset(key), []
+    for _ in range(length):
+        state, step = envs.step(key, state, action)
+        rows.append(step._replace(obs=obs))
+        obs = step.obs
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *rows)._asdict()
+
+
 def pairs(seen, env=0, key=None):
     obs, next_obs = (seen[k] if key is None else seen[k][key] for k in ("obs", "next_obs"))
     valid = seen["valid"][:, env]
@@ -59,8 +71,8 @@ def test_the_reset_step_is_never_learned_from(mode):
 
 
 def test_neighbouring_seeds_share_no_start_and_a_seed_repeats():
-    starts = [set(watch(Counter, 4, seed=seed)[0]["obs"][..., 1].ravel()) for seed in (0, 1, 0)]
-    assert len(starts[0]) == 12 and not starts[0] & starts[1] and starts[0] == starts[2]
+    starts = [set(watch(Counter, seed=seed)[0]["obs"][..., 1].ravel()) for seed in (0, 1, 0)]
+    assert len(starts[0]) == 6 and not starts[0] & starts[1] and starts[0] == starts[2]
 
 
 def test_action_repeat_time_limit_and_evaluation():
@@ -128,7 +140,7 @@ def test_ppo_learns_gymnasiums_cartpole_and_eval_reads_the_run(tmp_path):
 
 
 def test_discrete_observations_are_one_hot():
-    seen, _ = watch("gymnasium/FrozenLake-v1")
+    seen = drive("gymnasium/FrozenLake-v1")
     assert seen["obs"].shape[2:] == (16,) and seen["obs"][0, 0, 0] == 1
     assert (seen["obs"].sum(2) == 1).all()
 
@@ -152,9 +164,9 @@ def test_what_cannot_work_is_refused(env, settings, message):
 def test_dm_controls_discount_tells_truncation_from_termination():
     pytest.importorskip("dm_control")
     task = jrl.make("dm_control/cartpole-swingup", time_limit=0.03)
-    seen, row = watch(task)
+    seen = drive(task)
     assert seen["truncated"][:6, 0].tolist() == [0, 0, 1] * 2 and not seen["terminated"].any()
-    assert set(seen["obs"]) == {"position", "velocity"} and row["train/length"] == 3
+    assert set(seen["obs"]) == {"position", "velocity"} and seen["episode"].length[2, 0] == 3
     assert len(set(seen["obs"]["position"][::3, :, 0].ravel())) == 6
 
     envs, key = HostVectorize(task, 1), np.zeros(2, np.uint32)
@@ -167,10 +179,11 @@ def test_dm_controls_discount_tells_truncation_from_termination():
 def test_envpools_reset_step_is_masked():
     pytest.importorskip("envpool")
     task = jrl.make("envpool/Pendulum-v1", episode_length=3)
-    seen, row = watch(task)
-    assert seen["valid"][:, 0].tolist() == [1, 1, 1, 0] * 2 and row["train/length"] == 3
+    seen = drive(task)
+    assert seen["valid"][:, 0].tolist() == [1, 1, 1, 0] * 2
+    assert seen["episode"].length[:, 0].tolist() == [1, 2, 3, 0] * 2
     assert (seen["obs"][1:] == seen["next_obs"][:-1]).all()
-    starts = [set(s["obs"][::4, :, 2].ravel()) for s in (seen, watch(task, seed=1)[0])]
+    starts = [set(s["obs"][::4, :, 2].ravel()) for s in (seen, drive(task, seed=1))]
     assert len(starts[0] | starts[1]) == 8
 
 

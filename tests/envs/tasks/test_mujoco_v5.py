@@ -15,6 +15,7 @@ gymnasium = pytest.importorskip("gymnasium")
 pytest.importorskip("gymnasium.envs.mujoco")
 
 NAMES = registry.adapter("mjx").names()
+ANT_IS_QUICK = [pytest.param(n, marks=[pytest.mark.slow] * (n != "Ant-v5")) for n in NAMES]
 ONLY_FOR_DRAWING = {"default_camera_config", "kwargs"}
 
 
@@ -41,7 +42,7 @@ def other_options(env):
     return options
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ANT_IS_QUICK)
 def test_given_the_same_physics_all_else_is_the_same(name):
     usual = jrl.make(f"mjx/{name}")
     theirs = gymnasium.make(name)
@@ -52,8 +53,9 @@ def test_given_the_same_physics_all_else_is_the_same(name):
     assert usual.episode_length == theirs.spec.max_episode_steps
     np.testing.assert_array_equal(usual.action_space.high, theirs.action_space.high)
 
-    for options in ({}, other_options(usual.env)):
-        ours, theirs = jrl.make(f"mjx/{name}", **options).env, gymnasium.make(name, **options)
+    other = jrl.make(f"mjx/{name}", **other_options(usual.env))
+    for task in (usual, other):
+        ours, theirs = task.env, gymnasium.make(name, **task.options)
         data = Theirs(theirs.unwrapped.data)
         theirs.reset(seed=0)
         theirs.action_space.seed(0)
@@ -69,7 +71,7 @@ def test_given_the_same_physics_all_else_is_the_same(name):
                 theirs.reset()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ANT_IS_QUICK)
 def test_episodes_start_as_gymnasiums_do(name):
     from mujoco import mjx
 

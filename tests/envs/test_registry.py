@@ -1,9 +1,8 @@
 """`make`, and what it and `Vectorize` say about mistakes."""
 
-import numpy as np
 import pytest
 
-from jaxrl_gpu import Box, Discrete, UsageError, make
+from jaxrl_gpu import UsageError, make
 from jaxrl_gpu.envs.loading import needs
 from tests.probes import Counter
 
@@ -94,34 +93,3 @@ def test_a_missing_extra_is_named():
     with pytest.raises(UsageError, match=r"pip install 'jaxrl-gpu\[robots\]'"):
         with needs("robots"):
             import a_module_that_is_not_installed  # noqa: F401
-
-
-def test_actions_are_mapped_to_each_dimension_and_clipped():
-    actions = np.float32([[0, 0], [-1, 1], [0.5, -0.5], [9, -9]])
-    mapped = Box([-3, 0], [3, 10]).from_agent(actions)
-    assert mapped.tolist() == [[0, 5], [-3, 10], [1.5, 2.5], [3, 0]]
-
-
-def test_dimensions_with_an_infinite_bound_are_not_scaled():
-    box = Box([-np.inf, 0, 0], [np.inf, np.inf, 4])
-    assert box.from_agent(np.float32([[7, 7, 0], [-7, -7, 0]])).tolist() == [[7, 7, 2], [-7, 0, 2]]
-    assert not box.bounded
-
-
-def test_a_box_takes_a_number_as_its_shape():
-    assert Box(-1, 1, 3) == Box([-1, -1, -1], 1)
-
-
-@pytest.mark.parametrize(
-    "space",
-    [
-        lambda: Box(1, 0),
-        lambda: Box(np.nan, 1),
-        lambda: Box([0, 0], [1, 1, 1]),
-        lambda: Box([0, 0], 1, (3,)),
-        lambda: Discrete(0),
-    ],
-)
-def test_impossible_spaces_are_refused(space):
-    with pytest.raises(UsageError):
-        space()

@@ -42,6 +42,7 @@ class AskedDoors(Doors):
         return [door == self.steps for door in range(4)]
 
 
+@pytest.mark.slow
 def test_an_untrained_policy_takes_only_allowed_actions():
     agent = PPO(hidden_sizes=(), rollout_length=6, num_minibatches=1, learning_rate=0.0)
     result = jrl.train(agent, Doors, total_steps=12, num_envs=2, eval_episodes=2)

@@ -1,5 +1,6 @@
 """A user's own environments: `check_env` and the two examples."""
 
+import re
 import warnings
 
 import jax.numpy as jnp
@@ -31,9 +32,9 @@ def having(step, space=jrl.Box(-1.0, 1.0, (1,)), limit=10):  # noqa: B008
     [
         (lambda s: s.astype(int), r"state is float32\[2\] after reset but int32\[2\]"),
         (lambda s: {"x": s}, "after reset but missing"),
-        (lambda s: s if s[0] > 0 else -s, r"traced value.*test_own.py, line \d+"),
+        (lambda s: s if s[0] > 0 else -s, r"traced value.*test_checker.py, line \d+"),
         (lambda s: s.at[1].set(jnp.log(s[1] + 0.5)), r"obs\[1\] of nan at step 4"),
-        (lambda s: s * np.random.rand(), r"test_own.py, line \d+.*NumPy's generator"),
+        (lambda s: s * np.random.rand(), r"test_checker.py, line \d+.*NumPy's generator"),
     ],
 )
 def test_mistakes_are_named(step, message):
@@ -42,20 +43,24 @@ def test_mistakes_are_named(step, message):
 
 
 @pytest.mark.parametrize(
-    ("env", "message"),
+    ("env", "messages"),
     [
-        (having(jnp.sin, space=jrl.Box(0, np.inf, (1,))), "unbounded actions"),
-        (having(jnp.sin, limit=None), "no episode ended"),
-        (having(lambda s: jnp.fft.fft(s).real / 2), "cannot be fused because .*complex64"),
+        (
+            having(jnp.sin, jrl.Box(0, np.inf, (1,)), None),
+            ["unbounded actions", "no episode ended"],
+        ),
+        (having(lambda s: jnp.fft.fft(s).real / 2), ["cannot be fused because .*complex64"]),
     ],
 )
-def test_hazards_get_a_warning(env, message):
-    with pytest.warns(UserWarning, match=message) as caught:
+def test_hazards_get_a_warning(env, messages):
+    with pytest.warns(UserWarning) as caught:
         jrl.check_env(env, steps=10)
-    assert len(caught) == 1
+    for warning, message in zip(caught, messages, strict=True):
+        assert re.search(message, str(warning.message))
 
 
-@pytest.mark.parametrize("env", [RocketLanding, pytest.param(Pup, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [RocketLanding, Pup])
 def test_the_examples_pass_without_a_warning(env):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)

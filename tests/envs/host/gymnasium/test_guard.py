@@ -9,6 +9,7 @@ import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.engines import stepwise
 from jaxrl_gpu.envs.host.base import HostVectorize
+from tests.probes import Fixed
 
 KEY, OBS = np.zeros(2, np.uint32), np.zeros(1, np.float32)
 
@@ -88,7 +89,7 @@ def test_one_object_is_not_several_environments():
 def test_an_endless_evaluation_is_cut_and_asks_for_a_limit(monkeypatch):
     monkeypatch.setattr(stepwise, "_PATIENCE", 20)
     with pytest.warns(UserWarning, match="not ended after 20 steps.*episode_length"):
-        result = jrl.train(PPO(hidden_sizes=()), Stray, total_steps=8, num_envs=2)
+        result = jrl.train(Fixed(), Stray, total_steps=8, num_envs=2)
     assert result.history[-1]["eval/return"] == 20
 
 

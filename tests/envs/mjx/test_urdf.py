@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.envs.mjx import from_urdf
-from tests.envs.test_mjx import Puck
+from tests.envs.mjx.test_env import Puck
 
 BALL = '<sphere radius=".1"/>'
 INERTIAL = """<inertial><mass value="1"/>
@@ -104,7 +104,8 @@ def test_a_joint_that_mimics_follows_from_the_start_and_a_locked_one_stays(load)
     )
     model = load(*ARM, *others)
     assert settled(model, 1.0).qpos == pytest.approx([1, -0.4, 0.4], abs=0.01)
-    first = Puck(model, start_noise=0.5).start(jax.random.key(0), mjx.make_data(model)).qpos
+    start = Puck(model, start_noise=0.5).start
+    first = np.asarray(jax.jit(lambda: start(jax.random.key(0), mjx.make_data(model)).qpos)())
     assert first[0] != 0 and first[1:] == pytest.approx([0.1 - 0.5 * float(first[0]), 0.4])
 
 

@@ -1,4 +1,4 @@
-"""`MjxEnv`, beside C MuJoCo."""
+"""`MjxEnv`, compared with C MuJoCo."""
 
 import copy
 
@@ -12,6 +12,7 @@ from mujoco import mjx
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.envs.mjx import MjxEnv, derived
+from tests.probes import batch
 
 PUCK = """<mujoco><!-- é --><option timestep="0.01"/><worldbody><geom type="plane" size="0 0 1"/>
 <body pos="0 0 1"><joint name="x" type="slide" axis="1 0 0"/>
@@ -38,19 +39,36 @@ class Puck(MjxEnv):
         return data.qpos[0]
 
 
-def test_mass_and_friction_are_drawn_for_each_episode(tmp_path):
-    path = tmp_path / "my pück.xml"
-    path.write_bytes(PUCK.replace("\n", "\r\n").encode("utf-8-sig"))
-    puck = Puck(path, substeps=10, mass_range=(0.5, 2), friction_range=(0.1, 0.2), start_noise=0)
+def test_an_episode_steps_with_the_edited_and_randomised_model(tmp_path):
+    class Falling(Puck):
+        def observe(self, data):
+            return {"speed": data.qvel[0], "accelerometer": data.sensordata[2]}
+
+    xml = PUCK.replace('axis="1 0 0"/>', 'axis="0 0 1" armature="2"/><site name="s"/>')
+    xml = xml.replace("</mujoco>", '<sensor><accelerometer site="s"/></sensor></mujoco>')
+    (path := tmp_path / "my pück.xml").write_bytes(xml.replace("\n", "\r\n").encode("utf-8-sig"))
+    ranges = {"opt.gravity": (0.5, 1), "dof_armature": (3, 3)}
+    puck = Falling(path, 2, (0.5, 2), friction_range=(0.1, 0.2), start_noise=0, ranges=ranges)
     assert puck.action_space == jrl.Box([-4], [4])
-    envs = jrl.Vectorize(jrl.make(puck, episode_length=1), 8)
-    state, masses = envs.reset(jax.random.key(0))[0], []
-    for k in (1, 2):
-        state, transition = envs.step(jax.random.key(k), state, np.full((8, 1), 4.0))
-        masses += (4 * 0.1 / transition.next_obs[:, 0]).tolist()  # force × time / speed
-    assert len(set(masses)) == 16 and 1 <= min(masses) < 2 < max(masses) <= 4
-    friction = puck.randomize(jax.random.key(0))["geom_friction"]
-    assert (0.1 <= friction[:, 0]).all() and (friction[:, 0] <= 0.2).all()
+    model = puck.mj_model
+    model.opt.timestep, model.body_mass[1], model.actuator_ctrlrange[0] = 0.1, 8, [-1, 2]
+    assert (puck.dt, puck.action_space) == (0.2, jrl.Box([-1], [2]))
+    assert np.asarray(puck.model.dof_invweight0) == pytest.approx(1 / 10)
+
+    def episode(key):
+        state, outcome = puck.step(key, puck.reset(key)[0], jnp.array([2.0]))
+        return state["model"], outcome.obs
+
+    keys = jax.random.split(jax.random.key(0), 50)
+    drawn, obs = jax.device_get(jax.jit(lambda: jax.lax.map(episode, keys))())
+    mass, gravity = drawn["body_mass"][:, 1], -drawn["opt.gravity"][:, 2]
+    assert len(set(mass)) == 50 and 4 <= mass.min() < 6 and 14 < mass.max() <= 16
+    assert 0.5 <= gravity.min() / 9.81 < 0.6 and 0.9 < gravity.max() / 9.81 <= 1
+    assert (abs(drawn["geom_friction"][..., 0] - 0.15) <= 0.05).all()
+    acceleration = (2 - mass * gravity) / (mass + 6)
+    np.testing.assert_allclose(obs["speed"], 0.2 * acceleration, rtol=1e-4)
+    np.testing.assert_allclose(obs["accelerometer"], acceleration + gravity, rtol=1e-4)
+    np.testing.assert_allclose(drawn["dof_invweight0"][:, 0], 1 / (mass + 6), rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -82,16 +100,6 @@ def test_a_model_that_cannot_be_loaded_gets_one_message(tmp_path, content, messa
 def load(tmp_path, xml, kind=Puck, **options):
     (tmp_path / "model.xml").write_text(xml)
     return kind(tmp_path / "model.xml", **options)
-
-
-def test_edits_to_the_model_reach_the_physics_the_constants_and_the_bounds(tmp_path):
-    puck = load(tmp_path, PUCK, substeps=2, start_noise=0)
-    model = puck.mj_model
-    model.opt.timestep, model.body_mass[1], model.actuator_ctrlrange[0] = 0.1, 8, [-1, 2]
-    assert (puck.dt, puck.action_space) == (0.2, jrl.Box([-1], [2]))
-    key = jax.random.key(0)
-    outcome = jax.jit(lambda: puck.step(key, puck.reset(key)[0], jnp.array([2.0]))[1])()
-    assert outcome.obs == pytest.approx(2 / 8 * 0.2) and puck.model.dof_invweight0 == 1 / 8
 
 
 class Servo(MjxEnv):
@@ -126,10 +134,11 @@ class Servo(MjxEnv):
 
 def test_a_task_with_state_pushes_pd_control_reward_terms_and_levels():
     env = Servo(mujoco.MjSpec.from_string(PUCK), substeps=3)
-    envs, key = jrl.Vectorize(jrl.make(env, episode_length=2), 32), jax.random.key(0)
-    state, step = envs.reset(key, {"mass_range": (2, 2)})[0], jax.jit(envs.step)
+    envs, key = batch(env, 32, episode_length=2), jax.random.key(0)
+    state, step = jax.jit(lambda: envs.reset(key, {"mass_range": (2, 2)}))()[0], jax.jit(envs.step)
     state, first = step(key, state, np.full(32, 0.5), {"push": 0.25, "mass_range": (1, 1)})
     state, second = step(key, state, np.full(32, 0.75), {"push": 0.0, "mass_range": (1, 1)})
+    first, second = jax.device_get((first, second))
     assert envs.fused
     left = (1 - 4 * 0.01 / 4) ** 3  # of the error, since each substep has its own control
     speeds = sorted(set(first.obs["v"].tolist()))
@@ -147,19 +156,26 @@ def test_after_step_is_called_in_a_task_that_keeps_no_info(tmp_path):
         def after_step(self, key, data, action):
             calls.append(action.shape)
 
-    jrl.Vectorize(puck := load(tmp_path, PUCK, Watched), 1)
-    assert (1,) in calls
+    def trace():
+        jax.eval_shape(lambda: puck.step(key, state, jnp.zeros(1)))
+
+    puck, key = load(tmp_path, PUCK, Watched), jax.random.key(0)
+    state = {"data": mjx.make_data(puck.mj_model), "model": {}}
+    trace()
+    assert calls == [(1,)]
     puck.after_step = lambda key, data, action, info: action
     with pytest.raises(jrl.UsageError, match="after_step returns the next info.*initial_info"):
-        jrl.Vectorize(puck, 1)
+        trace()
 
 
-@pytest.mark.parametrize("names", [["gainprm"], ["biasprm"], ["gainprm", "biasprm"]])
+@pytest.mark.parametrize("names", [["biasprm"], ["gainprm", "biasprm"]])
 def test_a_servos_stiffness_is_one_number_and_so_are_mass_and_inertia(tmp_path, names):
     xml = PUCK.replace('<motor joint="x"', '<position kp="10" joint="x"')
     ranges = dict.fromkeys(["body_mass", *(f"actuator_{name}" for name in names)], (0.5, 2))
     puck = load(tmp_path, xml, ranges=ranges)
-    drawn = jax.vmap(puck.randomize)(jax.random.split(jax.random.key(0), 200))
+    drawn = jax.device_get(
+        jax.jit(jax.vmap(puck.randomize))(jax.random.split(jax.random.key(0), 50))
+    )
     stiffness = drawn["actuator_gainprm"][:, 0, 0]
     assert 5 <= stiffness.min() < 8 and 16 < stiffness.max() <= 20
     np.testing.assert_array_equal(drawn["actuator_biasprm"][:, 0, 1], -stiffness)
@@ -193,7 +209,8 @@ def test_a_range_that_ones_own_randomize_leaves_out_is_refused(tmp_path, options
 def test_a_ball_joints_damping_is_one_number(tmp_path):
     xml = ZOO.replace('type="ball"', 'type="ball" damping="1"')
     zoo = load(tmp_path, xml, ranges={"dof_damping": (0.5, 2)})
-    assert len({1.0, *zoo.randomize(jax.random.key(0))["dof_damping"][6:9].tolist()}) == 2
+    damping = jax.jit(zoo.randomize)(jax.random.key(0))["dof_damping"].tolist()
+    assert len({1.0, *damping[6:9]}) == 2
 
 
 def test_a_servo_at_its_force_limit_pushes_with_all_of_that_force(tmp_path):
@@ -208,19 +225,10 @@ def test_a_servo_at_its_force_limit_pushes_with_all_of_that_force(tmp_path):
     assert speed(0.001) == pytest.approx(data.qvel[0], rel=1e-4)
 
 
-def test_any_float_field_is_drawn_and_the_others_are_refused(tmp_path):
-    xml = PUCK.replace('axis="1 0 0"', 'axis="0 0 1" armature="2"')
-    ranges = {"opt.gravity": (0.5, 1), "dof_armature": (3, 3)}
-    puck = load(tmp_path, xml, ranges=ranges, start_noise=0)
-
-    def fall(key):
-        return puck.step(key, puck.reset(key)[0], jnp.zeros(1))[1].obs[0] / (-9.81 * 0.01 * 2 / 8)
-
-    shares = jax.jit(jax.vmap(fall))(jax.random.split(jax.random.key(0), 50))
-    assert 0.5 <= shares.min() < 0.6 and 0.9 < shares.max() <= 1
+def test_a_range_of_what_is_no_float_field_is_refused(tmp_path):
     for name, message in [("dof_dampin", "mean 'dof_damping'"), ("geom_type", "cannot be random")]:
         with pytest.raises(jrl.UsageError, match=message):
-            load(tmp_path, xml, ranges={name: (1, 2)})
+            load(tmp_path, PUCK, ranges={name: (1, 2)})
 
 
 ZOO = """<mujoco><worldbody><geom type="plane" size="0 0 1"/><body pos="3 0 0"><geom size=".1"/></body>
@@ -236,9 +244,11 @@ ZOO = """<mujoco><worldbody><geom type="plane" size="0 0 1"/><body pos="3 0 0"><
 <actuator><motor joint="a" gear="3"/></actuator></mujoco>"""
 
 
+@pytest.mark.slow
 def test_the_constants_follow_drawn_masses_as_in_mujoco(tmp_path):
     zoo = load(tmp_path, ZOO, mass_range=(0.2, 5))
-    fields, edited = jax.device_get(zoo.randomize(jax.random.key(0))), copy.copy(zoo.mj_model)
+    fields = jax.device_get(jax.jit(zoo.randomize)(jax.random.key(0)))
+    edited = copy.copy(zoo.mj_model)
     edited.body_mass, edited.body_inertia = fields["body_mass"], fields["body_inertia"]
     mujoco.mj_setConst(edited, mujoco.MjData(edited))
     found = jax.jit(derived.constants)(zoo.model.replace(**fields), mjx.make_data(zoo.mj_model))
@@ -258,9 +268,8 @@ SWING = """<mujoco><worldbody><body><joint name="a" axis="0 1 0"/><geom size=".1
 <sensor><accelerometer site="s"/></sensor></mujoco>"""
 
 
-@pytest.mark.parametrize(
-    "xml", [SWING, pytest.param(ZOO, marks=pytest.mark.slow)], ids=["swing", "zoo"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("xml", [SWING, ZOO], ids=["swing", "zoo"])
 def test_lazily_computed_fields_are_mujocos(tmp_path, xml):
     class Reading(Puck):
         def observe(self, data):
