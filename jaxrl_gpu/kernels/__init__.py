@@ -26,7 +26,7 @@ def fuse(function: F) -> F:
 
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        # A kernel multiplies at full precision, so XLA must too wherever it stands in for one.
+        # A kernel multiplies at full precision, so XLA must too wherever it replaces one.
         with jax.default_matmul_precision("highest"):
             if not kernels_allowed.value:
                 return function(*args, **kwargs)

@@ -12,7 +12,7 @@ from jax.extend import core
 from jaxrl_gpu.kernels.backends.base import Kernel
 from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
-from jaxrl_gpu.kernels.jaxprs.meshless import has_mesh, without_mesh
+from jaxrl_gpu.kernels.jaxprs.traversal import PLACEMENTS, bind, rewrite
 
 
 class TracedFunction:
@@ -69,8 +69,9 @@ class TracedFunction:
 
     def reference(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
         """`on_xla` for a verification, which runs on one device."""
-        if has_mesh(self.jaxpr):
-            return vmapped(without_mesh(self.jaxpr), size, args)
+        avals = *self.jaxpr.in_avals, *self.jaxpr.out_avals
+        if any(not aval.sharding.mesh.empty for aval in avals):
+            return vmapped(_without_mesh(self.jaxpr), size, args)
         return self.on_xla(size, args)
 
 
@@ -92,3 +93,22 @@ def _with_captured_as_arguments(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
 
     avals = [jax.typeof(c) for c in closed.consts if isinstance(c, Tracer)]
     return jax.make_jaxpr(function)(avals, list(closed.in_avals))
+
+
+def _without_mesh(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """The same operations, traced again on plain arrays. Call it outside any mesh."""
+
+    def plain(parameter: object) -> object:
+        if isinstance(parameter, core.ClosedJaxpr):
+            return _without_mesh(parameter)
+        return None if isinstance(parameter, jax.NamedSharding) else parameter
+
+    def equation(eqn: core.JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
+        if eqn.primitive.name in PLACEMENTS:
+            return operands
+        if eqn.primitive.name == "fused":
+            return eqn.params["program"].reference(eqn.params["size"], operands)
+        return bind(eqn, operands, **jax.tree.map(plain, eqn.params))
+
+    avals = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in closed.in_avals]
+    return jax.make_jaxpr(lambda args: rewrite(closed, args, equation, lambda eqn: True))(avals)

@@ -90,9 +90,7 @@ class Kernel(abc.ABC):
     def __call__(self, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
         """Runs `size` instances. Each argument has a first axis of that length, or of 1."""
         avals = self.jaxpr.out_avals
-        shapes = [
-            jax.ShapeDtypeStruct((size, *row.shape), row.type) for row in map(buffer_spec, avals)
-        ]
+        shapes = [jax.ShapeDtypeStruct((size, *s.shape), s.type) for s in map(buffer_spec, avals)]
         inputs = [as_words(a) for a in args if a.size]
         outputs = [shape for shape in shapes if shape.size]
         carried = [a for a in args[: self.carried] if a.size]

@@ -20,10 +20,8 @@ MAX_SCALARS = 20_000
 
 def buffer_spec(aval: ShapedArray) -> BufferSpec:
     """A value as XLA's buffers hold it, where a key is two words."""
-    type_ = type_of(aval.dtype)
-    return (
-        BufferSpec((*aval.shape, 2), U32) if is_key(aval.dtype) else BufferSpec(aval.shape, type_)
-    )
+    type_, key = type_of(aval.dtype), is_key(aval.dtype)
+    return BufferSpec((*aval.shape, 2), U32) if key else BufferSpec(aval.shape, type_)
 
 
 def expand(jaxpr: ClosedJaxpr, platform: str) -> KernelBody:

@@ -12,15 +12,7 @@ from fractions import Fraction
 import numpy as np
 
 from jaxrl_gpu.kernels.graph.nodes import F32, F64
-from jaxrl_gpu.kernels.graph.scalar import (
-    Scalar,
-    call,
-    convert,
-    lazy_where,
-    maximum,
-    minimum,
-    where,
-)
+from jaxrl_gpu.kernels.graph.scalar import Scalar, call, convert, maximum, minimum, where
 
 _LARGE_ANGLE = 1e5
 _PI_BITS = 1300
@@ -98,6 +90,12 @@ def _series() -> dict[str, list[float]]:
         "expm1": [1 / math.factorial(k) for k in range(2, 15)],
         "erf": [(-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(1, 13)],
     }
+
+
+def _lazy_where(on: Scalar, yes: Scalar, no: Scalar) -> Scalar:
+    """`where`, with the work for `yes` skipped unless a lane needs it."""
+    (lazy,) = on.graph.branch(on.id, [yes.id])
+    return where(on, Scalar(on.graph, lazy), no)
 
 
 def _horner(x: Scalar, coefficients: Sequence[float]) -> Scalar:
@@ -186,7 +184,7 @@ def _sine_ahead(x: Scalar, ahead: int) -> Scalar:
     """The sine of x plus `ahead` quarter turns."""
     quarter_turns, rest = _reduce(x, HALF_PI, 3)
     large = call(_large_sine, x, x.like(ahead))
-    return lazy_where(abs(x) > _LARGE_ANGLE, large, _sine(quarter_turns + ahead, rest))
+    return _lazy_where(abs(x) > _LARGE_ANGLE, large, _sine(quarter_turns + ahead, rest))
 
 
 sin, cos = (functools.partial(_sine_ahead, ahead=ahead) for ahead in (0, 1))
@@ -267,7 +265,7 @@ def moderate_expm1(x: Scalar) -> Scalar:
 
 
 def expm1(x: Scalar) -> Scalar:
-    return lazy_where(x > 80, call(exp, x), moderate_expm1(maximum(x, -80.0)))
+    return _lazy_where(x > 80, call(exp, x), moderate_expm1(maximum(x, -80.0)))
 
 
 def tanh(x: Scalar) -> Scalar:

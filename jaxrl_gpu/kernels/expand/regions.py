@@ -8,9 +8,9 @@ from jaxrl_gpu.kernels.expand.expander import Expander, Ids
 from jaxrl_gpu.kernels.graph.nodes import I32
 from jaxrl_gpu.kernels.graph.scalar import Scalar
 
-LoopBody = Callable[[list[Ids]], tuple[int, list[Ids]]]
+LoopFn = Callable[[list[Ids]], tuple[int, list[Ids]]]
 """Maps the carries to the condition for another iteration, and the next carries."""
-ScanBody = Callable[[list[Ids], list[Ids]], tuple[list[Ids], list[Ids]]]
+ScanFn = Callable[[list[Ids], list[Ids]], tuple[list[Ids], list[Ids]]]
 """Maps the carries and a row of each input to the next carries and a row of each output."""
 
 
@@ -36,7 +36,7 @@ def choose_lazily(x: Expander, cond: int, outs: list[Ids], others: list[Ids]) ->
 
 
 def loop(
-    x: Expander, inits: list[Ids], body: LoopBody, changing: bool = False
+    x: Expander, inits: list[Ids], body: LoopFn, changing: bool = False
 ) -> tuple[int, list[Ids]]:
     """A loop of at least one iteration. Returns its index in the graph, and the final carries.
 
@@ -65,12 +65,7 @@ def loop(
 
 
 def scan(
-    x: Expander,
-    length: int,
-    step: ScanBody,
-    inits: list[Ids],
-    xs: list[Ids],
-    changing: bool = False,
+    x: Expander, length: int, step: ScanFn, inits: list[Ids], xs: list[Ids], changing: bool = False
 ) -> tuple[list[Ids], list[Ids]]:
     """`lax.scan`, with the rows of the inputs and of the outputs in arrays on the stack."""
     graph, first_inside = x.graph, len(x.graph.nodes)

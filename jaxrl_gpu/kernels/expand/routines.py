@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl_gpu.kernels.expand import elementary
 from jaxrl_gpu.kernels.expand.elementary import LOG_2, bits_of, exact_product, exact_sum, exp, log
 from jaxrl_gpu.kernels.graph.nodes import F64
-from jaxrl_gpu.kernels.graph.scalar import Scalar, convert, do_while, maximum, minimum, where
+from jaxrl_gpu.kernels.graph.scalar import Scalar, convert, maximum, minimum, where
 
 _LARGE = 1e8
 """Beyond this, x² ± 1 is x² in float64."""
@@ -145,18 +145,15 @@ def fmod(x: Scalar, y: Scalar) -> Scalar:
     """C's exact `fmod`: the remainder of a rounded quotient can be held without rounding."""
     size, far = abs(y), 2.0 ** (np.finfo(x.type).maxexp * 4 // 5)
     defined = (size > 0) & (abs(x) < math.inf)
-
-    def too_large(rest: Scalar) -> Scalar:
-        return abs(rest) >= size
-
-    def take_multiple(rest: Scalar) -> Scalar:
-        divisor = size
-        for _ in range(2):  # so that the quotient stays finite
-            divisor = where(abs(rest) / far > divisor, divisor * far, divisor)
-        smaller = (rest / divisor).apply("rint").apply("fma", -divisor, rest)
-        return where(too_large(rest), smaller, rest)
-
-    rest = do_while(where(defined, abs(x), math.nan), take_multiple, too_large)
+    graph, start = x.graph, where(defined, abs(x), math.nan)
+    loop, (carry,) = graph.open_loop([start.id])
+    rest, divisor = Scalar(graph, carry), size
+    for _ in range(2):  # so that the quotient stays finite
+        divisor = where(abs(rest) / far > divisor, divisor * far, divisor)
+    smaller = (rest / divisor).apply("rint").apply("fma", -divisor, rest)
+    rest = where(abs(rest) >= size, smaller, rest)
+    (result,) = graph.close_loop(loop, cond=(abs(rest) >= size).id, nexts=[rest.id])
+    rest = Scalar(graph, result)
     return where(rest < 0, rest + size, rest).apply("copysign", x)
 
 

@@ -90,9 +90,9 @@ class ScalarGraph:
         if simplify is not None and (simpler := simplify(self, type_, *args)) is not None:
             return simpler
         self.work += 1
-        return self.node(
-            op, type_, args[::-1] if op in _COMMUTATIVE and args[0] > args[1] else args
-        )
+        if op in _COMMUTATIVE and args[0] > args[1]:
+            args = args[::-1]
+        return self.node(op, type_, args)
 
     def select(self, on: int, yes: int, no: int) -> int:
         return self.op("select", self.nodes[yes].type, on, yes, no)
@@ -152,10 +152,8 @@ class ScalarGraph:
     def open_loop(self, inits: Sequence[int]) -> tuple[int, list[int]]:
         """Starts a loop and returns its index and the nodes that stand for its carries."""
         self._depth += 1
-        index = len(self.regions)
-        params = [
-            self.node("param", self.type(a), owner=index, slot=k) for k, a in enumerate(inits)
-        ]
+        index, types = len(self.regions), map(self.type, inits)
+        params = [self.node("param", t, owner=index, slot=k) for k, t in enumerate(types)]
         self.regions.append(Loop(self._depth, params, list(inits)))
         return index, params
 
@@ -175,10 +173,8 @@ class ScalarGraph:
         return [self.load(array, self.const(k, I32)) for k in range(length)]
 
     def _results(self, index: int) -> list[int]:
-        region, types = (
-            self.node("region", "", owner=index),
-            map(self.type, self.regions[index].outs),
-        )
+        region = self.node("region", "", owner=index)
+        types = map(self.type, self.regions[index].outs)
         return [self.node("result", t, (region,), owner=index, slot=k) for k, t in enumerate(types)]
 
 

@@ -10,10 +10,7 @@ from jaxrl_gpu.kernels.graph.nodes import ScalarNode
 from jaxrl_gpu.kernels.graph.schedule import Block, BranchBlock, LoopBlock, Scheduler
 from jaxrl_gpu.kernels.graph.writer import IRWriter, element
 
-_FLOAT_INTRINSICS = {
-    "abs": "fabs",
-    **{op: op for op in ("sqrt", "floor", "ceil", "rint", "round", "copysign", "fma")},
-}
+_FLOAT_INTRINSICS = {"abs", "sqrt", "floor", "ceil", "rint", "round", "copysign", "fma"}
 _INTEGER_INSTRUCTIONS = {"shr": "lshr", "sar": "ashr"}
 _MAX_BLOCK_LINES = 1500
 """LLVM's time to schedule a basic block and allocate its registers grows with its length squared."""
@@ -83,9 +80,8 @@ class Emitter(IRWriter, abc.ABC):
             self.names[item] = self.input(node.type, buffer=node.owner, column=node.slot)
         elif node.op in ("load", "gather"):
             array, index = node.args
-            self.names[item] = (self.load_element if node.op == "load" else self.gather)(
-                array, index
-            )
+            read = self.load_element if node.op == "load" else self.gather
+            self.names[item] = read(array, index)
         else:
             self.names[item] = self.add(self._instruction(node))
         return (item,)
@@ -150,23 +146,21 @@ class Emitter(IRWriter, abc.ABC):
         if op in ("convert", "bitcast"):
             return f"{_cast(source, type_) if op == 'convert' else op} {operands} to {vector}"
         if op in _FLOAT_INTRINSICS:
-            return self._intrinsic(_FLOAT_INTRINSICS[op], type_, list(map(self.typed, args)))
+            return self._intrinsic("fabs" if op == "abs" else op, type_, [*map(self.typed, args)])
         if op in self.graph.routines:
             if op not in self.helpers:
                 self.helpers[op] = _RoutineEmitter(self.graph.routines[op], self.width).define(op)
             return f"call {vector} @{op}({', '.join(map(self.typed, args))})"
-        return self.integer(op, type_, args, operands)
+        return self.integer(node, operands)
 
-    def integer(self, op: str, type_: str, args: tuple[int, ...], operands: str) -> str:
-        vector = self.vectors[type_]
+    def integer(self, node: ScalarNode, operands: str) -> str:
+        op, type_, args, vector = node.op, node.type, node.args, self.vectors[node.type]
         if op == "neg":
             return f"sub {vector} zeroinitializer, {self.name(args[0])}"
         if op == "not":
             return f"xor {operands}, {self.splat(element(type_), -1)}"
         if op in ("div", "rem"):
-            return self._divide(
-                f"{'s' if type_[0] == 'i' else 'u'}{op}", type_, a=args[0], b=args[1]
-            )
+            return self._divide(node)
         if op == "popcount":
             return self._intrinsic("ctpop", type_, [operands])
         if op == "clz":
@@ -180,7 +174,9 @@ class Emitter(IRWriter, abc.ABC):
             return f"trunc {self.type_of(args[0])} {half} to {vector}"
         return f"{_INTEGER_INSTRUCTIONS.get(op, op)} {operands}"
 
-    def _divide(self, instruction: str, type_: str, a: int, b: int) -> str:
+    def _divide(self, node: ScalarNode) -> str:
+        type_, (a, b) = node.type, node.args
+        instruction = f"{'s' if type_[0] == 'i' else 'u'}{node.op}"
         if b in self.graph.values and type_[1] != "8":  # LLVM turns it into a product
             return f"{instruction} {self.typed(a)}, {self.name(b)}"
         # Dividing integers takes many instructions. Many inline copies take minutes to compile.

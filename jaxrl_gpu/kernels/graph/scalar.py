@@ -80,23 +80,6 @@ def where(on: Scalar, yes: Scalar | float, no: Scalar | float) -> Scalar:
     return Scalar(on.graph, on.graph.select(on.id, model.like(yes).id, model.like(no).id))
 
 
-def lazy_where(on: Scalar, yes: Scalar, no: Scalar) -> Scalar:
-    """`where`, with the work for `yes` skipped unless a lane needs it."""
-    (lazy,) = on.graph.branch(on.id, [yes.id])
-    return where(on, Scalar(on.graph, lazy), no)
-
-
-def do_while(
-    start: Scalar, step: Callable[[Scalar], Scalar], cond: Callable[[Scalar], Scalar]
-) -> Scalar:
-    """Applies `step` once, and then while `cond` holds. `step` must not change a finished value."""
-    graph = start.graph
-    index, (value,) = graph.open_loop([start.id])
-    after = step(Scalar(graph, value))
-    (result,) = graph.close_loop(index, cond(after).id, [after.id])
-    return Scalar(graph, result)
-
-
 def call(function: Callable[..., Scalar], *args: Scalar) -> Scalar:
     """`function(*args)` as the call of a routine, for arguments and a result of one type."""
     first, *others = args

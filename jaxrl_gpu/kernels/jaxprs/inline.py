@@ -15,9 +15,7 @@ def inline_calls(closed: Jaxpr | ClosedJaxpr) -> FlatJaxpr:
     eqns: list[JaxprEqn] = []
     constants: dict[Var, object] = {}
 
-    def inline(
-        called: Jaxpr | ClosedJaxpr, args: Sequence[Atom], call: JaxprEqn | None
-    ) -> list[Atom]:
+    def inline(called: Jaxpr | ClosedJaxpr, args: list[Atom], call: JaxprEqn | None) -> list[Atom]:
         jaxpr, consts = open_jaxpr(called)
         names = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
@@ -38,7 +36,7 @@ def inline_calls(closed: Jaxpr | ClosedJaxpr) -> FlatJaxpr:
         return [names[v] if isinstance(v, Var) else v for v in jaxpr.outvars]
 
     invars = open_jaxpr(closed)[0].invars
-    outvars = inline(closed, invars, None)
+    outvars = inline(closed, list(invars), call=None)
     live = traversal.live_equations(eqns, outvars)
     used = {id(var) for eqn in live for var in eqn.invars}.union(map(id, outvars))
     constvars = [var for var in constants if id(var) in used]

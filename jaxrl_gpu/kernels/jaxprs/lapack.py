@@ -8,16 +8,13 @@ small to be shared cannot do that, so large ones are run as a loop over small on
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any
 
 import jax
 from jax import Array
 from jax.extend import core
 
 from jaxrl_gpu.kernels.jaxprs.traversal import bind, equations, rewrite
-
-T = TypeVar("T")
-Args = TypeVar("Args")
 
 _CUBIC = {"cholesky", "triangular_solve", "lu"}
 """Routines that take at most n³ operations. The others run one matrix at a time."""
@@ -29,11 +26,11 @@ _UNSHARED = 100_000
 """Half of the operation count above which jaxlib splits a batch among threads."""
 
 
-def without_hangs(platform: str, function: Callable[[Args], T]) -> Callable[[Args], T]:
+def without_hangs(platform: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     if platform != "cpu" or jax.__version_info__ >= (0, 12):
         return function
 
-    def safe(args: Args) -> T:
+    def safe(args: Any) -> Any:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(args)
         return jax.tree.unflatten(jax.tree.structure(shapes), _run(closed, jax.tree.leaves(args)))
 

@@ -90,7 +90,7 @@ class Verification:
     def __init__(self, platform: str, size: int, tolerance: float = TOLERANCE) -> None:
         self.platform, self.size, self.tolerance = platform, size, tolerance
         self.random = np.random.default_rng(0)
-        self._compiled: dict[TracedFunction, tuple[Callable, Callable]] = {}
+        self._both_ways = functools.cache(self._jit_both_ways)
         self._differences: dict[str, list[float]] = defaultdict(list)
         self._wrong: dict[str, list[bool]] = defaultdict(list)
 
@@ -147,17 +147,13 @@ class Verification:
             compared=min(map(len, self._wrong.values())),
         )
 
-    def _both_ways(self, program: TracedFunction) -> tuple[Callable, Callable]:
+    def _jit_both_ways(self, program: TracedFunction) -> tuple[Callable, Callable]:
         def on_xla(seed: jax.Array, args: list[jax.Array]) -> list[jax.Array]:
             batch = without_hangs(self.platform, functools.partial(program.reference, self.size))
             return run_perturbed(jax.make_jaxpr(batch)(args), seed, args)
 
-        if program not in self._compiled:
-            self._compiled[program] = (
-                jax.jit(functools.partial(program.on_kernel, self.platform, self.size)),
-                jax.jit(on_xla, compiler_options=_QUICK_TO_COMPILE[self.platform]),
-            )
-        return self._compiled[program]
+        on_kernel = jax.jit(functools.partial(program.on_kernel, self.platform, self.size))
+        return on_kernel, jax.jit(on_xla, compiler_options=_QUICK_TO_COMPILE[self.platform])
 
 
 Trial = Verification

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxrl_gpu.kernels.backends.cpu import native
-from jaxrl_gpu.kernels.ops.networks import pairs, plan, stages
+from jaxrl_gpu.kernels.ops.networks import plan, products, stages
 from jaxrl_gpu.kernels.ops.networks.network import apply_network
 from jaxrl_gpu.kernels.switch import kernels_allowed
 from jaxrl_gpu.networks import MLP
@@ -143,7 +143,7 @@ def test_with_bfloat16_every_hidden_product_takes_it_and_gradients_stay_near():
     assert sum(line.count("bf16") == 2 for line in products) >= 5  # two forwards, three backwards
 
 
-@pytest.mark.skipif(not pairs.available(), reason="needs AVX-512's bfloat16 instructions")
+@pytest.mark.skipif(not products.has_bfloat16(), reason="needs AVX-512's bfloat16 instructions")
 def test_the_bfloat16_kernel_rounds_as_xla_does():
     mlp = MLP((71, 33, 1, 9), 2, "elu", bfloat16=True)
     args = arguments(mlp, 301, 19)

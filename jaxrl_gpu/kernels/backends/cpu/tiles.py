@@ -32,8 +32,8 @@ class Scratch(NamedTuple):
 
 
 def emit_kernel(body: KernelBody, width: int) -> str:
-    inputs, outputs = _lay_out(body.inputs, width), _lay_out(body.outputs, width)
-    tile = _Tile(body, inputs, outputs, width)
+    tile = _Tile(body, width)
+    inputs, outputs = tile.inputs, tile.outputs
     tile.block(body.block, [(s.node, functools.partial(tile.output, s)) for s in body.stores])
     ir = tile.function("define internal void @tile(ptr noalias %in, ptr noalias %out) #0")
     scalars = sum(layout.columns for layout in inputs + outputs)
@@ -49,19 +49,15 @@ def _lay_out(rows: Sequence[BufferSpec], width: int) -> list[Scratch]:
 
 
 class _Tile(Emitter):
-    def __init__(
-        self, body: KernelBody, inputs: list[Scratch], outputs: list[Scratch], width: int
-    ) -> None:
+    def __init__(self, body: KernelBody, width: int) -> None:
         super().__init__(body.graph, width)
-        self.inputs, self.outputs = inputs, outputs
+        self.inputs, self.outputs = _lay_out(body.inputs, width), _lay_out(body.outputs, width)
 
     def input(self, type_: str, buffer: int, column: int) -> str:
         return self.load(type_, self._place("%in", self.inputs[buffer], column), align=4)
 
     def split_block(self) -> None:
-        self.return_unless(
-            "icmp ne ptr %in, null"
-        )  # always true, but LLVM cannot join the blocks up
+        self.return_unless("icmp ne ptr %in, null")  # always true, but LLVM keeps the blocks apart
 
     def output(self, store: OutputStore) -> None:
         place = self._place("%out", self.outputs[store.buffer], store.column)

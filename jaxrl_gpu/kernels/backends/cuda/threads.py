@@ -7,6 +7,7 @@ instances share it. So one piece of machine code serves every batch, and is veri
 """
 
 from jaxrl_gpu.kernels.graph.emit import Emitter
+from jaxrl_gpu.kernels.graph.nodes import ScalarNode
 from jaxrl_gpu.kernels.graph.schedule import BufferSpec, KernelBody
 
 BLOCK = 64
@@ -60,12 +61,12 @@ class ThreadEmitter(Emitter):
         size = self.kernel_body.inputs[buffer].itemsize
         return self.load(type_, self._at(self.starts[buffer], size * column), size)
 
-    def integer(self, op: str, type_: str, args: tuple[int, ...], operands: str) -> str:
-        if op != "add":
-            return super().integer(op, type_, args, operands)
+    def integer(self, node: ScalarNode, operands: str) -> str:
+        if node.op != "add":
+            return super().integer(node, operands)
         # LLVM's strength reduction would spend 95% of the time on the generator's chains of sums.
         # It ignores subtractions, and a later stage turns this one back into a sum.
-        integer, (a, b) = self.vectors[type_], map(self.name, args)
+        integer, (a, b) = self.vectors[node.type], map(self.name, node.args)
         return f"sub {integer} {a}, {self.add(f'sub {integer} 0, {b}')}"
 
     def on_back_edge(self) -> None:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
@@ -82,8 +82,7 @@ class Planner:
             if all(constant):
                 continue
             costs[eqn] += _own_operations(eqn, constant, self.compact)
-            for body, copies in _bodies(eqn):
-                passed = _constant_arguments(eqn, constant, len(open_jaxpr(body)[0].invars))
+            for body, copies, passed in _bodies(eqn, constant):
                 for inner, size in self._estimate(body, passed).items():
                     costs[inner] += size * copies
         return costs
@@ -110,30 +109,23 @@ def _place(eqn: JaxprEqn) -> str:
     return f"{found[2]} of {found[1]}" if found else f"'{eqn.primitive.name}'"
 
 
-def _bodies(eqn: JaxprEqn) -> list[tuple[AnyJaxpr, int]]:
-    """The jaxprs that an equation holds, each with the number of its copies in the kernel."""
+def _bodies(eqn: JaxprEqn, constant: list[bool]) -> Iterator[tuple[AnyJaxpr, int, list[bool]]]:
+    """Each jaxpr in an equation, its number of copies in the kernel, and its constant arguments."""
     name, p = eqn.primitive.name, eqn.params
     if name == "rows":
-        return [(p["body"], 1)]
-    if name == "scan":
-        return [(p["jaxpr"], 1 if stays_a_loop(eqn) else p["length"])]
-    if name == "while":
-        return [(p["cond_jaxpr"], 2), (p["body_jaxpr"], 1)]
-    if name == "cond":
-        return [(branch, 1) for branch in p["branches"]]
-    if name == "fused":
-        return [(p["program"].jaxpr, p["size"])]
-    return [(p["jaxprs"].solve, 1)] if name == "custom_linear_solve" else []
-
-
-def _constant_arguments(eqn: JaxprEqn, constant: list[bool], arguments: int) -> list[bool]:
-    """Which arguments of an equation's body are constants."""
-    name, p = eqn.primitive.name, eqn.params
-    if name == "rows":
-        return [fixed and axis is None for fixed, axis in zip(constant, p["in_axes"], strict=True)]
-    if name == "custom_linear_solve":
-        return [False] * arguments
-    return constant[-arguments:] if arguments else []
+        pairs = zip(constant, p["in_axes"], strict=True)
+        yield p["body"], 1, [fixed and axis is None for fixed, axis in pairs]
+    elif name == "custom_linear_solve":
+        yield p["jaxprs"].solve, 1, [False] * len(p["jaxprs"].solve.in_avals)
+    elif name == "scan":
+        yield p["jaxpr"], 1 if stays_a_loop(eqn) else p["length"], constant
+    elif name == "fused":
+        yield p["program"].jaxpr, p["size"], constant
+    elif name == "cond":
+        yield from ((branch, 1, constant[1:]) for branch in p["branches"])
+    elif name == "while":
+        for body, copies in ((p["cond_jaxpr"], 2), (p["body_jaxpr"], 1)):
+            yield body, copies, constant[len(constant) - len(body.in_avals) :]
 
 
 def _own_operations(eqn: JaxprEqn, constant: list[bool], compact: bool) -> int:

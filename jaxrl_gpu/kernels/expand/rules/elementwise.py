@@ -16,28 +16,21 @@ from jaxrl_gpu.kernels.graph.scalar import Scalar, call, convert, maximum, minim
 from jaxrl_gpu.kernels.jaxprs.traversal import aval_of, result_of
 
 
-def _guarded_division(op: str) -> Callable[[Scalar, Scalar], Scalar]:
+def _divide(op: str, a: Scalar, b: Scalar) -> Scalar:
     """Integer division traps in hardware where XLA defines x / 0 = -1 and x % 0 = x."""
-
-    def divide(a: Scalar, b: Scalar) -> Scalar:
-        if a.type[0] == "f":
-            direct = op == "div" or (a.known and b.known)
-            return a.apply(op, b) if direct else call(routines.fmod, a, b)
-        unsafe = b.eq(0)
-        if a.type[0] == "i":
-            unsafe |= a.eq(np.iinfo(a.type).min) & b.eq(-1)
-        return where(b.eq(0), -1 if op == "div" else a, a.apply(op, where(unsafe, 1, b)))
-
-    return divide
+    if a.type[0] == "f":
+        direct = op == "div" or (a.known and b.known)
+        return a.apply(op, b) if direct else call(routines.fmod, a, b)
+    unsafe = b.eq(0)
+    if a.type[0] == "i":
+        unsafe |= a.eq(np.iinfo(a.type).min) & b.eq(-1)
+    return where(b.eq(0), -1 if op == "div" else a, a.apply(op, where(unsafe, 1, b)))
 
 
-def _shift(op: str) -> Callable[[Scalar, Scalar], Scalar]:
-    def shift(a: Scalar, by: Scalar) -> Scalar:
-        bits = 8 * int(a.type[1])
-        beyond = a.apply("sar", bits - 1) if op == "sar" else a.like(0)
-        return where(by.apply("bitcast", to=f"u{a.type[1]}") < bits, a.apply(op, by), beyond)
-
-    return shift
+def _shift(op: str, a: Scalar, by: Scalar) -> Scalar:
+    bits = 8 * int(a.type[1])
+    beyond = a.apply("sar", bits - 1) if op == "sar" else a.like(0)
+    return where(by.apply("bitcast", to=f"u{a.type[1]}") < bits, a.apply(op, by), beyond)
 
 
 def _sign(a: Scalar) -> Scalar:
@@ -69,15 +62,14 @@ def ordered(a: Scalar) -> Scalar:
     return where(bits < 0, bits ^ np.iinfo(bits.type).max, bits)
 
 
-def _elementary(name: str, on_constants: Callable[..., float]) -> Callable[..., Scalar]:
-    def function(x: Scalar, *others: Scalar) -> Scalar:
-        if x.known and all(other.known for other in others):
-            return x.like(on_constants(*(np.float64(a.value) for a in (x, *others))))
-        if hasattr(elementary, name):
-            return getattr(elementary, name)(x, *others)
-        return call(getattr(routines, name), x, *others)
-
-    return function
+def _elementary(name: str, x: Scalar, *others: Scalar) -> Scalar:
+    """The function of that name: folded, inlined from `elementary`, or called in `routines`."""
+    if x.known and all(other.known for other in others):
+        fold = getattr(math if name in ("erf", "erfc") else np, name)
+        return x.like(fold(*(np.float64(a.value) for a in (x, *others))))
+    if hasattr(elementary, name):
+        return getattr(elementary, name)(x, *others)
+    return call(getattr(routines, name), x, *others)
 
 
 def _erf_inv(x: Scalar) -> Scalar:
@@ -86,30 +78,23 @@ def _erf_inv(x: Scalar) -> Scalar:
     return elementary.erf_inv(x)
 
 
-_ELEMENTARY = {
-    name: _elementary(name, on_constants)
-    for name, on_constants in dict[str, Callable[..., float]](
-        sin=np.sin, cos=np.cos, tan=np.tan, asin=np.arcsin, acos=np.arccos, atan=np.arctan,
-        atan2=np.arctan2, sinh=np.sinh, cosh=np.cosh, tanh=np.tanh, asinh=np.arcsinh,
-        acosh=np.arccosh, atanh=np.arctanh, exp=np.exp, exp2=np.exp2, expm1=np.expm1, log=np.log,
-        log2=np.log2, log1p=np.log1p, cbrt=np.cbrt, erf=math.erf, erfc=math.erfc,
-    ).items()
-}  # fmt: skip
+_ELEMENTARY = "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh".split()
+_ELEMENTARY += "exp exp2 expm1 log log2 log1p cbrt erf erfc".split()
 
 # A new elementwise primitive is one line here.
 FORMULAS: dict[str, Callable[..., Scalar]] = {
-    **_ELEMENTARY,
+    **{name: functools.partial(_elementary, name) for name in _ELEMENTARY},
     "abs": abs,
     "sign": _sign,
     "max": maximum,
     "min": minimum,
     "clamp": lambda low, a, high: minimum(maximum(a, low), high),
-    "div": _guarded_division("div"),
-    "rem": _guarded_division("rem"),
+    "div": functools.partial(_divide, "div"),
+    "rem": functools.partial(_divide, "rem"),
     "pow": _power,
     "square": lambda a: a * a,
     "rsqrt": lambda a: 1 / a.apply("sqrt"),
-    "logistic": lambda a: 1 / (1 + _ELEMENTARY["exp"](-a)),
+    "logistic": lambda a: 1 / (1 + _elementary("exp", -a)),
     "one_minus_square": lambda a: (1 + a) * (1 - a),
     "fmuladd": lambda a, b, c: a * b + c,
     "fma": lambda a, b, c: a.apply("fma", b, c),
@@ -122,9 +107,9 @@ FORMULAS: dict[str, Callable[..., Scalar]] = {
     "lt_to": lambda a, b: ordered(a) < ordered(b),
     "le_to": lambda a, b: ordered(a) <= ordered(b),
     "eq_to": lambda a, b: ordered(a).eq(ordered(b)),
-    "shift_left": _shift("shl"),
-    "shift_right_logical": _shift("shr"),
-    "shift_right_arithmetic": _shift("sar"),
+    "shift_left": functools.partial(_shift, "shl"),
+    "shift_right_logical": functools.partial(_shift, "shr"),
+    "shift_right_arithmetic": functools.partial(_shift, "sar"),
 }
 
 _GRAPH_OPS = {

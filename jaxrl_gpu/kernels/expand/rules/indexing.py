@@ -35,9 +35,9 @@ def _start(x: Expander, a: Ids) -> Offset:
 
 
 def _clamp(start: Offset, last: int) -> Offset:
-    if isinstance(start, int) or last == 0:
-        return min(max(start, 0), last) if isinstance(start, int) else 0
-    return minimum(maximum(start, 0), last)
+    if isinstance(start, int):
+        return min(max(start, 0), last)
+    return minimum(maximum(start, 0), last) if last else 0
 
 
 def _all(x: Expander, conditions: Sequence[Scalar | bool]) -> int:

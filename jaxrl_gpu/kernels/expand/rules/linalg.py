@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxrl_gpu.kernels.expand.expander import Expander, Ids, rule, type_of
-from jaxrl_gpu.kernels.expand.rules.reductions import leading, total
+from jaxrl_gpu.kernels.expand.rules.reductions import total
 from jaxrl_gpu.kernels.graph.nodes import BOOL, I32
 from jaxrl_gpu.kernels.graph.scalar import Scalar, where
 from jaxrl_gpu.kernels.jaxprs.traversal import aval_of, result_of
@@ -24,7 +24,7 @@ def _per_matrix(eqn: JaxprEqn, function: Callable[..., list[Ids]], *args: Ids) -
 def _minus_products(x: Expander, type_: str, start: Ids, a: Ids, b: Ids) -> Ids:
     """start - sum(a * b) over the first axis, in the order that fuses into multiply-adds."""
     products = x.map("neg", type_, x.map("mul", type_, a, b))
-    return total(x, np.concatenate([start[None], leading(products, [0])]), type_)
+    return total(x, np.concatenate([start[None], products]), type_)
 
 
 @rule("cholesky")

@@ -57,6 +57,10 @@ class _Terms(NamedTuple):
     of_b: tuple[int, ...]
     weights: int
 
+    def is_symmetric(self) -> bool:
+        on_diagonal = len(self.of_a) == 1 and self.of_a == self.of_b
+        return self.weights > 0 or on_diagonal or not (self.of_a and self.of_b)
+
 
 class _Products:
     def __init__(self, x: Expander, type_: str) -> None:
@@ -119,10 +123,7 @@ class _Products:
             terms = _Terms(tuple(of_a.tolist()), tuple(of_b.tolist()), len(weights))
             groups[terms].append((np.array(weights) if weights else left[of_a], right[of_b]))
         # Jᵀ·diag(w)·J is symmetric, so half of it will do.
-        symmetric = len(a) == len(b) and all(
-            terms.weights or not terms.of_a or not terms.of_b or _on_diagonal(terms)
-            for terms in groups
-        )
+        symmetric = len(a) == len(b) and all(terms.is_symmetric() for terms in groups)
         result = np.full((len(a), len(b)), self.zero, np.int32)
         wanted = np.tri(len(a), dtype=bool) if symmetric else np.ones(result.shape, bool)
         for terms, columns in groups.items():
@@ -204,7 +205,3 @@ class _Products:
 
     def _unsigned(self, a: int) -> int:
         return a if (positive := self.graph.negation_of(a)) is None else positive
-
-
-def _on_diagonal(terms: _Terms) -> bool:
-    return len(terms.of_a) == 1 and terms.of_a == terms.of_b

@@ -15,15 +15,13 @@ from jax.custom_derivatives import SymbolicZero
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
 from jaxrl_gpu.kernels.ops.builtin import Builtin, Native
 from jaxrl_gpu.kernels.ops.networks import slabs, stages
-from jaxrl_gpu.kernels.ops.networks.stages import Stage
+from jaxrl_gpu.kernels.ops.networks.stages import Network
 from jaxrl_gpu.kernels.switch import kernels_allowed
 
 _MAX_WIDTH, _MAX_STAGES = 1024, 64
 """A wider layer's weights leave the cache, and XLA's products are then the faster ones."""
 _MIN_WORK = 50_000
 """Fewer multiply-adds than this are not worth a kernel's compilation."""
-
-_Stages = tuple[Stage, ...]
 
 
 def _program(function: Callable, args: Sequence[Array], native: Native, work: int) -> Builtin:
@@ -41,19 +39,19 @@ def _work(x: Array, *params: Array) -> int:
     return len(x) * sum(array.size for array in params)
 
 
-def _forward(network: _Stages, args: Sequence[Array], keep: bool) -> list[Array]:
+def _forward(network: Network, args: Sequence[Array], keep: bool) -> list[Array]:
     plain, native = (functools.partial(f, network, keep) for f in (stages.forward, slabs.forward))
     return _program(plain, args, native, _work(*args))(*args)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _apply(network: _Stages, *args: Array) -> Array:
+def _apply(network: Network, *args: Array) -> Array:
     return _forward(network, args, keep=False)[0]
 
 
 @functools.partial(_apply.defjvp, symbolic_zeros=True)
 def _differentiate(
-    network: _Stages, args: Sequence[Array], tangents: Sequence[Any]
+    network: Network, args: Sequence[Array], tangents: Sequence[Any]
 ) -> tuple[Array, Array]:
     x, *params = args
     kept = [x, *_forward(network, args, keep=True)]
@@ -80,11 +78,9 @@ def _differentiate(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def apply_network(network: _Stages, x: Array, params: Sequence[Array]) -> Array:
+def apply_network(network: Network, x: Array, params: Sequence[Array]) -> Array:
     """`x[row, input]` through the stages, whose arrays follow one another in `params`."""
-    fits = all(
-        a.dtype == jnp.float32 and a.size and a.shape[-1] <= _MAX_WIDTH for a in (x, *params)
-    )
-    if fits and len(network) <= _MAX_STAGES and kernels_allowed.value:
+    fits = (a.dtype == jnp.float32 and a.size and a.shape[-1] <= _MAX_WIDTH for a in (x, *params))
+    if all(fits) and len(network) <= _MAX_STAGES and kernels_allowed.value:
         return _apply(network, x, *params)
     return stages.forward(network, False, x, *params)[0]

@@ -1,10 +1,16 @@
-"""Matrix products, and the copies that lay weights out for them."""
+"""Matrix products, and the copies that lay weights out for them.
+
+In bfloat16, one AVX-512 instruction multiplies pairs of neighbours along the summed axis. A pair is
+as wide as a float, so matrices of pairs go through the same code, with half as long a sum.
+"""
 
 import functools
 from typing import Literal, NamedTuple
 
-from jaxrl_gpu.kernels.ops.networks import pairs
+from jaxrl_gpu.kernels.backends.cpu import native
 from jaxrl_gpu.kernels.ops.networks.functions import ZEROS, Function, Module
+
+_HALVES = "<32 x bfloat>"
 
 Addend = Literal["zero", "bias", "sum"]
 """What a product is added to: nothing, a fourth array of one row, or what its result holds."""
@@ -35,7 +41,7 @@ class Product(NamedTuple):
     """C[m, n] = A[m, k] · B[k, n]. C is row-major, and B that or `packed`.
 
     Attributes:
-        paired: Whether the elements of A and B are bfloat16 `pairs`.
+        paired: Whether the elements of A and B are pairs of bfloat16.
     """
 
     m: int
@@ -59,7 +65,7 @@ class Product(NamedTuple):
 
     def _block(self, module: Module, columns: int, rows: int) -> str:
         f, starts = Function(module.width), range(0, columns, module.width)
-        multiply_add = functools.partial(pairs.multiply_add, f) if self.paired else f.multiply_add
+        multiply_add = _multiply_pairs if self.paired else Function.multiply_add
         cells = [(i, j) for i in range(rows) for j in starts]
         sums = [f.read("%p3", j, columns - j) if self.start == "bias" else ZEROS for _, j in cells]
         with f.counting(self.k, carried=sums) as step:
@@ -68,7 +74,7 @@ class Product(NamedTuple):
             for cell, (i, j) in enumerate(cells):
                 if j == 0:
                     left = f.broadcast(of_a, i * self.a.row)
-                sums[cell] = multiply_add(left, right[j], sums[cell])
+                sums[cell] = multiply_add(f, left, right[j], sums[cell])
         for (i, j), value in zip(cells, sums, strict=True):
             if self.start == "sum":  # last, so that small terms are not lost in a large sum
                 value = f.op("add", value, f.read("%p2", i * self.n + j, columns - j))
@@ -114,3 +120,62 @@ def matrix_vector(module: Module, m: int, k: int) -> str:
         terms = [f.op("mul", f.read(x, j, k - j), f.read("%p1", j, k - j)) for j in starts]
         f.write(f.op("add", f.total(terms), f.broadcast("%p3", 0)), f.at("%p2", row), 0, 1)
     return module.define(4, f)
+
+
+def has_bfloat16() -> bool:
+    """Whether the bfloat16 kernels are used. Where there is AMX too, XLA's products use that instead."""
+    cpu = native.processor()
+    return cpu.width == 16 and "+avx512bf16" in cpu.features and "+amx-bf16" not in cpu.features
+
+
+def num_pairs(count: int) -> int:
+    """The number of pairs. An odd element is paired with 0."""
+    return -(-count // 2)
+
+
+def _multiply_pairs(f: Function, a: str, b: str, sums: str) -> str:
+    halves = (f"{_HALVES} " + f.add(f"bitcast {f.vector} {v} to {_HALVES}") for v in (a, b))
+    operands = ", ".join([f"{f.vector} {sums}", *halves])
+    return f.add(f"call {f.vector} @llvm.x86.avx512bf16.dpbf16ps.512({operands})")
+
+
+def _rounded(f: Function, first: str, second: str, interleaved: bool) -> str:
+    operands = f"{f.vector} {second}, {f.vector} {first}"
+    halves = f.add(f"call {_HALVES} @llvm.x86.avx512bf16.cvtne2ps2bf16.512({operands})")
+    words = f.add(f"bitcast {_HALVES} {halves} to <32 x i16>")
+    if interleaved:
+        order = ", ".join(f"i32 {k // 2 + k % 2 * 16}" for k in range(32))
+        words = f.add(f"shufflevector <32 x i16> {words}, <32 x i16> poison, <32 x i32> <{order}>")
+    return f.add(f"bitcast <32 x i16> {words} to {f.vector}")
+
+
+def pair_columns(module: Module, rows: int, columns: int) -> str:
+    """A function of (source, target), from `[rows, columns]` to `[rows, num_pairs(columns)]`."""
+    f = Function(module.width)
+    with f.counting(rows) as row:
+        source, target = f.at("%p0", row, columns), f.at("%p1", row, num_pairs(columns))
+        for j in range(0, columns, 32):
+            first, second = (f.read(source, k, columns - k) for k in (j, j + 16))
+            pairs = _rounded(f, first, second, interleaved=False)
+            f.write(pairs, target, j // 2, num_pairs(columns - j))
+    return module.define(2, f)
+
+
+def pair_rows(module: Module, rows: int, columns: int) -> str:
+    """A function of (source, target), from `[rows, columns]` to `[num_pairs(rows), columns]`."""
+
+    def pair(count: int) -> str:
+        f = Function(module.width)
+        for j in range(0, columns, 16):
+            first = f.read("%p0", j, columns - j)
+            second = f.read("%p0", columns + j, columns - j) if count == 2 else ZEROS
+            f.write(_rounded(f, first, second, interleaved=True), "%p1", j, columns - j)
+        return module.define(2, f)
+
+    f = Function(module.width)
+    if rows > 1:
+        with f.counting(rows // 2) as k:
+            f.call(pair(2), [f.at("%p0", k, 2 * columns), f.at("%p1", k, columns)])
+    if rows % 2:
+        f.call(pair(1), [f.at("%p0", rows - 1, columns), f.at("%p1", rows // 2, columns)])
+    return module.define(2, f)

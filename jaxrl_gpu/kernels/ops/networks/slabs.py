@@ -6,15 +6,16 @@ Every array has a first axis of `size` networks, or of 1 if they share it.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
 from jax import Array
 
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
-from jaxrl_gpu.kernels.ops.networks import pairs, passes, products, stages
+from jaxrl_gpu.kernels.ops.networks import passes, products, stages
 from jaxrl_gpu.kernels.ops.networks.plan import ONES, Plan, SlabCall
 from jaxrl_gpu.kernels.ops.networks.products import Product, Strides
-from jaxrl_gpu.kernels.ops.networks.stages import Activation, Dense, LayerNorm, Skip, Stage
+from jaxrl_gpu.kernels.ops.networks.stages import Activation, Dense, LayerNorm, Residual, Skip
 
 _ROWS_TO_PACK = 48
 """With fewer rows, a copy of the weights costs more than it saves."""
@@ -24,10 +25,10 @@ class _Pass:
     """The steps of one kernel, and the arrays that they work on."""
 
     def __init__(
-        self, network: Sequence[Stage], size: int, x: Array, params: Sequence[Array]
+        self, network: stages.Network, size: int, x: Array, params: Sequence[Array]
     ) -> None:
         self.paired = [isinstance(stage, Dense) and stage.bfloat16 for stage in network]
-        if any(self.paired) and not pairs.available():
+        if any(self.paired) and not products.has_bfloat16():
             raise Unsupported("there are no bfloat16 products for this CPU")
         self.plan = Plan(size, x.shape[1], sum(array.size // len(array) for array in params))
         self.module, self.steps = self.plan.module, list[SlabCall]()
@@ -61,9 +62,9 @@ class _Pass:
             return
         if paired:
             factor = self._factors[0]
-            self.add(functools.partial(pairs.of_columns, module, columns=k), source, factor)
-            pair = pairs.of_columns if backwards else pairs.of_rows
-            source, k = factor, pairs.half(k)
+            self.add(functools.partial(products.pair_columns, module, columns=k), source, factor)
+            pair = products.pair_columns if backwards else products.pair_rows
+            source, k = factor, products.num_pairs(k)
             weights = plan.prepared(pair(module, rows=shape[0], columns=shape[1]), weights, k * n)
         a, b = Strides(k, 1), Strides(n, 1)
         if backwards or (n > products.panel_width(module) and plan.part_rows >= _ROWS_TO_PACK):
@@ -79,38 +80,33 @@ class _Pass:
         """Adds to `[m, n]` sums the transpose of the slab `[rows, m]` times the slab `[rows, n]`."""
         a, b = Strides(0, 0) if slabs[0] == ONES else Strides(1, m), Strides(n, 1)
         if paired:
+            pair = functools.partial(products.pair_rows, self.module)
             for slab, width, factor in zip(slabs, (m, n), self._factors, strict=True):
-                self.add(functools.partial(pairs.of_rows, self.module, columns=width), slab, factor)
+                self.add(functools.partial(pair, columns=width), slab, factor)
             slabs = self._factors
 
         def product(rows: int) -> str:
-            k = pairs.half(rows) if paired else rows
+            k = products.num_pairs(rows) if paired else rows
             return Product(m, n, k, a, b, "sum", paired).define(self.module)
 
         self.add(product, *slabs, sums, "null")
 
 
-def _sum(a: Array, b: Array) -> Array:
-    return a + b
-
-
-def forward(network: Sequence[Stage], keep: bool, size: int, args: Sequence[Array]) -> list[Array]:
+def forward(network: stages.Network, keep: bool, size: int, args: Sequence[Array]) -> list[Array]:
     """`stages.forward` as a kernel."""
     x, *params = args
     kernel = _Pass(network, size, x, params)
     plan, widths = kernel.plan, kernel.widths
-    wanted = stages.residuals(network)[1:] if keep else [stages.Residual(len(network))]
+    wanted = stages.residuals(network)[1:] if keep else [Residual(len(network))]
     results = {kept: plan.rows_out(widths[kept.number]) for kept in wanted}
     starts = {stage.start for stage in network if isinstance(stage, Skip)}
     source = held = plan.argument(x, by_rows=True)
 
     for k, stage in enumerate(network):
         held = source if k in starts else held
-        target = results.get(stages.Residual(k + 1))
+        target = results.get(Residual(k + 1))
         if k + 1 not in starts and any(isinstance(s, Activation) for s in network[k + 1 : k + 2]):
-            target = target or results.get(
-                stages.Residual(k + 2)
-            )  # where the activation will leave it
+            target = target or results.get(Residual(k + 2))  # where the activation will leave it
         if isinstance(stage, Activation) and source in kernel.scratch and source != held:
             target = target or source
         target = target or kernel.free(source, held)
@@ -121,8 +117,8 @@ def forward(network: Sequence[Stage], keep: bool, size: int, args: Sequence[Arra
             norm = functools.partial(passes.layer_norm, kernel.module, columns=widths[k])
             kernel.add(norm, source, *kernel.params[k], target)
         elif isinstance(stage, Skip):
-            kernel.each(_sum, widths[k], source, held, target)
-        elif slopes := results.get(stages.Residual(k, slopes=True)):
+            kernel.each(operator.add, widths[k], source, held, target)
+        elif slopes := results.get(Residual(k, slopes=True)):
             kernel.each(stage.with_slope, widths[k], source, target, slopes)
         else:
             kernel.each(stage.apply, widths[k], source, target)
@@ -131,7 +127,7 @@ def forward(network: Sequence[Stage], keep: bool, size: int, args: Sequence[Arra
 
 
 def backward(
-    network: Sequence[Stage], to_input: bool, to_params: bool, size: int, args: Sequence[Array]
+    network: stages.Network, to_input: bool, to_params: bool, size: int, args: Sequence[Array]
 ) -> list[Array]:
     """`stages.backward` as a kernel, for the input's gradient, the parameters', or both."""
     names = stages.residuals(network)
@@ -150,9 +146,7 @@ def backward(
         if isinstance(stage, Skip):
             held, start = source, stage.start
             continue
-        kept = plan.argument(
-            arrays[stages.residual_of(stage, k) or stages.Residual(0)], by_rows=True
-        )
+        kept = plan.argument(arrays[stages.residual_of(stage, k) or Residual(0)], by_rows=True)
         before, after = widths[k : k + 2]
         in_place = isinstance(stage, Activation) and source in kernel.scratch and source != held
         target = source if in_place else kernel.free(source, held)
@@ -176,7 +170,7 @@ def backward(
             if k or to_input:
                 kernel.times_weights(k, source, target, backwards=True)
         if k == start and (k or to_input):
-            kernel.each(_sum, before, target, held, target)
+            kernel.each(operator.add, before, target, held, target)
         source = target
 
     results = plan.run(kernel.steps)

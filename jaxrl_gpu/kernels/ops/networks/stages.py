@@ -87,6 +87,7 @@ class Skip:
 
 
 Stage = Dense | Activation | LayerNorm | Skip
+Network = tuple[Stage, ...]
 
 
 class Residual(NamedTuple):
@@ -102,22 +103,19 @@ def residual_of(stage: Stage, number: int) -> Residual | None:
     return None if isinstance(stage, Skip) else Residual(number)
 
 
-def residuals(stages: Sequence[Stage]) -> list[Residual]:
+def residuals(stages: Network) -> list[Residual]:
     """The arrays saved for the backward pass, from the network's input to its output."""
-    kept = {residual_of(stage, k) for k, stage in enumerate(stages)} | {
-        Residual(0),
-        Residual(len(stages)),
-    }
-    return sorted(filter(None, kept))
+    inner = filter(None, (residual_of(stage, k) for k, stage in enumerate(stages)))
+    return sorted({Residual(0), *inner, Residual(len(stages))})
 
 
-def numbered(stages: Sequence[Stage]) -> list[tuple[int, Stage, slice]]:
+def numbered(stages: Network) -> list[tuple[int, Stage, slice]]:
     """Each stage's number, the stage, and the slice of its arrays in the flat list of parameters."""
     ends = list(itertools.accumulate(stage.num_params for stage in stages))
     return [(k, s, slice(ends[k] - s.num_params, ends[k])) for k, s in enumerate(stages)]
 
 
-def forward(stages: Sequence[Stage], keep: bool, x: Array, *params: Array) -> list[Array]:
+def forward(stages: Network, keep: bool, x: Array, *params: Array) -> list[Array]:
     """The `residuals` after the input if `keep`, and otherwise only the output."""
     found = {Residual(0): x}
     for k, stage, own in numbered(stages):
@@ -132,7 +130,7 @@ def forward(stages: Sequence[Stage], keep: bool, x: Array, *params: Array) -> li
 
 
 def backward(
-    stages: Sequence[Stage], kept: Sequence[Array], params: Sequence[Array], gradient: Array
+    stages: Network, kept: Sequence[Array], params: Sequence[Array], gradient: Array
 ) -> list[Array]:
     """The gradients of the input and of each parameter."""
     found, skipped, of_params = dict(zip(residuals(stages), kept, strict=True)), {}, list(params)
