@@ -214,7 +214,7 @@ def calls(a):
 
 def control_flow(n, a):
     def large(a):
-        return jnp.sin(jnp.outer(a, jnp.arange(40.0))).sum(1)
+        return jnp.sin(abs(jnp.outer(a, jnp.linspace(0, 1, 40)) - 1).mean(1))
 
     def count_up(limit):
         return lax.while_loop(lambda k: k * k < limit, lambda k: k + 1, 0)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+import threading
 import warnings
 
 import jax
@@ -26,6 +27,19 @@ def digest():
     result = np.asarray(jax.jit(jax.vmap(fuse(step), (0, None)))(normal(20_001, 5), 0.9))
     hits = events.count("/jax/compilation_cache/cache_hits")
     return {"digest": hashlib.sha256(result.tobytes()).hexdigest(), "hits": hits}
+
+
+def small_stack():
+    ends, found = jax.jit(jax.vmap(fuse(lambda x: x[0] + x[-1]))), []
+
+    def run():
+        found.append(float(ends(np.ones((1, 19_000), "f"))[0]))
+
+    run()
+    threading.stack_size(256 * 1024)
+    (thread := threading.Thread(target=run)).start()
+    thread.join()
+    return found
 
 
 def sharded():

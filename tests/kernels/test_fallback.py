@@ -42,7 +42,7 @@ def _callback(x):
         (lambda x: jnp.tile(x, 200_000)[5], "an array of 800,000 elements"),
     ],
 )
-def test_unsupported_functions(function, cause, back_end):
+def test_unsupported_functions(function, cause, device):
     assert_falls_back(function, cause)
 
 

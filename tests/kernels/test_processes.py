@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def run_child(task, **env):
     result = subprocess.run(
@@ -60,22 +62,14 @@ def test_a_stored_kernel_is_reused_and_a_damaged_one_is_replaced(runs):
 
 
 @pytest.mark.parametrize("task", ["sharded", "sharded_as_cuda"])
-@pytest.mark.slow
 def test_a_batch_spread_over_devices(task):
     for name, report in run_child(task, JAX_NUM_CPU_DEVICES="4").items():
         assert report["kernel"] and report["error"] < 1e-5, name
 
 
-@pytest.mark.slow
 def test_large_batches_of_factorisations_do_not_hang_two_threads():
     assert run_child("factorisations", PJRT_NPROC="2")["error"] < 1e-4
 
 
 def test_the_largest_kernel_runs_on_a_thread_with_a_small_stack():
-    script = (
-        "import threading, jax, numpy, jaxrl_gpu\n"
-        "ends = jax.jit(jax.vmap(jaxrl_gpu.fuse(lambda x: x[0] + x[-1])))\n"
-        "def run(): print(ends(numpy.ones((1, 19_000), 'f'))[0])\n"
-        "run(); threading.stack_size(256 * 1024); threading.Thread(target=run).start()"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"2.0", b"2.0"]
+    assert run_child("small_stack") == [2, 2]

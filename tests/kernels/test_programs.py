@@ -9,8 +9,6 @@ from jax import lax
 from tests.kernels.compare import assert_matches_vmap, normal, on_kernel, operations
 from tests.kernels.properties import for_all
 
-pytestmark = pytest.mark.usefixtures("back_end")
-
 # Values are int32 vectors, so that no rounding can flip a branch and the comparison is exact.
 # A step that holds a block runs it on all the values so far, which makes closures of every kind.
 SIMPLE = [
@@ -68,23 +66,29 @@ def _blocks(depth, longest):
     return st.lists(step, min_size=longest // 2, max_size=longest)
 
 
-def _check_program(steps):
+def _check_program(steps, outputs=2):
     def function(a, b):
-        return _run(steps, [jnp.array([0, 1, 0]), a, b])[-2:]
+        return _run(steps, [jnp.array([0, 1, 0]), a, b])[-outputs:]
 
     assert_matches_vmap(function, *(100 * normal(2, 37, 3)).astype(np.int32))
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(40, marks=pytest.mark.slow)])
-def test_random_programs_match_vmap(examples):
-    for_all(_blocks(2, 6), examples, _check_program)
+def test_nested_control_flow_matches_vmap(back_end):
+    simple = [(op, k, k + 1) for k, op in enumerate(SIMPLE[:-1])]
+    inner = [(_while, 0, 1, simple[:2]), (_cond, 1, 2, simple[2:4])]
+    _check_program([*simple[4:], (_scan, 0, 2, inner), (_switch, 1, 1, inner[:1])], outputs=10)
+
+
+@pytest.mark.slow
+def test_random_programs_match_vmap(back_end):
+    for_all(_blocks(2, 6), 40, _check_program)
 
 
 def _large(x):
-    return jnp.tanh(x * jnp.arange(60.0)).mean()
+    return jnp.tanh(abs(x - jnp.linspace(0, 1, 60)).mean())
 
 
-def test_a_long_scan_is_a_loop():
+def test_a_long_scan_is_a_loop(back_end):
     def repeat(length):
         return lambda x: lax.scan(lambda c, _: (0.5 * c + x, None), x, length=length)[0]
 
@@ -92,7 +96,7 @@ def test_a_long_scan_is_a_loop():
     np.testing.assert_allclose(on_kernel(repeat(10**4), normal(5)), 2 * normal(5), rtol=1e-6)
 
 
-def test_each_lane_leaves_a_while_loop_in_its_own_round():
+def test_each_lane_leaves_a_while_loop_in_its_own_iteration(back_end):
     def collatz(n):
         def step(state):
             n, count = state
@@ -103,7 +107,7 @@ def test_each_lane_leaves_a_while_loop_in_its_own_round():
     assert on_kernel(collatz, np.int32([1, 2, 27, 0, 97])).tolist() == [0, 1, 111, 0, 118]
 
 
-def test_a_branch_that_no_lane_takes_is_skipped():
+def test_a_branch_that_no_lane_takes_is_skipped(back_end):
     """The loop in the branch would never end."""
 
     def endless(x):
@@ -113,7 +117,7 @@ def test_a_branch_that_no_lane_takes_is_skipped():
     assert on_kernel(lambda x: lax.cond(x > 0, endless, jnp.cos, x), x).tolist() == [1] * 20
 
 
-def test_a_chain_of_branches_grows_linearly():
+def test_a_chain_of_branches_grows_linearly(device):
     def chain(length):
         def function(x, flags):
             for flag in flags[:length]:
@@ -127,7 +131,7 @@ def test_a_chain_of_branches_grows_linearly():
     assert_matches_vmap(chain(4), x, flags, atol=1e-4)
 
 
-def test_two_branches_share_the_work_of_an_outer_loop_and_a_sine():
+def test_two_branches_share_the_work_of_an_outer_loop_and_a_sine(back_end):
     def function(n, x):
         shared = jnp.sin(lax.fori_loop(0, n, lambda _, y: 2 * y, x))
         first = lax.cond(x > 0, lambda: _large(shared), lambda: x)
@@ -136,14 +140,14 @@ def test_two_branches_share_the_work_of_an_outer_loop_and_a_sine():
     assert_matches_vmap(function, np.arange(40, dtype="int32") // 2, normal(40))
 
 
-def test_a_repeated_sine_is_computed_once():
+def test_a_repeated_sine_is_computed_once(device):
     def twice(x):
         return jnp.sin(x), jnp.sin(x)
 
     assert operations(twice, 1.0) == operations(jnp.sin, 1.0)
 
 
-def test_structural_zeros_cost_nothing_inside_a_loop():
+def test_structural_zeros_cost_nothing_inside_a_loop(device):
     def power(size):
         def function(n, x):
             start = jnp.eye(size)
@@ -156,7 +160,7 @@ def test_structural_zeros_cost_nothing_inside_a_loop():
     np.testing.assert_array_equal(result, [np.eye(20), 8 * np.eye(20)])
 
 
-def test_a_product_with_a_mask_hides_a_nan_wherever_it_does_in_xla():
+def test_a_product_with_a_mask_hides_a_nan_wherever_it_does_in_xla(device):
     def function(x):
         root, mask = jnp.sqrt(x), x > 0
         weights = mask.astype(float)

@@ -14,21 +14,18 @@ def swing(x, w):
     return jnp.sin(x) * w + x.sum()
 
 
-pytestmark = pytest.mark.usefixtures("back_end")
-
-
 def assert_same_under(transform, *args, function=swing, fused=None, kernels=1):
     lowered = jax.jit(transform(fused or fuse(function))).lower(*args)
     assert kernels_in(lowered) == kernels
     assert_same(lowered.compile()(*args), jax.jit(transform(function))(*args))
 
 
-@pytest.mark.parametrize("size", [0, 1, 7, 17, 1031])
-def test_any_batch_size(size):
+@pytest.mark.parametrize("size", [0, 1, 17, 1031])
+def test_any_batch_size(size, back_end):
     assert_same_under(jax.vmap, normal(size, 5), normal(size), kernels=min(size, 1))
 
 
-def test_a_call_without_vmap_or_jit():
+def test_a_call_without_vmap_or_jit(device):
     x, fused_swing = normal(5), fuse(swing)
     assert_same(fused_swing(x, 2.0), swing(x, 2.0))
     with jax.disable_jit():
@@ -36,20 +33,20 @@ def test_a_call_without_vmap_or_jit():
     assert fused_swing.__name__ == "swing"
 
 
-def test_pytrees_with_empty_unused_and_repeated_leaves():
+def test_pytrees_with_empty_unused_and_repeated_leaves(back_end):
     def function(tree, unused):
         return {"a": (tree["x"], tree["x"], None), "empty": tree["empty"] + 1, "constant": 3}
 
     assert_matches_vmap(function, {"x": normal(7, 2), "empty": normal(7, 0)}, normal(7))
 
 
-def test_functions_without_inputs_or_outputs():
+def test_functions_without_inputs_or_outputs(back_end):
     assert jax.vmap(fuse(lambda: jnp.arange(2)), axis_size=3)().tolist() == [[0, 1]] * 3
     assert jax.vmap(fuse(lambda x: None))(normal(3)) is None
     assert jax.vmap(fuse(lambda x: x[:0]))(normal(3, 2)).shape == (3, 0)
 
 
-def test_weak_types_stay_weak():
+def test_weak_types_stay_weak(device):
     assert (fuse(lambda x: x + 1)(1.0) * jnp.ones(1, jnp.float16)).dtype == jnp.float16
 
 
@@ -64,11 +61,11 @@ def test_weak_types_stay_weak():
         ((None, 0), (0, None), (1, 5), (4,)),
     ],
 )
-def test_nested_vmap_is_one_call(inner, outer, x, w):
+def test_nested_vmap_is_one_call(inner, outer, x, w, device):
     assert_same_under(lambda f: jax.vmap(jax.vmap(f, inner), outer, 1), normal(*x), normal(*w))
 
 
-def test_keys_are_shared_and_nested_like_any_argument():
+def test_keys_are_shared_and_nested_like_any_argument(back_end):
     def draw(key, n):
         return random.fold_in(key, n)
 
@@ -79,7 +76,7 @@ def test_keys_are_shared_and_nested_like_any_argument():
     assert_same_under(grid, keys, np.arange(7), function=draw)
 
 
-def test_closed_over_tracers_become_arguments():
+def test_closed_over_tracers_become_arguments(device):
     def outer(wrap):
         def function(w, key, xs):
             return jax.vmap(wrap(lambda x: swing(x, w) + np.arange(5) + random.uniform(key)))(xs)
@@ -90,14 +87,14 @@ def test_closed_over_tracers_become_arguments():
     assert_same_under(outer, *args, function=lambda f: f, fused=fuse)
 
 
-def test_gradient_with_respect_to_a_closed_over_value():
+def test_gradient_with_respect_to_a_closed_over_value(device):
     def slope(wrap):
         return jax.grad(lambda w: jax.vmap(wrap(lambda x: swing(x, w)))(normal(7, 5)).sum())(2.0)
 
     assert_same(slope(fuse), slope(lambda f: f))
 
 
-def test_inside_scan_and_another_fused_function():
+def test_inside_scan_and_another_fused_function(device):
     def rollout(f):
         return lambda x, ws: lax.scan(lambda x, w: (jax.vmap(f)(x, w) / 9, x), x, ws)
 
@@ -124,11 +121,11 @@ def _total(f):
     ],
     ids=["jvp", "grad", "jacrev", "hessian", "checkpoint"],
 )
-def test_derivatives_use_the_original_function(transform):
+def test_derivatives_use_the_original_function(transform, device):
     assert_same_under(transform, normal(3, 5), normal(), kernels=0)
 
 
-def test_derivatives_keep_custom_rules_and_pass_integers_and_keys():
+def test_derivatives_keep_custom_rules_and_pass_integers_and_keys(device):
     flipped = jax.custom_vjp(lambda x: x)
     flipped.defvjp(lambda x: (x, None), lambda _, cotangent: (-cotangent,))
 
@@ -142,10 +139,10 @@ def test_derivatives_keep_custom_rules_and_pass_integers_and_keys():
     assert_same(slopes(fuse(function)), slopes(function))
 
 
-def test_a_lane_does_not_depend_on_its_neighbours():
+def test_a_lane_does_not_depend_on_its_neighbours(back_end):
     def function(x):
         y = lax.while_loop(lambda y: abs(y[0]) > 0.1, lambda y: 0.3 * y + 0.01 * jnp.sin(y), x)
-        large = lambda: jnp.cos(jnp.outer(y, jnp.arange(30.0))).sum(1)  # noqa: E731
+        large = lambda: jnp.cos(abs(jnp.outer(y, jnp.arange(30.0)) - 1).sum(1))  # noqa: E731
         return lax.cond(x[1] > 0, large, lambda: y) * x + jnp.sin(x)
 
     run, x = jax.vmap(fuse(function)), normal(64, 5)

@@ -11,8 +11,6 @@ from scipy import special
 
 from tests.kernels.compare import on_kernel
 
-pytestmark = pytest.mark.usefixtures("back_end")
-
 _erfc = np.vectorize(math.erfc)
 REFERENCES = dict(
     sin=np.sin, cos=np.cos, tan=np.tan, asin=np.arcsin, acos=np.arccos, atan=np.arctan,
@@ -31,7 +29,7 @@ def dtype(request):
         yield request.param
 
 
-def _whole_range(dtype):
+def _whole_range(dtype, every=1):
     """Every binade, the places where a reduction or a formula changes, and the special values."""
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     integer, overflow = f"i{info.bits // 8}", np.log(info.max)
@@ -41,7 +39,8 @@ def _whole_range(dtype):
     near_one = 1 + np.arange(-3000, 3000) * float(info.epsneg)
     zeros_of_sine = np.arange(70_000) * (np.pi / 2)
     edges = [0, 1, 2, 3, info.tiny, info.max, overflow, np.nextafter(overflow, 0), np.inf, np.nan]
-    x = np.concatenate([patterns, *dense, near_one, zeros_of_sine, edges], dtype=dtype)
+    x = np.concatenate([patterns, *dense, near_one, zeros_of_sine])[::every]
+    x = np.concatenate([x, edges], dtype=dtype)
     return np.concatenate([x, -x])
 
 
@@ -57,16 +56,26 @@ def _ulps(actual, reference, *args):
     return np.where(right, 0, np.nan_to_num(errors, nan=np.inf))
 
 
-def test_each_function_is_within_a_few_ulp(dtype):
-    x, names = _whole_range(dtype), [n for n in REFERENCES if (n, dtype) != ("erf_inv", "float64")]
+def _check_ulps(dtype, every):
+    x = _whole_range(dtype, every)
+    names = [name for name in REFERENCES if (name, dtype) != ("erf_inv", "float64")]
     outputs = on_kernel(lambda x: {name: getattr(lax, name)(x) for name in names}, x)
     errors = {name: _ulps(outputs[name], REFERENCES[name], x) for name in names}
     worst = {name: (float(e.max()), x[e.argmax()]) for name, e in errors.items()}
     assert not {name: pair for name, pair in worst.items() if pair[0] > ULPS[dtype]}
 
 
-def test_functions_of_two_arguments(dtype):
-    rng, whole = np.random.default_rng(1), _whole_range(dtype)
+def test_each_function_is_within_a_few_ulp(dtype, back_end):
+    _check_ulps(dtype, every=19)
+
+
+@pytest.mark.slow
+def test_each_function_is_within_a_few_ulp_on_a_dense_sample(dtype, device):
+    _check_ulps(dtype, every=1)
+
+
+def test_functions_of_two_arguments(dtype, back_end):
+    rng, whole = np.random.default_rng(1), _whole_range(dtype, every=5)
     bases = rng.uniform(0.5, 2, 50_000)  # to powers that reach both ends of the range
     powers = rng.uniform(-1, 1, 50_000) * np.log(np.finfo(dtype).max) / np.log(bases)
     edges = np.meshgrid(*[np.concatenate([whole[-10:], -whole[-10:], [0.5, -0.5]])] * 2)
@@ -81,14 +90,14 @@ def test_functions_of_two_arguments(dtype):
     assert _ulps(rest, np.fmod, a, b)[normal].max() == 0
 
 
-def test_a_constant_zero_hides_nan_but_a_computed_zero_does_not():
+def test_a_constant_zero_hides_nan_but_a_computed_zero_does_not(device):
     x, zeros = np.float32([np.nan, np.inf]), np.zeros(2, np.float32)
     product, quotient, computed = on_kernel(lambda x, zero: (0 * x, 0 / x, zero * x), x, zeros)
     assert product.tolist() == quotient.tolist() == [0, 0]
     assert np.isnan(computed).all()
 
 
-def test_division_by_a_constant_is_within_one_step():
+def test_division_by_a_constant_is_within_one_step(device):
     x = np.arange(1, 1000, dtype=np.float32)
     np.testing.assert_array_max_ulp(np.asarray(on_kernel(lambda x: x / 7, x)), x / 7, 1)
 

@@ -22,8 +22,6 @@ from tests.kernels.compare import (
 )
 from tests.kernels.properties import for_all
 
-pytestmark = pytest.mark.usefixtures("back_end")
-
 
 @pytest.fixture
 def compact(monkeypatch, tmp_path):
@@ -64,31 +62,36 @@ STEPS = [
 ]
 
 
-def _check_program(steps):
+def _check_program(steps, outputs=2):
     def function(*values):
         values = [jnp.arange(25).reshape(5, 5) % 3, *values]
         for step, i, j in steps:
             values.append(step(values[-1 - i], values[j % len(values)]))
-        return values[-2:]
+        return values[-outputs:]
 
     assert_matches_vmap(function, *(100 * normal(2, 19, 5, 5)).astype(np.int32))
 
 
-def test_random_programs_with_loops_over_rows_match_vmap(examples, every_loop):
+def test_each_step_with_loops_over_rows_matches_vmap(every_loop, device):
+    _check_program([(step, 0, k % 3) for k, step in enumerate(STEPS)], outputs=len(STEPS))
+
+
+@pytest.mark.slow
+def test_random_programs_with_loops_over_rows_match_vmap(every_loop, device):
     step = st.tuples(st.sampled_from(STEPS), st.integers(0, 1), st.integers(0, 9))
-    for_all(st.lists(step, min_size=6, max_size=9), examples, _check_program)
+    for_all(st.lists(step, min_size=6, max_size=9), 24, _check_program)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_each_rule_in_a_loop_over_rows(name, every_loop):
+def test_each_rule_in_a_loop_over_rows(name, every_loop, back_end):
     function, make_args = CASES[name]
     args = make_args()
     rows = np.arange(3 * -(-len(args[0]) // 3)).reshape(-1, 3) % len(args[0])
     assert_matches_vmap(jax.vmap(function), *(a[rows] for a in args))
 
 
-def test_code_grows_far_slower_than_the_work(compact):
+def test_code_grows_far_slower_than_the_work(compact, device):
     def contact(point, normal):
         for _ in range(4):
             point = jnp.cross(jnp.tanh(point), normal)
@@ -135,8 +138,15 @@ def _check_skipping(example):
     assert among_others[~spoiled[order]].tobytes() == result[order][~spoiled[order]].tobytes()
 
 
+def test_skipping_changes_no_result_whatever_the_neighbours(request, back_end):
+    _check_skipping((_forces, 0, 0.01, np.inf))
+    request.getfixturevalue("compact")
+    _check_skipping((_hessian, 1, 0.2, np.nan))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("loops", [False, True])
-def test_skipping_changes_no_result_whatever_the_neighbours(examples, loops, request):
+def test_skipping_changes_no_result_for_random_contacts(loops, request, device):
     if loops:
         request.getfixturevalue("compact")
     contacts = st.tuples(
@@ -145,7 +155,7 @@ def test_skipping_changes_no_result_whatever_the_neighbours(examples, loops, req
         st.sampled_from([0.01, 0.0, 0.2]),
         st.sampled_from([np.nan, np.inf, -np.inf, 0.0]),
     )
-    for_all(contacts, examples, _check_skipping)
+    for_all(contacts, 24, _check_skipping)
 
 
 @pytest.mark.parametrize("product", [_hessian, _forces])
@@ -163,9 +173,9 @@ def _check_selection(example):
     assert_matches_vmap(lambda a: (lax.top_k(a, count), a.argmax(), a.argmin()), values)
 
 
-def test_the_largest_of_many_match_vmap_with_ties_and_nans():
-    sizes = st.tuples(st.integers(25, 90), st.integers(1, 12), st.integers(0, 1000))
-    for_all(sizes, 4, _check_selection)
+def test_the_largest_of_many_match_vmap_with_ties_and_nans(device):
+    for example in [(25, 1, 0), (90, 12, 1)]:
+        _check_selection(example)
 
 
 def _check_solve(example):
@@ -181,6 +191,6 @@ def _check_solve(example):
     assert_matches_vmap(function, entries, normal(19, size))
 
 
-def test_sparse_solves_match_vmap():
-    matrices = st.tuples(st.integers(2, 12), st.sampled_from([0.3, 0.1, 1]), st.integers(0, 1000))
-    for_all(matrices, 5, _check_solve)
+def test_sparse_solves_match_vmap(device):
+    for example in [(12, 0.2, 0), (4, 1, 1)]:
+        _check_solve(example)

@@ -1,3 +1,4 @@
+import functools
 import gc
 
 import jax
@@ -8,21 +9,26 @@ from jax._src import hijax
 from jax._src.lax import lax as private_lax
 from jax.extend import core
 
+from jaxrl_gpu.kernels.backends.platforms import default_platform
 from jaxrl_gpu.kernels.expand.expander import RULES
 from tests.kernels import cases
 from tests.kernels.cases import CASES
-from tests.kernels.compare import assert_matches_vmap, assert_same, normal, on_kernel
+from tests.kernels.compare import assert_matches_vmap, assert_same, normal, on_kernel, on_xla
 
-pytestmark = pytest.mark.usefixtures("back_end")
+
+@functools.cache
+def _expected(name, platform):
+    function, make_args = CASES[name]
+    return on_xla(function, *make_args())
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_rules_match_jax(name):
+def test_rules_match_jax(name, back_end):
     function, make_args = CASES[name]
-    assert_matches_vmap(function, *make_args())
+    assert_same(on_kernel(function, *make_args()), _expected(name, default_platform()))
 
 
-def test_64_bit_types_match_jax():
+def test_64_bit_types_match_jax(back_end):
     def function(a, b, i, j, key):
         draws = random.key(i), random.bits(key, (2,), "uint64"), random.uniform(key)
         integers = cases.integer_arithmetic(i, j), lax.div(i.view("uint64"), j.view("uint64"))
@@ -35,8 +41,15 @@ def test_64_bit_types_match_jax():
         assert_matches_vmap(function, a, b, i, j, keys, rtol=1e-12, atol=1e-300)
 
 
-@pytest.mark.parametrize("name", ["floats", "transcendental", "int8", "int32", "uint32"])
-def test_folding_constants_gives_what_the_kernel_computes(name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "transcendental",
+        "int8",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("floats", "int32", "uint32")),
+    ],
+)
+def test_folding_constants_gives_what_the_kernel_computes(name, device):
     function, make_args = CASES[name]
     a, b = make_args()
     if a.dtype.kind == "f":  # a constant zero is allowed to hide NaN
@@ -67,7 +80,7 @@ def internals(a):
     return a, private_lax.empty2(a.dtype, memory_space=jax.memory.Space.Device)
 
 
-def test_internal_primitives():
+def test_internal_primitives(device):
     assert on_kernel(internals, np.int32([1, 2]))[0].tolist() == [4, 7]
 
 

@@ -13,8 +13,6 @@ from jaxrl_gpu import fuse
 from tests.kernels.compare import assert_matches_vmap, normal, on_kernel, operations
 from tests.kernels.properties import for_all
 
-pytestmark = pytest.mark.usefixtures("back_end")
-
 READS = [
     lambda a, i: a[i[0], i[1]],
     lambda a, i: a[i],
@@ -49,7 +47,19 @@ def _check_lookups(example):
     assert_matches_vmap(function, tables, _indices(shape, index_type, seed), rtol=0, atol=0)
 
 
-def test_random_lookups_match_vmap(examples):
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param((READS, (40, 33), "float32", "int8", True, 0), id="a table"),
+        pytest.param((READS, (12, 3), "bool", "uint32", False, 0), id="an array"),
+    ],
+)
+def test_each_lookup_matches_vmap(example, back_end):
+    _check_lookups(example)
+
+
+@pytest.mark.slow
+def test_random_lookups_match_vmap(device):
     lookups = st.tuples(
         st.lists(st.sampled_from(READS), min_size=4, max_size=4, unique=True),
         st.sampled_from([(40, 33), (3, 4), (5, 30), (12, 3)]),
@@ -58,7 +68,7 @@ def test_random_lookups_match_vmap(examples):
         st.booleans(),
         st.integers(0, 1000),
     )
-    for_all(lookups, examples, _check_lookups)
+    for_all(lookups, 24, _check_lookups)
 
 
 USES_OF_AN_INDEX = [
@@ -91,17 +101,24 @@ def _check_table_of_indices(example):
     assert_matches_vmap(function, (30 * normal(19, 8)).astype(np.int32), rtol=0, atol=0)
 
 
-def test_indices_that_come_from_a_constant_table_match_vmap(examples):
+def test_each_walk_over_a_constant_table_of_indices_matches_vmap(device):
+    pairs = list(zip(WALKS_OF_A_TABLE, USES_OF_AN_INDEX[::2], strict=True))
+    _check_table_of_indices((pairs[:2] + pairs[3:], 1024, "uint8"))
+    _check_table_of_indices((pairs[2:3], 1024, "int32"))
+
+
+@pytest.mark.slow
+def test_random_walks_over_a_constant_table_of_indices_match_vmap(device):
     pair = st.tuples(st.sampled_from(WALKS_OF_A_TABLE), st.sampled_from(USES_OF_AN_INDEX))
     programs = st.tuples(
         st.lists(pair, min_size=3, max_size=3, unique=True),
         st.sampled_from([1024, 1100, 40]),
         st.sampled_from(["uint8", "uint32", "int32"]),
     )
-    for_all(programs, examples // 2, _check_table_of_indices)
+    for_all(programs, 12, _check_table_of_indices)
 
 
-def test_a_height_field_of_a_million_points_takes_a_few_operations():
+def test_a_height_field_of_a_million_points_takes_a_few_operations(device):
     heights = normal(1024, 1024)
 
     def height(place):
@@ -114,7 +131,7 @@ def test_a_height_field_of_a_million_points_takes_a_few_operations():
     np.testing.assert_array_equal(on_kernel(height, places), expected)
 
 
-def test_a_long_scan_loads_its_inputs_and_stores_its_outputs():
+def test_a_long_scan_loads_its_inputs_and_stores_its_outputs(back_end):
     def smooth(length):
         def step(mean, pair):
             return (later := 0.9 * mean + pair[0] * pair[1]), later
@@ -126,7 +143,7 @@ def test_a_long_scan_loads_its_inputs_and_stores_its_outputs():
     assert_matches_vmap(smooth(600), normal(19, 600), atol=1e-4)
 
 
-def test_keys_can_be_looked_up():
+def test_keys_can_be_looked_up(back_end):
     def function(key, i):
         return jax.random.split(key, 40)[i]
 

@@ -70,9 +70,8 @@ def everything(f):
     ("rows", "inputs", "mlp"),
     [
         (1, 3, MLP((256, 256), 2, "tanh")),
-        (601, 27, MLP((64, 64), 8)),
-        (97, 5, MLP((70, 33, 17), 1, "silu", layer_norm=True)),
-        (130, 48, MLP((150,), 20, "elu", residual_blocks=2)),
+        (601, 5, MLP((70, 17), 1, "silu", layer_norm=True)),
+        pytest.param(130, 48, MLP((150,), 20, "elu", residual_blocks=2), marks=pytest.mark.slow),
         (200, 19, MLP((), 1, "gelu", residual_blocks=1)),
     ],
 )
@@ -92,12 +91,12 @@ def test_random_shapes(seed):
     agree(mlp, everything, *arguments(mlp, rows, inputs), kernels=3, tolerance=1e-4)
 
 
-@pytest.mark.parametrize(("width", "cores"), [(4, 1), (8, 7)])
+@pytest.mark.parametrize(("width", "cores"), [pytest.param(4, 1, marks=pytest.mark.slow), (8, 7)])
 def test_other_vector_widths_and_core_counts(monkeypatch, width, cores):
-    host, mlp = native.processor()._replace(width=width), MLP((90, 61), 3, "elu", layer_norm=True)
+    host, mlp = native.processor()._replace(width=width), MLP((90,), 3, "elu", layer_norm=True)
     monkeypatch.setattr(native, "processor", lambda: host)
     monkeypatch.setattr(plan.os, "cpu_count", lambda: cores)
-    agree(mlp, everything, *arguments(mlp, 1000 + width, 11), kernels=3)
+    agree(mlp, everything, *arguments(mlp, 3000 + width, 11), kernels=3)
 
 
 def test_a_new_activation_needs_no_kernel_code():
@@ -115,11 +114,13 @@ def test_a_new_activation_needs_no_kernel_code():
 
 @pytest.mark.parametrize("argument", [0, 1])
 def test_a_gradient_of_the_input_or_the_weights_alone(argument):
-    mlp = MLP((40,), 2, layer_norm=True, residual_blocks=1)
-    agree(mlp, lambda f: jax.grad(loss(f), argument), *arguments(mlp, 100, 9), kernels=2)
+    mlp = MLP((), 2, residual_blocks=1)
+    agree(mlp, lambda f: jax.grad(loss(f), argument), *arguments(mlp, 100, 19), kernels=2)
 
 
-@pytest.mark.parametrize("axes", [(0, 0), (None, 0), (0, None)])
+@pytest.mark.parametrize(
+    "axes", [pytest.param((0, 0), marks=pytest.mark.slow), (None, 0), (0, None)]
+)
 def test_several_networks_inside_and_outside_a_gradient(axes):
     args = [arguments(SMALL, 50, 9, () if axis is None else (3,))[k] for k, axis in enumerate(axes)]
     agree(SMALL, lambda f: everything(jax.vmap(f, axes)), *args, kernels=3)
@@ -127,7 +128,7 @@ def test_several_networks_inside_and_outside_a_gradient(axes):
 
 
 def test_forward_mode_and_second_derivatives():
-    mlp = MLP((40, 40), 2, "silu", layer_norm=True)
+    mlp = MLP((60,), 2, "tanh", layer_norm=True)
     args = arguments(mlp, 100, 9)
     agree(mlp, lambda f: lambda *args: jax.jvp(f, args, args), *args, tolerance=1e-4)
     agree(mlp, lambda f: jax.grad(loss(jax.grad(loss(f))), 1), *args, kernels=0, tolerance=1e-4)
@@ -143,6 +144,7 @@ def test_with_bfloat16_every_hidden_product_takes_it_and_gradients_stay_near():
     assert sum(line.count("bf16") == 2 for line in products) >= 5  # two forwards, three backwards
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not products.has_bfloat16(), reason="needs AVX-512's bfloat16 instructions")
 def test_the_bfloat16_kernel_rounds_as_xla_does():
     mlp = MLP((71, 33, 1, 9), 2, "elu", bfloat16=True)

@@ -31,7 +31,9 @@ def expected():
     return on_xla(mixed, *ARGS)
 
 
-@pytest.mark.parametrize("cpu, width", [("x86-64", 4), ("haswell", 8), (None, 16)])
+@pytest.mark.parametrize(
+    "cpu, width", [("x86-64", 4), ("haswell", 8), pytest.param(None, 16, marks=pytest.mark.slow)]
+)
 def test_vector_widths(cpu, width, expected, monkeypatch):
     """With an older CPU's instructions where this one has them, else with this one's."""
     host = native.processor()._replace(width=width)

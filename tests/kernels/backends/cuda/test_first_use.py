@@ -70,9 +70,9 @@ def test_a_bundled_environment_is_checked_once_for_each_kind_of_machine(comparis
     "back_end",
     [
         pytest.param(faulty(0), id="in the state"),
-        pytest.param(faulty(-1), id="in a result", marks=pytest.mark.slow),
-        pytest.param(faulty(-1, "0x7FF8000000000000"), id="as a NaN", marks=pytest.mark.slow),
-        pytest.param(FaultyDraw, id="in the reset", marks=pytest.mark.slow),
+        pytest.param(faulty(-1), id="in a result"),
+        pytest.param(faulty(-1, "0x7FF8000000000000"), id="as a NaN"),
+        pytest.param(FaultyDraw, id="in the reset"),
     ],
 )
 @pytest.mark.slow
@@ -88,6 +88,7 @@ def test_a_kernel_that_is_wrong_in_one_environment_of_ten_is_dropped(back_end):
         assert_same(steps, play(pendulums(fuse=False), 3)[1], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_doctor_says_which_path_each_platform_takes():
     with emulated(faulty(0)):
         status, out, err = here("doctor")
