@@ -1,4 +1,4 @@
-"""TD3 (Fujimoto et al., 2018) on the public API alone: a pattern for an agent of your own."""
+"""TD3 (Fujimoto et al., 2018) on the public API alone: a template for your own agent."""
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,11 @@ class TD3(parts.OffPolicy):
     """Each field becomes a flag, and each float can be swept. The base class has the others."""
 
     action_noise: float = 0.1
-    """The deviation of the noise that explores."""
+    """Standard deviation of the exploration noise."""
     target_noise: float = 0.2
-    """The deviation of the noise that smooths the critics' target."""
+    """Standard deviation of the target policy smoothing noise."""
     target_noise_clip: float = 0.5
-    """The most that this noise adds."""
+    """Clip range of the smoothing noise."""
     learning_rate: float = 1e-3
     actor_every: int = 2
     normalize_obs: bool = False

@@ -13,19 +13,19 @@ from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.ops.networks import stages
 from jaxrl_gpu.kernels.ops.networks.network import apply_network
 from jaxrl_gpu.spaces import is_privileged, without_privileged
-from jaxrl_gpu.support.trees import Carry, Obs, Tree
+from jaxrl_gpu.support.trees import Carry, Obs, Tree, merge_leading
 
 __all__ = ["MLP", "ConvEncoder", "flatten"]
 
 Activation = Literal["relu", "tanh", "elu", "silu", "gelu"]
-"""By their names in Flax."""
+"""Activation functions, by their names in Flax."""
 
-_SLOPES: dict[str, Callable[[Array], Array]] = {
+_DERIVATIVES: dict[str, Callable[[Array], Array]] = {
     "relu": lambda y: y > 0,
     "tanh": lambda y: (1 + y) * (1 - y),
     "elu": lambda y: jnp.minimum(y + 1, 1),
 }
-"""Derivatives in terms of the result. An activation needs no entry here, but runs faster with one."""
+"""Derivatives in terms of the output. An activation needs no entry here, but runs faster with one."""
 
 
 def _as_float(leaf: Array) -> Array:
@@ -40,13 +40,13 @@ def flatten(obs: object) -> Array:
 
 
 class MLP(nn.Module):
-    """Hidden layers and a linear output, whose first weights are scaled by `output_scale`.
+    """Hidden layers and a linear output, whose initial weights are scaled by `output_scale`.
 
     Attributes:
-        layer_norm: Before each hidden layer's activation.
+        layer_norm: LayerNorm before each hidden layer's activation.
         bfloat16: The hidden layers multiply in that type. The weights and the output stay float32.
-        residual_blocks: After the hidden layers, so many of x + Dense(f(Dense(LayerNorm(x)))) at the
-            same width, and then a LayerNorm.
+        residual_blocks: Blocks of x + Dense(f(Dense(LayerNorm(x)))) after the hidden layers, at the
+            last width, followed by a LayerNorm.
     """
 
     hidden_sizes: Sequence[int]
@@ -60,18 +60,21 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, inputs: Tree) -> Array:
         x, network, params = flatten(inputs), list[stages.Stage](), list[Array]()
-        activation = stages.Activation(getattr(nn, self.activation), _SLOPES.get(self.activation))
+        activation = stages.Activation(
+            getattr(nn, self.activation), _DERIVATIVES.get(self.activation)
+        )
         width = x.shape[1]
 
         def dense(name: str, size: int, scale: float = 1.0, bfloat16: bool = self.bfloat16) -> None:
             nonlocal width
             network.append(stages.Dense(bfloat16))
-            params.extend(_Layer((width, size), scale, name=name)())
+            init = nn.initializers.variance_scaling(scale**2, "fan_in", "uniform")
+            params.extend(_Affine("kernel", init, (width, size), name=name)())
             width = size
 
         def norm(name: str) -> None:
             network.append(stages.LayerNorm())
-            params.extend(_Norm(width, name=name)())
+            params.extend(_Affine("scale", nn.initializers.ones, (width,), name=name)())
 
         for k, size in enumerate(self.hidden_sizes):
             dense(f"hidden_{k}", size)
@@ -91,32 +94,17 @@ class MLP(nn.Module):
         return apply_network(tuple(network), x, params)
 
 
-class _Norm(nn.Module):
-    """The scale and bias of a LayerNorm."""
+class _Affine(nn.Module):
+    """The parameters of a dense layer or a LayerNorm: a weight array and a bias."""
 
-    width: int
-
-    @nn.compact
-    def __call__(self) -> tuple[Array, Array]:
-        return (
-            self.param("scale", nn.initializers.ones, (self.width,), jnp.float32),
-            self.param("bias", nn.initializers.zeros, (self.width,), jnp.float32),
-        )
-
-
-class _Layer(nn.Module):
-    """The weights and bias of a dense layer."""
-
-    shape: tuple[int, int]
-    scale: float
+    weight_name: str
+    weight_init: nn.initializers.Initializer
+    shape: tuple[int, ...]
 
     @nn.compact
     def __call__(self) -> tuple[Array, Array]:
-        weights = nn.initializers.variance_scaling(self.scale**2, "fan_in", "uniform")
-        return (
-            self.param("kernel", weights, self.shape, jnp.float32),
-            self.param("bias", nn.initializers.zeros, self.shape[1:], jnp.float32),
-        )
+        weight = self.param(self.weight_name, self.weight_init, self.shape, jnp.float32)
+        return weight, self.param("bias", nn.initializers.zeros, self.shape[-1:], jnp.float32)
 
 
 class ConvEncoder(nn.Module):
@@ -125,7 +113,7 @@ class ConvEncoder(nn.Module):
     Other entries pass through. The defaults are those of Mnih et al. (2015), for 84 × 84 images.
 
     Attributes:
-        stacked_frames: An entry with more axes, as `History` gives, is a stack of images, whose
+        stacked_frames: Treat an entry with more axes, as `History` gives, as a frame stack, whose
             frames become channels. Otherwise it passes through too.
     """
 
@@ -149,8 +137,8 @@ class ConvEncoder(nn.Module):
 
     def _encode(self, image: Array) -> Array:
         x, dtype = _as_float(image), jnp.bfloat16 if self.bfloat16 else jnp.float32
-        for layer in zip(self.channels, self.kernel_sizes, self.strides, strict=True):
-            channels, size, stride = layer
+        layers = zip(self.channels, self.kernel_sizes, self.strides, strict=True)
+        for channels, size, stride in layers:
             if min(x.shape[1:3]) < size:
                 raise UsageError(
                     f"An image of shape {image.shape[1:]} is too small for ConvEncoder. Lower its "
@@ -197,3 +185,26 @@ class Network(nn.Module):
         obs = self.view.of(obs)
         features = flatten((obs if self.encoder is None else self.encoder(obs), extra))
         return self.head(features if self.body is None else self.body(features))
+
+
+class GRU(nn.Module):
+    """A GRU over an embedding of the observations. `embed` ends in the GRU's own size."""
+
+    embed: Network
+    size: int
+
+    @nn.compact
+    def __call__(self, carry: Array, obs: Obs, done: Array | None = None) -> Array:
+        """The state after `obs`, or with `done`, after each of `obs[time, env]`."""
+        cell = nn.GRUCell(self.size, name="gru")
+        if done is None:
+            return cell(carry, self.embed(obs))[0]
+
+        def step(cell: nn.Module, carry: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            embedded, ended = row
+            carry, _ = cell(carry, embedded)
+            return jnp.where(ended[:, None], 0, carry), carry
+
+        inputs = self.embed(merge_leading(obs)).reshape(*done.shape, self.size)
+        scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
+        return scan(cell, carry, (inputs, done))[1]

@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxrl_gpu.support.trees import Shapes, T, Tree, zeros_like
 
@@ -25,10 +26,10 @@ class Normalizer(NamedTuple):
 
     @classmethod
     def create(cls, like: Tree | Shapes, uint8: bool = False, integers: bool = True) -> Self:
-        """For samples with the shapes of `like`. Until its first update it changes no float.
+        """A normaliser for samples shaped like `like`. It changes no float until its first update.
 
         Args:
-            uint8: Standardise those too, since they may be small codes and not pixels. With three
+            uint8: Standardise `uint8` arrays too, since they may be small codes and not pixels. With three
                 axes or more they share one statistic for each channel, and start out divided by 255.
             integers: Standardise the other integer types.
         """
@@ -39,16 +40,16 @@ class Normalizer(NamedTuple):
                 return (0,)
             return leaf.shape[-1:] if _is_image(leaf) else leaf.shape
 
-        def first_variance(leaf: jax.ShapeDtypeStruct) -> jax.Array:
+        def initial_variance(leaf: jax.ShapeDtypeStruct) -> Array:
             return jnp.full(shape(leaf), 255**2 if _is_image(leaf) else 1, jnp.float32)
 
-        variance = jax.tree.map(first_variance, like)
+        variance = jax.tree.map(initial_variance, like)
         return cls(jnp.zeros((), jnp.float32), zeros_like(variance), variance)
 
-    def update(self, batch: Tree, valid: jax.Array, axis_name: str | None = None) -> Self:
+    def update(self, batch: Tree, valid: Array, axis_name: str | None = None) -> Self:
         """Merges in the rows of `batch` that are `valid`, from all devices (Chan et al., 1979)."""
 
-        def total(rows: jax.Array) -> jax.Array:
+        def total(rows: Array) -> Array:
             mask = valid.reshape(valid.shape + (1,) * (rows.ndim - valid.ndim))
             local = jnp.where(mask, rows, 0).sum(range(valid.ndim))
             return local if axis_name is None else jax.lax.psum(local, axis_name)
@@ -56,23 +57,23 @@ class Normalizer(NamedTuple):
         added = total(jnp.ones(valid.shape, jnp.float32))
         size = jnp.maximum(added, 1)
 
-        def merge(rows: jax.Array, count: jax.Array, mean: jax.Array, variance: jax.Array) -> Tree:
+        def merge(rows: Array, count: Array, mean: Array, variance: Array) -> Tree:
             if not mean.size:
                 return mean, variance
-            share = added / jnp.maximum(count + added, 1)
+            weight = added / jnp.maximum(count + added, 1)
             shared = range(rows.ndim - valid.ndim - mean.ndim)  # an image's height and width
 
-            def average(rows: jax.Array) -> jax.Array:
+            def average(rows: Array) -> Array:
                 return total(rows).mean(shared) / size
 
             # Sums are taken around a nearby value, so a large offset costs no precision.
             rows = rows.astype(jnp.float32)
             centre = mean + average(rows - mean)
             offset = average(rows - centre)
-            spread = jnp.maximum(average((rows - centre) ** 2) - offset**2, 0)
-            gap = centre - mean + offset
-            variance = (1 - share) * (variance + share * gap**2) + share * spread
-            return mean + share * gap, variance
+            batch_variance = jnp.maximum(average((rows - centre) ** 2) - offset**2, 0)
+            delta = centre - mean + offset
+            variance = (1 - weight) * (variance + weight * delta**2) + weight * batch_variance
+            return mean + weight * delta, variance
 
         merged = jax.tree.map(merge, batch, self._counts(), self.mean, self.variance)
         mean, variance = jax.tree.transpose(jax.tree.structure(batch), None, merged)
@@ -80,15 +81,13 @@ class Normalizer(NamedTuple):
         return self._replace(count=count, mean=mean, variance=variance)
 
     def _counts(self) -> Tree:
-        """One for each array."""
+        """The count of each array."""
         return jax.tree.broadcast(self.count, self.mean)
 
     def normalize(self, batch: T, clip: float = 10.0) -> T:
         """Standardises and clips. Before the first update, it does neither."""
 
-        def one(
-            rows: jax.Array, count: jax.Array, mean: jax.Array, variance: jax.Array
-        ) -> jax.Array:
+        def one(rows: Array, count: Array, mean: Array, variance: Array) -> Array:
             if not mean.size:
                 return rows
             limit = jnp.where(count > 0, clip, jnp.inf)
@@ -106,8 +105,8 @@ class Normalizer(NamedTuple):
         )
 
 
-def standardize(values: jax.Array, valid: jax.Array, axis_name: str | None) -> jax.Array:
-    """By the mean and the deviation of the `valid` ones. A rare large value stays large."""
+def standardize(values: Array, valid: Array, axis_name: str | None) -> Array:
+    """Standardises by the mean and std of the `valid` values, without clipping."""
     statistics = Normalizer.create(values.ravel()[0]).update(values, valid, axis_name)
     return statistics.normalize(values, clip=jnp.inf)
 

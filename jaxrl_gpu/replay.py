@@ -1,4 +1,4 @@
-"""A replay buffer: a ring of transitions on the device, with uniform and n-step sampling."""
+"""A replay buffer: a circular buffer of transitions on the device, with uniform and n-step sampling."""
 
 import dataclasses
 from typing import Any, NamedTuple, Self
@@ -14,10 +14,12 @@ from jaxrl_gpu.support.trees import Key, Obs, masked, take, where
 __all__ = ["Replay", "Sample"]
 
 _REDRAWS = 8
-_MOST = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 
 
 class Rows(NamedTuple):
+    """The stored fields of a `Rollout`."""
+
     obs: Obs
     action: Array
     reward: Array
@@ -56,7 +58,7 @@ class Replay:
     """The newest `capacity` transitions, as a pytree whose methods are pure.
 
     The arrays are `[time, env, ...]`, so that an environment's steps follow one another and devices
-    can divide the environments. Under `scan`, or `jit` with donation, `add` writes in place.
+    can shard the environments. Under `scan`, or `jit` with donation, `add` writes in place.
 
     Attributes:
         position: The time that is written next.
@@ -82,13 +84,13 @@ class Replay:
     def size(self) -> Array:
         """How many transitions can be drawn."""
         length, num_envs = self.rows.valid.shape
-        if length * num_envs > _MOST:
+        if length * num_envs > _INT32_MAX:
             raise UsageError("A replay buffer holds under 2**31 transitions. Lower buffer_size.")
         return jnp.minimum(jnp.minimum(self.steps, length) * num_envs, self.capacity)
 
     def add(self, rollout: object) -> Self:
         """Stores a `Rollout`, or anything with its fields `obs` to `valid` as `[time, env, ...]`."""
-        new = Rows(*(getattr(rollout, name) for name in Rows._fields))
+        new = Rows._make(getattr(rollout, name) for name in Rows._fields)
         (steps, envs), (length, num_envs) = new.valid.shape, self.rows.valid.shape
         if envs != num_envs:
             raise UsageError(f"The replay buffer is for {num_envs} environments, not {envs}.")
@@ -106,7 +108,7 @@ class Replay:
             self,
             rows=jax.lax.fori_loop(0, steps, write, self.rows),
             position=(self.position + steps) % length,
-            steps=jnp.minimum(self.steps, _MOST - steps) + steps,
+            steps=jnp.minimum(self.steps, _INT32_MAX - steps) + steps,
         )
 
     def interrupt(self) -> Self:
@@ -117,7 +119,7 @@ class Replay:
     def sample(self, key: Key, batch_size: int, gamma: float, n_steps: int = 1) -> Sample:
         """Draws first steps uniformly, with replacement, and follows each for up to `n_steps`.
 
-        It follows fewer at the end of an episode, at the newest step and before an invalid row.
+        Fewer steps are used at the end of an episode, at the newest step and before an invalid row.
         """
         rows, length = self.rows, len(self.rows.valid)
         age, env = self._draw(key, batch_size)
@@ -141,17 +143,17 @@ class Replay:
         )
 
     def _draw(self, key: Key, batch_size: int) -> tuple[Array, Array]:
-        """How many steps ago, and in which environment. Invalid rows are drawn again."""
+        """The age and the environment of each sample. Invalid rows are drawn again."""
         length, num_envs = self.rows.valid.shape
 
-        def draw(key: Key, *attempts: int) -> _Draw:
+        def draw(key: Key, attempts: tuple[int, ...] = ()) -> _Draw:
             size = jnp.maximum(self.size, 1)
             rank = jax.random.randint(key, (*attempts, batch_size), 0, size, jnp.int32)
             age, env = rank // num_envs, num_envs - 1 - rank % num_envs
             return _Draw(age, env, take(self.rows.valid, ((self.position - 1 - age) % length, env)))
 
         def until_valid() -> _Draw:
-            def lacking(loop: tuple[Array, _Draw]) -> Array:
+            def any_invalid(loop: tuple[Array, _Draw]) -> Array:
                 attempt, best = loop
                 return (attempt <= _REDRAWS) & ~best.valid.all()
 
@@ -161,10 +163,10 @@ class Replay:
 
             zeros = jnp.zeros(batch_size, jnp.int32)
             start = jnp.zeros((), jnp.int32), _Draw(zeros, zeros, zeros > 0)
-            return jax.lax.while_loop(lacking, again, start)[1]
+            return jax.lax.while_loop(any_invalid, again, start)[1]
 
         def all_at_once() -> _Draw:
-            draws = draw(key, _REDRAWS + 1)
+            draws = draw(key, attempts=(_REDRAWS + 1,))
             return take(draws, (jnp.argmax(draws.valid, axis=0), jnp.arange(batch_size)))
 
         age, env, _ = by_platform(gpu=all_at_once, other=until_valid)

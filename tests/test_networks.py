@@ -107,8 +107,8 @@ def test_networks_that_cannot_work_are_refused(agent, message):
 def test_a_history_of_images_is_convolved_with_its_frames_as_channels():
     stack = np.float32(np.random.default_rng(0).normal(size=(2, 3, 6, 6, 2)))
     encoder, side_by_side = ConvEncoder((4,), (2,), (2,)), np.concatenate(stack.swapaxes(0, 1), -1)
-    weights = encoder.init(jax.random.key(0), stack)
-    np.testing.assert_array_equal(*(encoder.apply(weights, x) for x in (stack, side_by_side)))
+    encode = jax.jit(lambda x: encoder.init_with_output(jax.random.key(0), x)[0])
+    np.testing.assert_array_equal(encode(stack), encode(side_by_side))
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "int32"])
@@ -123,7 +123,20 @@ def test_integers_reach_an_encoder_as_they_are(dtype):
 
     agent, tokens = PPO(encoder=Embedding()), np.array([[7, 99]], dtype)
     spec = Spec(jax.ShapeDtypeStruct((2,), dtype), jrl.Discrete(2), 1, 1)
-    state = jax.jit(lambda key: agent.init(key, spec)[0])(jax.random.key(0))
-    state = state._replace(normalizer=state.normalizer.update(tokens, np.ones(1, bool)))
-    agent.act(state, jax.random.key(0), None, tokens, False)
-    assert seen[-1].dtype == dtype and seen[-1].tolist() == [[7, 99]]
+
+    @jax.jit
+    def encoder_input(key, tokens):
+        state, _ = agent.init(key, spec)
+        state = state._replace(normalizer=state.normalizer.update(tokens, np.ones(1, bool)))
+        agent.act(state, key, None, tokens, False)
+        return seen[-1]
+
+    np.testing.assert_array_equal(encoder_input(jax.random.key(0), tokens), tokens, strict=True)
+
+
+def test_the_critic_can_have_its_own_sizes():
+    spec = Spec(jax.ShapeDtypeStruct((2,), np.float32), jrl.Discrete(2), 1, 1)
+    agent = PPO(hidden_sizes=(3,), critic_hidden_sizes=(5, 7))
+    params = jax.eval_shape(lambda key: agent.init(key, spec)[0].params, jax.random.key(0))
+    shapes = {name: w["params"]["head"]["output"]["kernel"].shape for name, w in params.items()}
+    assert shapes == {"actor": (3, 2), "critic": (7, 1)}

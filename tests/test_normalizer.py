@@ -1,12 +1,11 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrl_gpu.normalizer import Normalizer, standardize
 
-update = jax.jit(Normalizer.update)
+update, normalize = jax.jit(Normalizer.update), jax.jit(Normalizer.normalize)
 
 
 def fitted(*batches):
@@ -55,7 +54,7 @@ def test_before_the_first_update_it_changes_nothing():
 def test_images_and_booleans_pass_through_and_integers_are_standardised():
     rows = {"image": np.uint8([[0, 9], [255, 7]]), "pair": (np.bool_([1, 0]), np.int32([2, 6]))}
     normalizer = Normalizer.create(jax.tree.map(lambda leaf: leaf[0], rows))
-    found = update(normalizer, rows, np.ones(2, bool)).normalize(rows)
+    found = normalize(update(normalizer, rows, np.ones(2, bool)), rows)
     assert_array_equal(found["image"], rows["image"], strict=True)
     assert_array_equal(found["pair"][0], rows["pair"][0], strict=True)
     assert_allclose(found["pair"][1], [-1, 1])
@@ -73,11 +72,11 @@ def test_bytes_are_standardised_as_codes_or_by_channel():
     like = {"codes": np.zeros(2, np.uint8), "image": np.zeros((2, 2, 1), np.uint8)}
     image = np.uint8([[0, 0], [0, 0]]), np.uint8([[0, 0], [0, 8]])
     batch = {"codes": np.uint8([[0, 1], [2, 3]]), "image": np.stack(image)[..., None]}
-    found = Normalizer.create(like, uint8=True).update(batch, np.ones(2, bool)).normalize(batch)
+    found = normalize(update(Normalizer.create(like, uint8=True), batch, np.ones(2, bool)), batch)
     np.testing.assert_allclose(found["codes"], [[-1, -1], [1, 1]], atol=1e-5)
     assert found["image"].max() == pytest.approx(7**0.5, rel=1e-4)
 
 
 def test_a_rare_large_advantage_is_not_clipped():
-    values = jnp.zeros(16_384).at[0].set(1)
-    assert standardize(values, values < 2, None)[0] == pytest.approx(16_383**0.5, rel=1e-3)
+    values = np.float32(np.arange(16_384) == 0)
+    assert jax.jit(standardize)(values, values < 2, None)[0] == pytest.approx(16_383**0.5, rel=1e-3)

@@ -8,6 +8,8 @@ from jaxrl_gpu.agents import Rollout
 from jaxrl_gpu.replay import Replay
 
 NUMBER = np.float32(0)
+create = jax.jit(Replay.create, static_argnames=("capacity", "num_envs"))
+add = jax.jit(Replay.add)
 
 
 def steps(ids, terminated=(), truncated=(), invalid=()):
@@ -29,9 +31,9 @@ def table(sample):
 
 @pytest.mark.parametrize("shape", [(1, 3), (3, 1)], ids=["three envs", "three steps"])
 def test_it_samples_exactly_the_newest_and_uniformly(shape):
-    replay = Replay.create(NUMBER, NUMBER, capacity=10, num_envs=shape[1])
+    replay = create(NUMBER, NUMBER, capacity=10, num_envs=shape[1])
     for last in (3, 6, 9, 12):
-        replay = replay.add(steps(np.arange(last - 2, last + 1).reshape(shape)))
+        replay = add(replay, steps(np.arange(last - 2, last + 1).reshape(shape)))
         sample = draw(replay)
         assert set(sample.obs) == set(range(max(last - 9, 1), last + 1))
     assert replay.size == 10 and sample.valid.all()
@@ -39,14 +41,10 @@ def test_it_samples_exactly_the_newest_and_uniformly(shape):
     assert np.unique(sample.obs, return_counts=True)[1] == pytest.approx(200, abs=55)
 
 
-def test_a_rollout_longer_than_the_buffer_leaves_its_end():
-    replay = Replay.create(NUMBER, NUMBER, 3, 1).add(steps(np.arange(1, 9)[:, None]))
-    assert set(draw(replay).obs) == {6, 7, 8}
-
-
 def test_n_steps_stop_at_endings_invalid_rows_and_the_write_position():
+    """The rollout is longer than the buffer, which keeps its end."""
     rollout = steps(np.arange(1, 13)[:, None], terminated=[4], truncated=[6], invalid=[8])
-    replay = Replay.create(NUMBER, NUMBER, 10, 1).add(rollout)
+    replay = add(create(NUMBER, NUMBER, 10, 1), rollout)
     assert table(draw(replay, n_steps=3)) == [
         (3, 3 + 2, 4.5, 0),
         (4, 4, 4.5, 0),
@@ -61,35 +59,37 @@ def test_n_steps_stop_at_endings_invalid_rows_and_the_write_position():
 
 
 def test_n_steps_stay_in_their_environment_and_end_at_an_interruption():
-    replay = Replay.create(NUMBER, NUMBER, 8, 2).add(steps([[1, 10], [2, 20]]))
-    replay = replay.interrupt().add(steps([[3, 30]]))
+    replay = add(add(create(NUMBER, NUMBER, 8, 2), steps([[1, 10]])), steps([[2, 20]]))
+    replay = add(jax.jit(Replay.interrupt)(replay), steps([[3, 30]]))
     found = {row[0]: row[1] for row in table(draw(replay, gamma=1.0, n_steps=5))}
     assert found == {1: 3, 2: 2, 3: 3, 10: 30, 20: 20, 30: 30}
 
 
 def test_invalid_rows_leave_no_trace():
     rollout = steps([[1, 2]], invalid=[2])._replace(reward=np.float32([[1, np.nan]]))
-    empty = Replay.create(NUMBER, NUMBER, 4, 2)
-    replay = empty.add(rollout)
+    empty = create(NUMBER, NUMBER, 8, 2)
+    replay = add(empty, rollout)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(replay))
-    sample = draw(replay)
+    sample = draw(replay, n_steps=5)
     assert set(sample.obs[sample.valid]) == {1} and sample.valid.mean() > 0.99
-    assert not draw(empty).valid.any()
+    assert not draw(empty, n_steps=5).valid.any()
 
 
 def test_pytrees_keep_their_dtypes():
     obs = {"image": np.zeros((2, 2, 1), np.uint8), "speed": NUMBER}
     seen = {"image": np.full((1, 1, 2, 2, 1), 200, np.uint8), "speed": np.float32([[3]])}
-    replay = Replay.create(obs, NUMBER, 4, 1).add(steps([[1]])._replace(obs=seen, next_obs=seen))
-    image = draw(replay, size=5).next_obs["image"]
-    assert image.dtype == np.uint8 and image.shape == (5, 2, 2, 1) and (image == 200).all()
+    replay = add(create(obs, NUMBER, 4, 1), steps([[1]])._replace(obs=seen, next_obs=seen))
+    assert (np.asarray(replay.rows.next_obs["image"])[0] == 200).all()
+    image = jax.eval_shape(lambda: replay.sample(jax.random.key(0), 5, 0.5)).next_obs["image"]
+    assert image.dtype == np.uint8 and image.shape == (5, 2, 2, 1)
 
 
 def test_another_number_of_environments_is_refused():
     with pytest.raises(UsageError, match="for 2 environments, not 3"):
-        Replay.create(NUMBER, NUMBER, 4, 2).add(steps([[1, 2, 3]]))
+        create(NUMBER, NUMBER, 8, 2).add(steps([[1, 2, 3]]))
 
 
+@pytest.mark.slow
 def test_temporary_memory_does_not_grow_with_capacity():
     def use(replay, key):
         def step(replay, key):

@@ -1,4 +1,4 @@
-"""What an agent is: settings, and pure functions that act and learn. It never sees an environment."""
+"""The agent protocol: hyperparameters, and pure functions that act and learn without an environment."""
 
 import abc
 import dataclasses
@@ -8,35 +8,38 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.spaces import Choices, Space
-from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Shapes, T, Tree
+from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Shapes, T, Tree, by_name
 
 State = TypeVar("State")
 Memory = TypeVar("Memory")
+
+ACTIVE = "active"
+"""The metric with which `learn` says whether it trained. See `Agent.learn`."""
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """What an agent may know of a run. It is a pytree with no leaves, so a state can keep it.
+    """The shapes and sizes of a run. A pytree with no leaves, so a state can hold it.
 
     Attributes:
         obs: One observation, as a pytree of `jax.ShapeDtypeStruct`.
         num_envs: The environments on this device.
         num_updates: How many calls of `learn` are planned, for schedules.
-        axis_name: The axis of devices to combine over, or None on one device.
+        axis_name: The mesh axis to reduce over, or None on one device.
         num_devices: The length of that axis. Divide batch and buffer sizes by it.
-        fuse: False keeps the networks off their kernels.
-        one_hot: For each array of `obs`, the space of the whole numbers that it encodes, or None.
-        period: The seconds between two actions, where that is known.
-        actuators: The names of a MuJoCo model's, in the order of its controls.
-        older_inputs: The weights are of run format 1 or 2, and read what they did then: nested
+        fuse: False runs the networks through XLA instead of fused kernels.
+        one_hot: For each array of `obs`, the discrete space that it one-hot encodes, or None.
+        period: The control period in seconds, if known.
+        actuators: The names of a MuJoCo model's actuators, in the order of its controls.
+        older_inputs: The weights are from run format 1 or 2, and keep their inputs: nested
             privileged entries reach the actor, and integers reach an encoder standardised.
     """
 
@@ -60,11 +63,11 @@ class Spec:
         return jax.tree.map(lambda s: jnp.zeros((batch, *s.shape), s.dtype), self.obs)
 
     def check_actions(self, space: Space, actuators: Sequence[str], place: str) -> None:
-        """Refuses a `place` in which actions that were learned here would mean something else."""
+        """Raises unless the environment called `place` has the same actions and actuator order."""
         if space != self.action_space:
             raise UsageError(
-                f"The actions of {place} are {space}, and the policy's are {self.action_space}. It "
-                "can only act in an environment with the same."
+                f"The actions of {place} are {space}, and the policy's are {self.action_space}. "
+                "A policy can only act in an environment with the same action space."
             )
         pairs = zip(self.actuators, actuators, strict=False)
         if any(a != b and (a and a in actuators or b and b in self.actuators) for a, b in pairs):
@@ -87,7 +90,7 @@ class Spec:
 
 
 class Rollout(NamedTuple):
-    """The steps since the last update. All but `carry` are `[time, env, ...]`.
+    """The transitions since the last update. All fields except `carry` are `[time, env, ...]`.
 
     Attributes:
         action: As `act` returned it, before it was mapped to the environment's bounds.
@@ -108,13 +111,13 @@ class Rollout(NamedTuple):
 
 
 def float_fields(agent: Any) -> list[str]:
-    """The settings of an agent, or of its class, that are leaves of its pytree."""
+    """The names of an agent's (or its class's) settings that are pytree leaves."""
     hints = field_types(agent if isinstance(agent, type) else type(agent))
     return [name for name, hint in hints.items() if _is_float(hint)]
 
 
 def _is_float(hint: object) -> bool:
-    """With or without None. `int | float` is not, so that a size can be a fraction."""
+    """True for `float` and `float | None`. `int | float` is static, for fractional sizes."""
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return set(typing.get_args(hint)) == {float, type(None)}
     return hint is float
@@ -137,14 +140,22 @@ def field_types(cls: type) -> dict[str, object]:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Agent(abc.ABC, Generic[State, Memory]):
-    """Subclass this and declare settings as annotated fields; no decorator is needed.
+    """The base class of all agents. Training relies on nothing that is not declared here.
 
-    The subclass becomes a frozen dataclass and a pytree. Its `float` fields are leaves, so changing
-    one recompiles nothing and a sweep is a `vmap`. All other fields are static.
+    Declare hyperparameters as annotated fields, including `rollout_length`, and write `init`,
+    `act` and `learn`. The other methods and the class variables are optional.
+
+    A subclass becomes a frozen dataclass and a pytree, with no decorator. Its `float` fields are
+    leaves, so changing one recompiles nothing and a sweep is a `vmap`. All other fields are static.
+    Floats named `initial_*` only initialise the state, so they cannot be swept when fine-tuning.
     """
 
     rollout_length: int
-    """Steps of every environment between two calls of `learn`."""
+    """Steps of each environment between two calls of `learn`."""
+    off_policy: ClassVar[bool] = False
+    """Whether the agent learns from replay. If so, episodes are not staggered by default."""
+    fixed_by_weights: ClassVar[tuple[str, ...]] = ()
+    """Settings that change what weights mean but not their shapes. Fine-tuning must keep them."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -164,6 +175,35 @@ class Agent(abc.ABC, Generic[State, Memory]):
     def replace(self, **changes: object) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
+    @abc.abstractmethod
+    def init(self, key: Key, spec: Spec) -> tuple[State, Memory]:
+        """Returns `(state, memory)`.
+
+        The state is replicated across devices. If it has a field `opt_state`, `act` must work
+        without that. The memory is a replay buffer or None, and is sharded along the axes that grow
+        with `spec.num_envs`. A `Replay` in it is interrupted if a resume restarts the episodes.
+        """
+
+    @abc.abstractmethod
+    def act(
+        self, state: State, key: Key, carry: Carry, obs: Obs, explore: bool
+    ) -> tuple[Carry, Action, Tree | None]:
+        """Returns `(carry, action, extras)` for a batch `[env, ...]` of observations.
+
+        Continuous actions span [-1, 1] and discrete ones count from 0; the caller maps both to the
+        environment's units. `explore` is a Python bool. If it is False, `key` must be ignored.
+        """
+
+    @abc.abstractmethod
+    def learn(
+        self, state: State, memory: Memory, key: Key, rollout: Rollout
+    ) -> tuple[State, Memory, Metrics]:
+        """Returns `(state, memory, metrics)`. Metrics are scalars, logged as means over updates.
+
+        An agent that skips updates, as in a warm-up, adds the metric `ACTIVE`: 1 if it trained, and
+        otherwise 0 with all other metrics 0. The log then averages over the updates that trained.
+        """
+
     def check(self, spec: Spec) -> None:  # noqa: B027
         """Raises `UsageError` for settings that cannot work. Called before anything is compiled."""
 
@@ -172,16 +212,21 @@ class Agent(abc.ABC, Generic[State, Memory]):
         return None
 
     def exploring_carry(self, spec: Spec) -> Carry:
-        """What `act` carries when it explores, for `spec.num_envs` episodes at their start.
-
-        Override it to keep something between steps that a policy has no use for, such as noise.
-        """
+        """The initial carry during training. Override it to also carry, say, exploration noise."""
         return self.initial_carry(spec.num_envs)
 
-    def transfer(self, fresh: State, trained: State) -> State:
-        """The state that a run starts with when it is given another run's, to fine-tune.
+    def actor_inputs(self, spec: Spec) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes of the observation's arrays that the actor reads, by name."""
+        return by_name(spec.obs)
 
-        By default, lone integers count steps or updates, and start again, as do their schedules.
+    def with_default_actor_keys(self, keys: tuple[str, ...]) -> Self:
+        """The agent for a simulator that names the observation entries meant for the actor."""
+        return self
+
+    def transfer(self, fresh: State, trained: State) -> State:
+        """The state that fine-tuning starts from, given a new state and another run's.
+
+        By default it is `trained`, with scalar integers reset, since those count schedules' steps.
         """
 
         def is_counter(leaf: jax.Array) -> bool:
@@ -191,23 +236,6 @@ class Agent(abc.ABC, Generic[State, Memory]):
             return trained
         return jax.tree.map(lambda new, old: new if is_counter(old) else old, fresh, trained)
 
-    @abc.abstractmethod
-    def init(self, key: Key, spec: Spec) -> tuple[State, Memory]:
-        """Returns `(state, memory)`. The memory holds past steps: a replay buffer, or None."""
-
-    @abc.abstractmethod
-    def act(
-        self, state: State, key: Key, carry: Carry, obs: Obs, explore: bool
-    ) -> tuple[Carry, Action, Tree | None]:
-        """Returns `(carry, action, extras)` for a batch `[env, ...]` of observations.
-
-        Continuous actions span [-1, 1] and choices count from 0; the caller maps both to the
-        environment's units. `explore` is a Python bool,
-        and without it the action must not depend on `key`.
-        """
-
-    @abc.abstractmethod
-    def learn(
-        self, state: State, memory: Memory, key: Key, rollout: Rollout
-    ) -> tuple[State, Memory, Metrics]:
-        """Returns `(state, memory, metrics)`. The metrics are scalars."""
+    def transfer_actor(self, fresh: State, trained: State) -> State:
+        """Like `transfer`, with a new critic. An `ActorCritic` overrides it for `init_actor_only`."""
+        raise UsageError(f"init_actor_only needs {type(self).__name__}.transfer_actor.")

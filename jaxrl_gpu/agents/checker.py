@@ -1,7 +1,6 @@
-"""Rehearses a user's own agent on shapes alone, to find the line at which it goes wrong."""
+"""Traces a user's agent on shapes alone, to report a mistake before anything is compiled."""
 
-import dataclasses
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,103 +11,89 @@ from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.switch import kernels_allowed
 from jaxrl_gpu.spaces import shapes_in
 from jaxrl_gpu.support import diagnostics
-from jaxrl_gpu.support.trees import Action, Carry, Tree
+from jaxrl_gpu.support.trees import Action
 
-_METHODS = {
-    "init": ("key spec", "state memory"),
-    "act": ("state key carry obs explore", "carry action extras"),
-    "learn": ("state memory key rollout", "state memory metrics"),
-}
-"""What each takes, and what it returns."""
+_RESULTS = {"init": "state memory", "act": "carry action extras", "learn": "state memory metrics"}
 
 
 def check_agent(agent: Agent, spec: Spec, in_one_program: bool) -> None:
     """Calls `init`, `act` and `learn` as training will, with the agent's floats traced.
 
     Args:
-        in_one_program: Then what is carried from step to step must keep its shapes and dtypes.
+        in_one_program: Training is one `scan`, so the state must keep its shapes and dtypes.
     """
 
     def run(agent: Agent, device: jax.Array | None = None) -> None:
-        _Rehearsal(agent, spec, in_one_program).run()
+        _check_methods(agent, spec, in_one_program)
 
     with kernels_allowed(False):
         if spec.axis_name is None:
             jax.eval_shape(run, agent)
-        else:  # so that the agent may combine over that axis
+        else:  # so that the agent may reduce over that axis
             devices = np.arange(spec.num_devices)
             jax.eval_shape(jax.vmap(run, (None, 0), axis_name=spec.axis_name), agent, devices)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Rehearsal:
-    agent: Agent
-    spec: Spec
-    in_one_program: bool
+def _check_methods(agent: Agent, spec: Spec, in_one_program: bool) -> None:
+    key, obs, carry = jax.random.key(0), spec.blank_obs(spec.num_envs), agent.exploring_carry(spec)
+    state, memory = _call(agent, "init", key=key, spec=spec)
+    _, action, extras = _call(
+        agent, "act", state=state, key=key, carry=carry, obs=obs, explore=True
+    )
+    _check_action(agent, spec, action)
 
-    def run(self) -> None:
-        key, obs = jax.random.key(0), self.spec.blank_obs(self.spec.num_envs)
-        state, memory = self._call("init", key, self.spec)
-        carry = self.agent.exploring_carry(self.spec)
-        _, action, extras = self._call("act", state, key, carry, obs, True)
-        self._check_action(action)
-
-        rollout = self._rollout(action, extras, carry)
-        learned, remembered, metrics = self._call("learn", state, memory, key, rollout)
-        self._check_unchanged("state", state, learned)
-        self._check_unchanged("memory", memory, remembered)
-        if not hasattr(metrics, "items"):
-            raise self._wrong(
-                "learn", f"returns the metrics {metrics!r}", "Write a dict, such as {}."
-            )
-        for name, value in metrics.items():
-            if jnp.size(value) != 1:
-                fault = f"returns a metric '{name}' of shape {jnp.shape(value)}"
-                raise self._wrong("learn", fault, "Write one number, such as its .mean().")
-
-    def _call(self, name: str, *args: object) -> tuple:
-        owner, method = type(self.agent).__name__, getattr(self.agent, name)
-        arguments, results = (words.split() for words in _METHODS[name])
-        diagnostics.require_arguments(owner, method, arguments)
-        with diagnostics.explained(f"{owner}.{name}"):
-            result = method(*args)
-        if not isinstance(result, tuple | list) or len(result) != len(results):
-            mend = f"Write return {', '.join(results)}, with None for what it does not use."
-            raise self._wrong(name, f"must return {len(results)} values", mend)
-        for what, part in zip(results, result, strict=True):
-            diagnostics.require_arrays(f"{owner}.{name}'s {what}", part, method)
-        return tuple(result)
-
-    def _check_action(self, action: Action) -> None:
-        wanted = _shapes(shapes_in(self.spec.action_space, self.spec.num_envs))
-        try:
-            fits = _shapes(self.spec.action_space.from_agent(action)) == wanted
-        except (TypeError, ValueError):
-            fits = False
-        if not fits:
-            mend = f"Write one for each environment, of shape {wanted}."
-            raise self._wrong("act", f"returns actions of shape {_shapes(action)}", mend)
-
-    def _rollout(self, action: Action, extras: Tree | None, carry: Carry) -> Rollout:
-        def over_time(leaf: jax.Array) -> jax.Array:
-            return jnp.broadcast_to(leaf, (self.agent.rollout_length, *jnp.shape(leaf)))
-
-        obs, flag = self.spec.blank_obs(self.spec.num_envs), jnp.zeros(self.spec.num_envs, bool)
-        row = Rollout(obs, action, flag.astype(jnp.float32), obs, flag, flag, flag, extras)
-        return jax.tree.map(over_time, row)._replace(carry=carry)
-
-    def _check_unchanged(self, what: str, before: Tree, after: Tree) -> None:
-        arrays = jax.tree.map(jnp.asarray, (before, after))
-        if self.in_one_program and (found := diagnostics.difference(*arrays)):
-            name, then, now = found
-            fault = f"returns {what}{name} as {now}, which init made {then}"
-            raise self._wrong("learn", fault, "Give both the same structure, shapes and dtypes.")
-
-    def _wrong(self, name: str, fault: str, mend: str) -> UsageError:
-        method: Callable[..., object] = getattr(self.agent, name)
-        subject = f"{type(self.agent).__name__}.{name}"
-        return UsageError(f"{subject} {fault}{diagnostics.returned_at(method)}. {mend}")
+    flag, reward = jnp.zeros(spec.num_envs, bool), jnp.zeros(spec.num_envs, jnp.float32)
+    step = Rollout(
+        obs, action, reward, obs, terminated=flag, truncated=flag, valid=flag, extras=extras
+    )
+    rollout = jax.tree.map(
+        lambda a: jnp.broadcast_to(a, (agent.rollout_length, *jnp.shape(a))), step
+    )
+    rollout = rollout._replace(carry=carry)
+    new_state, new_memory, metrics = _call(
+        agent, "learn", state=state, memory=memory, key=key, rollout=rollout
+    )
+    for what, pair in {"state": (state, new_state), "memory": (memory, new_memory)}.items():
+        before, after = jax.tree.map(jnp.asarray, pair)
+        if in_one_program and (difference := diagnostics.difference(before, after)):
+            name, old, new = difference
+            fault = f"returns {what}{name} as {new}, which init made {old}"
+            raise _error(agent, "learn", fault, "Give both the same structure, shapes and dtypes.")
+    if not hasattr(metrics, "items"):
+        raise _error(
+            agent, "learn", f"returns the metrics {metrics!r}", "Write a dict, such as {}."
+        )
+    for name, value in metrics.items():
+        if jnp.size(value) != 1:
+            fault = f"returns a metric '{name}' of shape {jnp.shape(value)}"
+            raise _error(agent, "learn", fault, "Write one number, such as its .mean().")
 
 
-def _shapes(tree: object) -> object:
-    return jax.tree.map(jnp.shape, tree)
+def _call(agent: Agent, name: str, **arguments: object) -> Any:
+    """Calls a method by position, as training does, and checks its signature and results."""
+    owner, method, wanted = type(agent).__name__, getattr(agent, name), _RESULTS[name].split()
+    diagnostics.require_arguments(owner, method, list(arguments))
+    with diagnostics.explained(f"{owner}.{name}"):
+        results = method(*arguments.values())
+    if not isinstance(results, tuple | list) or len(results) != len(wanted):
+        fix = f"Write return {', '.join(wanted)}, with None for what it does not use."
+        raise _error(agent, name, f"must return {len(wanted)} values", fix)
+    for what, result in zip(wanted, results, strict=True):
+        diagnostics.require_arrays(f"{owner}.{name}'s {what}", result, method)
+    return results
+
+
+def _check_action(agent: Agent, spec: Spec, action: Action) -> None:
+    wanted = jax.tree.map(jnp.shape, shapes_in(spec.action_space, spec.num_envs))
+    try:
+        fits = jax.tree.map(jnp.shape, spec.action_space.from_agent(action)) == wanted
+    except (TypeError, ValueError):
+        fits = False
+    if not fits:
+        fault = f"returns actions of shape {jax.tree.map(jnp.shape, action)}"
+        raise _error(agent, "act", fault, f"Write one for each environment, of shape {wanted}.")
+
+
+def _error(agent: Agent, method: str, fault: str, fix: str) -> UsageError:
+    place = diagnostics.returned_at(getattr(agent, method))
+    return UsageError(f"{type(agent).__name__}.{method} {fault}{place}. {fix}")

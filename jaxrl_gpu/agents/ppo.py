@@ -11,10 +11,7 @@ from jax import Array
 from jaxrl_gpu.agents import parts
 from jaxrl_gpu.agents.base import Rollout, Spec
 from jaxrl_gpu.agents.parts import distributions
-from jaxrl_gpu.agents.parts.masks import MaskMisfit, find_mask, fitting_mask
-from jaxrl_gpu.agents.parts.on_policy import OnPolicy
-from jaxrl_gpu.agents.parts.optimizers import adapt_to_kl
-from jaxrl_gpu.agents.parts.recurrence import Batch, Seen
+from jaxrl_gpu.agents.parts.on_policy import Batch, OnPolicy, PolicyInput
 from jaxrl_gpu.errors import UsageError, check_float
 from jaxrl_gpu.networks import Network
 from jaxrl_gpu.normalizer import Normalizer, standardize
@@ -22,8 +19,8 @@ from jaxrl_gpu.spaces import Box
 from jaxrl_gpu.support import trees
 from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Params, Tree
 
-_LOG_STD_REACH = 3.0
-"""How far an observation can move a log-deviation from the shared one."""
+_MAX_LOG_STD_OFFSET = 3.0
+"""Bound on the state-dependent offset from the shared log-std."""
 
 
 class PPOState(NamedTuple):
@@ -33,14 +30,14 @@ class PPOState(NamedTuple):
     normalizer: Normalizer
     value_normalizer: Normalizer
     rate_factor: Array
-    """What the adaptive schedule has multiplied the learning rate by."""
+    """The adaptive schedule's multiplier of the learning rate."""
     updates: Array
     obeys_mask: Array | None
     """None without an `action_mask`. False for weights that were trained to ignore it."""
 
 
-class Unsquashed(NamedTuple):
-    """With `squash`, what `act` keeps: tanh rounds to ±1, so the action cannot give the sample back."""
+class PreTanh(NamedTuple):
+    """The extras of `act` with `squash`. tanh rounds to ±1, so it cannot be inverted later."""
 
     sample: Action
     log_prob: Array
@@ -50,45 +47,76 @@ class PPO(OnPolicy[PPOState]):
     """PPO, for every action space. A variant overrides `advantages` or `loss`."""
 
     schedule: Literal["constant", "anneal", "adaptive"] = "anneal"
-    """anneal: fall linearly over the run. adaptive: keep each update's KL near target_kl."""
+    """Learning rate schedule. anneal: linear decay. adaptive: keep the KL divergence near target_kl."""
     target_kl: float = 0.01
-    """The adaptive schedule's aim."""
+    """Target KL divergence per update of the adaptive schedule."""
     gamma: float = 0.98
-    """The discount."""
+    """Discount factor."""
     gae_lambda: float = 0.95
-    """GAE's balance between bias (0) and variance (1)."""
+    """λ of generalised advantage estimation, which trades bias (0) against variance (1)."""
     clip: float = 0.2
-    """How far the probability ratio may move from 1."""
+    """Clip range ε of the probability ratio."""
     entropy_bonus: float = 0.0
-    """The weight of the policy's entropy in the objective."""
+    """Entropy coefficient."""
     value_weight: float = 0.5
-    """The weight of the critic's squared error in the loss."""
+    """Value loss coefficient."""
     value_clip: float | None = None
-    """How far an update may move the critic's output before that stops paying. None: any way."""
+    """Clip range of the value loss. None disables clipping."""
     reward_scale: float = 1.0
-    """Rewards are multiplied by this. It matters most with normalize_values off."""
+    """Multiplier of rewards. Matters most with normalize_values off."""
     normalize_values: bool = True
-    """The critic predicts returns standardised by their running statistics."""
+    """Normalise the critic's targets by their running mean and standard deviation."""
     initial_log_std: float = -0.7
-    """The first log-deviation of continuous actions, which span [-1, 1]."""
+    """Initial log standard deviation of continuous actions, which span [-1, 1]."""
     state_dependent_std: bool = False
-    """The actor also says, for each observation, how far to explore."""
+    """Let the actor output a state-dependent standard deviation."""
     squash: bool = False
-    """Continuous actions pass through tanh, and are not clipped to their bounds."""
+    """Squash continuous actions with tanh instead of clipping them to their bounds."""
+
+    fixed_by_weights = (*OnPolicy.fixed_by_weights, "squash")
 
     def act(
         self, state: PPOState, key: Key, carry: Carry, obs: Obs, explore: bool
-    ) -> tuple[Carry, Action, Array | Unsquashed]:
-        space, seen = state.spec.action_space, self._see(state, carry, obs)
-        policy = self.distribution(state.params, state.spec, seen)
+    ) -> tuple[Carry, Action, Array | PreTanh]:
+        space, inputs = state.spec.action_space, self._policy_input(state, carry, obs)
+        policy = self.distribution(state.params, state.spec, inputs)
         sample = policy.sample(key) if explore else policy.mode()
-        action, log_prob = distributions.shaped(space, sample), policy.log_prob(sample)
+        action, log_prob = distributions.unflatten(space, sample), policy.log_prob(sample)
         if self.squash:
-            return seen.carry, distributions.squashed(space, action), Unsquashed(action, log_prob)
-        return seen.carry, action, log_prob
+            return inputs.carry, distributions.squash(space, action), PreTanh(action, log_prob)
+        return inputs.carry, action, log_prob
+
+    def learn(
+        self, state: PPOState, memory: None, key: Key, rollout: Rollout
+    ) -> tuple[PPOState, None, Metrics]:
+        """Estimates advantages and returns once, then minimises `loss` in epochs of minibatches."""
+        state = self._init_baseline(state, rollout)
+        value, next_value = self._values(state, rollout, type(self).value)
+        advantage = self.advantages(rollout, value, next_value)
+        returns = value + advantage
+        old_value = None if self.value_clip is None else self._normalize_returns(state, value)
+        state = self._update_value_normalizer(state, returns, rollout.valid)
+        sample, log_prob = rollout.action, rollout.extras
+        if isinstance(rollout.extras, PreTanh):
+            sample, log_prob = rollout.extras
+        state, metrics = self._train_epochs(
+            state,
+            key,
+            rollout,
+            action=sample,
+            log_prob=log_prob,
+            advantage=standardize(advantage, rollout.valid, state.spec.axis_name),
+            target=self._normalize_returns(state, returns),
+            value=old_value,
+        )
+        if self.schedule == "adaptive":
+            error = metrics["kl"] / self.target_kl
+            change = jnp.where(error > 2, 1 / 1.5, jnp.where(error < 0.5, 1.5, 1))
+            state = state._replace(rate_factor=jnp.clip(state.rate_factor * change, 0.01, 10))
+        return state, None, metrics
 
     def advantages(self, rollout: Rollout, value: Array, next_value: Array) -> Array:
-        """How much better each action did than the critic expected. All are `[time, env]`.
+        """Generalised advantage estimates. All arrays are `[time, env]`.
 
         The values are those of `rollout.obs` and `rollout.next_obs`, in the reward's units. The
         critic then learns `value + advantage`.
@@ -96,7 +124,7 @@ class PPO(OnPolicy[PPOState]):
         return parts.gae(rollout, value, next_value, self.gamma, self.gae_lambda)
 
     def loss(self, params: Params, state: PPOState, batch: Batch) -> tuple[Array, Metrics]:
-        """The clipped surrogate + the critic's error - the entropy bonus, and what to log."""
+        """Clipped surrogate loss + c₁ · value loss - c₂ · entropy, and metrics to log."""
         policy = self.distribution(params, state.spec, batch)
         value = self._critic(params, batch.obs, batch.carry)
         # The limit is far outside the clip range. It only keeps exp finite.
@@ -121,44 +149,17 @@ class PPO(OnPolicy[PPOState]):
         mean = state.spec.masked_mean(batch.valid)
         return mean(loss), trees.reduce_together(mean, metrics)
 
-    def learn(
-        self, state: PPOState, memory: None, key: Key, rollout: Rollout
-    ) -> tuple[PPOState, None, Metrics]:
-        state = self._with_first_baseline(state, rollout)
-        value, next_value = self._values(state, rollout, type(self).value)
-        advantage = self.advantages(rollout, value, next_value)
-        before = None if self.value_clip is None else self._in_critics_units(state, value)
-        returns = value + advantage
-        state = self._following_returns(state, returns, rollout.valid)
-        sample, log_prob = rollout.action, rollout.extras
-        if isinstance(rollout.extras, Unsquashed):
-            sample, log_prob = rollout.extras
-        state, metrics = self._fit(
-            state,
-            key,
-            rollout,
-            action=sample,
-            log_prob=log_prob,
-            advantage=standardize(advantage, rollout.valid, state.spec.axis_name),
-            target=self._in_critics_units(state, returns),
-            value=before,
-        )
-        if self.schedule == "adaptive":
-            factor = adapt_to_kl(state.rate_factor, metrics["kl"], self.target_kl)
-            state = state._replace(rate_factor=factor)
-        return state, None, metrics
-
     def distribution(
-        self, params: Params, spec: Spec, seen: Seen | Batch
+        self, params: Params, spec: Spec, inputs: PolicyInput | Batch
     ) -> distributions.Distribution:
         """π(·|obs), over the actions that the mask allows. With `squash`, samples precede tanh."""
-        outputs = cast(Array, self._actor(spec).apply(params["actor"], seen.obs, seen.carry))
+        outputs = cast(Array, self._actor(spec).apply(params["actor"], inputs.obs, inputs.carry))
         space, log_std = spec.action_space, cast(Array, params.get("log_std"))
         if self.state_dependent_std and log_std is not None:
             outputs, offset = jnp.split(outputs, [distributions.count_outputs(space)], axis=1)
-            log_std += _LOG_STD_REACH * jnp.tanh(offset / _LOG_STD_REACH)
+            log_std += _MAX_LOG_STD_OFFSET * jnp.tanh(offset / _MAX_LOG_STD_OFFSET)
         gaussian = distributions.Squashed if self.squash else distributions.Gaussian
-        return distributions.distribution_over(space, outputs, log_std, seen.mask, gaussian)
+        return distributions.distribution_over(space, outputs, log_std, inputs.mask, gaussian)
 
     def value(self, state: PPOState, obs: Obs, carry: Carry = None) -> Array:
         """The critic's estimate of the discounted return, in the environment's units.
@@ -170,31 +171,31 @@ class PPO(OnPolicy[PPOState]):
 
     # The steps of `learn`.
 
-    def _with_first_baseline(self, state: PPOState, rollout: Rollout) -> PPOState:
-        """A new critic says that rewards and terminations go on at the first rollout's rates.
+    def _init_baseline(self, state: PPOState, rollout: Rollout) -> PPOState:
+        """Starts the critic at the value of the first rollout's mean reward and termination rate.
 
-        While every step pays the same, that is exact. So the advantages are 0, and the policy keeps
-        its entropy until there is something to learn.
+        For a constant reward that is exact. So the advantages are 0, and the policy keeps its
+        entropy until there is something to learn.
         """
         if not self.normalize_values:
             return state
         spec, normalizer = state.spec, state.value_normalizer
-        rates = map(spec.masked_mean(rollout.valid), (rollout.reward, rollout.terminated))
-        reward, ending = spec.mean(tuple(rates))
-        discount = jax.lax.stop_gradient(self.gamma) * (1 - ending)
+        mean_of = spec.masked_mean(rollout.valid)
+        reward, termination = spec.mean((mean_of(rollout.reward), mean_of(rollout.terminated)))
+        discount = jax.lax.stop_gradient(self.gamma) * (1 - termination)
         horizon = jnp.where(discount < 1, 1 / jnp.maximum(1 - discount, 1e-6), 0)
         value = self.reward_scale * reward * horizon
         mean = jnp.where(normalizer.count == 0, value, cast(Array, normalizer.mean))
         return state._replace(value_normalizer=normalizer._replace(mean=mean))
 
-    def _following_returns(self, state: PPOState, returns: Array, valid: Array) -> PPOState:
+    def _update_value_normalizer(self, state: PPOState, returns: Array, valid: Array) -> PPOState:
         if not self.normalize_values:
             return state
         scaled, axis_name = returns * self.reward_scale, state.spec.axis_name
         normalizer = state.value_normalizer.update(scaled, valid, axis_name)
         return state._replace(value_normalizer=normalizer)
 
-    def _in_critics_units(self, state: PPOState, returns: Array) -> Array:
+    def _normalize_returns(self, state: PPOState, returns: Array) -> Array:
         return state.value_normalizer.normalize(returns * self.reward_scale, clip=jnp.inf)
 
     def _learning_rate(self, state: PPOState) -> Array:
@@ -205,14 +206,14 @@ class PPO(OnPolicy[PPOState]):
     def _mask(self, state: PPOState, obs: Obs) -> Tree | None:
         if (obeys := state.obeys_mask) is None:
             return None
-        return jax.tree.map(lambda allowed: (allowed != 0) | ~obeys, find_mask(obs))
+        return jax.tree.map(lambda allowed: (allowed != 0) | ~obeys, distributions.find_mask(obs))
 
-    # The networks, and the start of a run.
+    # Networks and initialisation.
 
     def _actor(self, spec: Spec) -> Network:
         space = spec.action_space
-        deviations = distributions.count_continuous(space) if self.state_dependent_std else 0
-        return self.make_actor(spec, distributions.count_outputs(space) + deviations)
+        stds = distributions.count_continuous(space) if self.state_dependent_std else 0
+        return self.make_actor(spec, distributions.count_outputs(space) + stds)
 
     def _critic(self, params: Params, obs: Obs, carry: Carry) -> Array:
         return cast(Array, self.make_critic().apply(params["critic"], obs, carry))[:, 0]
@@ -227,10 +228,12 @@ class PPO(OnPolicy[PPOState]):
         if continuous := distributions.count_continuous(spec.action_space):
             params["log_std"] = jnp.full(continuous, self.initial_log_std, jnp.float32)
         obeys_mask = None
-        with contextlib.suppress(MaskMisfit):  # `check` refuses a mask that does not fit
-            obeys_mask = jnp.array(True) if fitting_mask(spec) else None
+        with contextlib.suppress(
+            distributions.MaskMismatch
+        ):  # `check` refuses a mask that does not fit
+            obeys_mask = jnp.array(True) if distributions.has_mask(spec) else None
         state = PPOState(
-            **self._first_state(gru_key, spec, params)._asdict(),
+            **self._initial_state(gru_key, spec, params)._asdict(),
             value_normalizer=Normalizer.create(jnp.zeros((), jnp.float32)),
             rate_factor=jnp.ones((), jnp.float32),
             obeys_mask=obeys_mask,

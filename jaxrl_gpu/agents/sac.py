@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_gpu.agents import parts
-from jaxrl_gpu.agents.base import Rollout, Spec
+from jaxrl_gpu.agents.base import ACTIVE, Rollout, Spec
 from jaxrl_gpu.agents.parts import OffPolicyState
 from jaxrl_gpu.errors import check_float
 from jaxrl_gpu.replay import Replay, Sample
 from jaxrl_gpu.support.trees import Key, Metrics, Obs, Params
 
-_LOG_STD_LOW, _LOG_STD_HIGH = -5.0, 2.0
+_MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
 MEAN_ENTROPY = "critics_entropy_statistics"
 """The entry of `params` that `center_entropy` subtracts."""
 
@@ -23,20 +23,20 @@ class SAC(parts.OffPolicy):
     """SAC, for bounded continuous actions. A variant overrides `critic_loss` or `actor_loss`."""
 
     initial_alpha: float = 1.0
-    """The first temperature: the weight of entropy beside the reward."""
+    """Initial entropy temperature α."""
     target_entropy: float = -1.0
-    """What the temperature steers the policy's entropy to, per dimension of the action."""
+    """Target entropy of the temperature's tuning, per action dimension."""
     center_entropy: bool = True
-    """The critics' entropy bonus has mean 0. Or it pays the agent to avoid goals that end episodes."""
+    """Centre the critics' entropy bonus, which otherwise rewards avoiding goals that end episodes."""
 
-    outputs_per_action = 2  # a mean and a deviation
+    outputs_per_action = 2  # a mean and a log-std
 
     def critic_loss(
         self, params: Params, state: OffPolicyState, batch: Sample, key: Key
     ) -> tuple[Array, Metrics]:
         """(Q(s, a) - y)², where y = r + γ·(min Q_target(s', a') - α·log π(a'|s')) and a' ~ π.
 
-        With `center_entropy`, -log π is less its mean over the batch before this one.
+        With `center_entropy`, the previous batch's mean entropy is subtracted from -log π.
         """
         next_action, log_prob = self.sample(params, state.spec, batch.next_obs, key)
         next_q = self.apply_critics(state.targets, batch.next_obs, next_action).min(0)
@@ -75,8 +75,8 @@ class SAC(parts.OffPolicy):
 
     def _gaussian(self, outputs: Array) -> parts.Gaussian:
         mean, raw = jnp.split(outputs, 2, axis=1)
-        share = jax.nn.sigmoid(raw + 0.9)  # the offset starts the deviation near 1
-        return parts.Gaussian(mean, _LOG_STD_LOW + (_LOG_STD_HIGH - _LOG_STD_LOW) * share)
+        fraction = jax.nn.sigmoid(raw + 0.9)  # the offset starts the std near 1
+        return parts.Gaussian(mean, _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * fraction)
 
     def sample(self, params: Params, spec: Spec, obs: Obs, key: Key) -> tuple[Array, Array]:
         """Actions, and their log-probabilities."""
@@ -90,7 +90,7 @@ class SAC(parts.OffPolicy):
         self, state: OffPolicyState, memory: Replay, key: Key, rollout: Rollout
     ) -> tuple[OffPolicyState, Replay, Metrics]:
         state, memory, metrics = super().learn(state, memory, key, rollout)
-        return state, memory, metrics | {"alpha": metrics["active"] * temperature(state)}
+        return state, memory, metrics | {"alpha": metrics[ACTIVE] * temperature(state)}
 
     def init_params(self, key: Key, spec: Spec) -> Params:
         log_alpha = jnp.log(jnp.asarray(self.initial_alpha, jnp.float32))

@@ -1,6 +1,6 @@
-"""A policy in a form that needs neither JAX nor this package.
+"""Exports a policy for deployment, in a form that needs neither JAX nor this package.
 
-What is exported is the policy's own JAX program, operation by operation, so the normaliser, the
+The export is the policy's own JAX program, operation by operation, so the normaliser, the
 clipping and the action bounds come with it, and so do your own agents and networks.
 """
 
@@ -26,7 +26,7 @@ def to_torch(
 
     Args:
         path: Also save it: for `torch.export.load` if this ends in .pt2, else for `torch.jit.load`.
-        one_hot: False takes a simulator's `Discrete` observations as the whole numbers they are.
+        one_hot: False takes a simulator's `Discrete` observations as integers.
     """
     with needs("torch"):
         from jaxrl_gpu.export import torch_module
@@ -43,7 +43,7 @@ def to_onnx(policy: Policy, path: str | os.PathLike[str], *, one_hot: bool = Tru
     """Writes an ONNX file whose arrays have a free first axis.
 
     Its input is "obs", or the entries of a dict observation by name, and its output is "action",
-    or for several arrays "action/NAME". A recurrent policy also takes "carry" and gives "next_carry".
+    or for several arrays "action/NAME". A recurrent policy also takes "carry" and returns "next_carry".
     `one_hot` is as for `to_torch`.
 
     Its metadata holds JSON: "inputs" and "outputs", with the name, shape and dtype of each; and
@@ -52,6 +52,6 @@ def to_onnx(policy: Policy, path: str | os.PathLike[str], *, one_hot: bool = Tru
     with needs("onnx"):
         from jaxrl_gpu.export import onnx_file
 
-    wiring = {"control_period": policy.spec.period, "actuators": policy.spec.actuators}
-    model = onnx_file.build(graph_of(policy, one_hot), {k: v for k, v in wiring.items() if v})
+    metadata = {"control_period": policy.spec.period, "actuators": policy.spec.actuators}
+    model = onnx_file.build(graph_of(policy, one_hot), {k: v for k, v in metadata.items() if v})
     write_whole(absolute(path), model.SerializeToString())

@@ -20,14 +20,14 @@ from jaxrl_gpu.kernels.jaxprs.traversal import CALLS, aval_of, bind, callee, int
 BATCH = 1_000_003
 """The policy is traced with this prime number of rows, so its multiples mark the free axis."""
 
-Value = str | np.ndarray
+Operand = str | np.ndarray
 """The name of an input or of a node's result, or a constant."""
 
 
-class Node(NamedTuple):
+class OpNode(NamedTuple):
     name: str
     op: str
-    inputs: Sequence[Value]
+    inputs: Sequence[Operand]
     attributes: dict[str, Any]
 
 
@@ -35,13 +35,13 @@ class Port(NamedTuple):
     """An input or output. `shape` is one row's, and `keys` find an input among the arguments."""
 
     name: str
-    value: Value
+    value: Operand
     shape: tuple[int, ...]
     dtype: np.dtype
     keys: tuple[str | int, ...] = ()
 
 
-class Graph:
+class OpGraph:
     """The first `outputs` are the arrays of the action, whose structure is `action`."""
 
     action: Any
@@ -49,21 +49,21 @@ class Graph:
     def __init__(self) -> None:
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
-        self.nodes: list[Node] = []
+        self.nodes: list[OpNode] = []
 
-    def add(self, op: str, *inputs: Value, **attributes: object) -> str:
-        self.nodes.append(Node(f"v{len(self.nodes)}", op, inputs, attributes))
+    def add(self, op: str, *inputs: Operand, **attributes: object) -> str:
+        self.nodes.append(OpNode(f"v{len(self.nodes)}", op, inputs, attributes))
         return self.nodes[-1].name
 
-    def reshape(self, value: Value, shape: Sequence[int]) -> Value:
+    def reshape(self, value: Operand, shape: Sequence[int]) -> Operand:
         if isinstance(value, np.ndarray):
             return value.reshape(shape)
         return self.add("Reshape", value, shape=[-1 if n and n % BATCH == 0 else n for n in shape])
 
-    def run(self, closed: core.ClosedJaxpr, args: Sequence[Value]) -> list[Value]:
+    def run(self, closed: core.ClosedJaxpr, args: Sequence[Operand]) -> list[Operand]:
         return interpret(closed, args, lambda a, aval: _constant(a, aval.dtype), self._equation)
 
-    def _equation(self, eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
+    def _equation(self, eqn: core.JaxprEqn, args: list[Operand]) -> list[Operand]:
         name, p, avals = eqn.primitive.name, eqn.params, [aval_of(var) for var in eqn.outvars]
         if name in CALLS:
             return self.run(callee(eqn), args)
@@ -95,15 +95,15 @@ def _constant(value: ArrayLike, dtype: DTypeLike) -> np.ndarray:
     return np.asarray(value, dtype).astype(_stored(dtype))
 
 
-def graph_of(policy: Policy, one_hot: bool) -> Graph:
-    """Only the entries of the observation that the actor reads become inputs."""
+def graph_of(policy: Policy, one_hot: bool) -> OpGraph:
+    """Traces the policy. Only the observation entries that the actor reads become inputs."""
     obs = policy.spec.obs if one_hot else own_obs(policy.spec)
     arguments = {"carry": policy.initial_carry(), "obs": obs}
     rows = jax.tree.map(lambda a: jax.ShapeDtypeStruct((BATCH, *a.shape), a.dtype), arguments)
     trace = jax.make_jaxpr(lambda given: policy.step(**given), return_shape=True)
     closed, (carry, action) = trace(rows)
     jaxpr, read = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))
-    graph = Graph()
+    graph = OpGraph()
     for (place, leaf), used in zip(jax.tree.leaves_with_path(arguments), read, strict=True):
         keys = tuple(map(_plain_key, place))
         if used:
@@ -113,9 +113,8 @@ def graph_of(policy: Policy, one_hot: bool) -> Graph:
         raise UsageError(
             "Only a policy that reads its observation, with a carry of one array at most, is exported."
         )
-    results = graph.run(
-        core.ClosedJaxpr(jaxpr, closed.consts), [port.value for port in graph.inputs]
-    )
+    pruned = core.ClosedJaxpr(jaxpr, closed.consts)
+    results = graph.run(pruned, [port.value for port in graph.inputs])
     carries = jax.tree.leaves(carry)
     actions = zip(jax.tree.leaves_with_path(action), results[len(carries) :], strict=True)
     for (place, leaf), result in actions:
@@ -133,7 +132,7 @@ def _plain_key(key: Any) -> str | int:
 
 
 def _input_name(keys: tuple[str | int, ...]) -> str:
-    """An observation's entry goes by its own name, unless another port has that."""
+    """The input's name: that of the observation's entry, unless another port has it."""
     argument, *entry = keys
     own = "/".join(map(str, entry))
     named = argument == "obs" and entry and isinstance(entry[-1], str)
@@ -145,7 +144,7 @@ def _number(eqn: core.JaxprEqn, value: float) -> np.ndarray:
     return np.asarray(value, _stored(result_of(eqn).dtype))
 
 
-def _broadcast(g: Graph, eqn: core.JaxprEqn, x: Value) -> Value:
+def _broadcast(g: OpGraph, eqn: core.JaxprEqn, x: Operand) -> Operand:
     shape, sizes = result_of(eqn).shape, aval_of(eqn.invars[0]).shape
     kept = dict(zip(eqn.params["broadcast_dimensions"], sizes, strict=True))
     x = g.reshape(x, narrow := tuple(kept.get(axis, 1) for axis in range(len(shape))))
@@ -154,21 +153,21 @@ def _broadcast(g: Graph, eqn: core.JaxprEqn, x: Value) -> Value:
     return x if narrow == shape else g.add("Expand", x, shape=shape)
 
 
-def _dot(g: Graph, eqn: core.JaxprEqn, a: Value, b: Value) -> Value:
-    summed, shared = eqn.params["dimension_numbers"]
+def _dot(g: OpGraph, eqn: core.JaxprEqn, a: Operand, b: Operand) -> Operand:
+    contracted, batch = eqn.params["dimension_numbers"]
     left, right = (aval_of(var).ndim for var in eqn.invars)
-    if (*summed, *shared) == ((left - 1,), (0,), (), ()) and right == 2:
+    if (*contracted, *batch) == ((left - 1,), (0,), (), ()) and right == 2:
         return g.add("MatMul", a, b)
     letters = list(string.ascii_lowercase)
-    ours, theirs = letters[:left], letters[left : left + right]
-    for i, j in (*zip(*summed, strict=True), *zip(*shared, strict=True)):
-        theirs[j] = ours[i]
-    free = [k for k in ours + theirs if (k in ours) != (k in theirs)]
-    result = [ours[i] for i in shared[0]] + free
-    return g.add("Einsum", a, b, equation="{},{}->{}".format(*map("".join, (ours, theirs, result))))
+    lhs, rhs = letters[:left], letters[left : left + right]
+    for i, j in (*zip(*contracted, strict=True), *zip(*batch, strict=True)):
+        rhs[j] = lhs[i]
+    free = [k for k in lhs + rhs if (k in lhs) != (k in rhs)]
+    result = [lhs[i] for i in batch[0]] + free
+    return g.add("Einsum", a, b, equation="{},{}->{}".format(*map("".join, (lhs, rhs, result))))
 
 
-def _transposed(g: Graph, x: Value, order: Sequence[int]) -> Value:
+def _transposed(g: OpGraph, x: Operand, order: Sequence[int]) -> Operand:
     if list(order) == sorted(order):
         return x
     if isinstance(x, np.ndarray):
@@ -176,12 +175,12 @@ def _transposed(g: Graph, x: Value, order: Sequence[int]) -> Value:
     return g.add("Transpose", x, perm=list(map(int, order)))
 
 
-def _padded(g: Graph, x: Value, padding: Sequence[tuple[int, int]], value: Value) -> Value:
+def _padded(g: OpGraph, x: Operand, padding: Sequence[tuple[int, int]], value: Operand) -> Operand:
     sides = [(int(before), int(after)) for before, after in padding]
     return g.add("Pad", x, value, padding=sides) if np.any(sides) else x
 
 
-def _convolve(g: Graph, eqn: core.JaxprEqn, x: Value, kernel: Value) -> Value:
+def _convolve(g: OpGraph, eqn: core.JaxprEqn, x: Operand, kernel: Operand) -> Operand:
     p = eqn.params
     if set(p["lhs_dilation"]) != {1} or p["batch_group_count"] != 1:
         raise UsageError("The policy uses a transposed convolution, which cannot be exported.")
@@ -193,7 +192,7 @@ def _convolve(g: Graph, eqn: core.JaxprEqn, x: Value, kernel: Value) -> Value:
     return _transposed(g, result, np.argsort(outputs).tolist())
 
 
-def _pool(g: Graph, eqn: core.JaxprEqn, x: Value) -> Value:
+def _pool(g: OpGraph, eqn: core.JaxprEqn, x: Operand) -> Operand:
     p, largest = eqn.params, eqn.primitive.name.endswith("max")
     window, strides = p["window_dimensions"], p["window_strides"]
     other_factors = {*window[::3], *strides[::3], *p["base_dilation"], *p["window_dilation"]}
@@ -207,36 +206,36 @@ def _pool(g: Graph, eqn: core.JaxprEqn, x: Value) -> Value:
     return x if largest else g.add("Mul", x, _number(eqn, window[1] * window[2]))
 
 
-def _slice(g: Graph, eqn: core.JaxprEqn, x: Value, axis: int, *cut: int) -> Value:
-    start, stop, step = map(int, cut)
-    whole = (start, stop, step) == (0, aval_of(eqn.invars[0]).shape[axis], 1)
-    return x if whole else g.add("Slice", x, axis=axis, start=start, stop=stop, step=step)
+def _slice_axis(g: OpGraph, eqn: core.JaxprEqn, x: Operand, axis: int, cut: range) -> Operand:
+    if (cut.start, cut.stop, cut.step) == (0, aval_of(eqn.invars[0]).shape[axis], 1):
+        return x
+    return g.add("Slice", x, axis=axis, start=cut.start, stop=cut.stop, step=cut.step)
 
 
-def _sliced(g: Graph, eqn: core.JaxprEqn, x: Value) -> Value:
+def _slice(g: OpGraph, eqn: core.JaxprEqn, x: Operand) -> Operand:
     starts, stops = eqn.params["start_indices"], eqn.params["limit_indices"]
     for axis, step in enumerate(eqn.params["strides"] or [1] * len(starts)):
-        x = _slice(g, eqn, x, axis, starts[axis], stops[axis], step)
+        x = _slice_axis(g, eqn, x, axis, range(starts[axis], stops[axis], step))
     return x
 
 
-def _split(g: Graph, eqn: core.JaxprEqn, x: Value) -> list[Value]:
+def _split(g: OpGraph, eqn: core.JaxprEqn, x: Operand) -> list[Operand]:
     ends, axis = np.cumsum([0, *eqn.params["sizes"]]), int(eqn.params["axis"])
-    return [_slice(g, eqn, x, axis, start, stop, 1) for start, stop in pairwise(ends)]
+    return [_slice_axis(g, eqn, x, axis, range(start, stop)) for start, stop in pairwise(ends)]
 
 
-def _select(g: Graph, eqn: core.JaxprEqn, which: Value, *cases: Value) -> Value:
+def _select(g: OpGraph, eqn: core.JaxprEqn, which: Operand, *cases: Operand) -> Operand:
     if aval_of(eqn.invars[0]).dtype != bool:
         raise UsageError("The policy selects among more than two values, which cannot be exported.")
     return g.add("Where", which, cases[1], cases[0])
 
 
-def _as_it_is(op: str, g: Graph, eqn: core.JaxprEqn, *args: Value) -> Value:
+def _direct(op: str, g: OpGraph, eqn: core.JaxprEqn, *args: Operand) -> Operand:
     axes = {"axes": list(map(int, eqn.params["axes"]))} if op.startswith("Reduce") else {}
     return g.add(op, *args, **axes)
 
 
-def _cast(g: Graph, eqn: core.JaxprEqn, x: Value) -> Value:
+def _cast(g: OpGraph, eqn: core.JaxprEqn, x: Operand) -> Operand:
     return g.add("Cast", x, to=_stored(result_of(eqn).dtype).name)
 
 
@@ -247,7 +246,7 @@ _NAMES |= {f"reduce_{op.lower()}": f"Reduce{op}" for op in ("Sum", "Max", "Min")
 _NAMES |= {"logistic": "Sigmoid", "lt": "Less", "gt": "Greater", "eq": "Equal"}
 _NAMES |= {"le": "LessOrEqual", "ge": "GreaterOrEqual", "add_any": "Add"}
 _RULES: dict[str, Callable[..., Any]] = {
-    **{name: functools.partial(_as_it_is, op) for name, op in _NAMES.items()},
+    **{name: functools.partial(_direct, op) for name, op in _NAMES.items()},
     **dict.fromkeys(("stop_gradient", "copy"), lambda g, eqn, x: x),
     **dict.fromkeys(("reshape", "squeeze"), lambda g, eqn, x: g.reshape(x, result_of(eqn).shape)),
     **dict.fromkeys(("reduce_window_max", "reduce_window_sum"), _pool),
@@ -267,6 +266,6 @@ _RULES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "dot_general": _dot,
     "conv_general_dilated": _convolve,
-    "slice": _sliced,
+    "slice": _slice,
     "split": _split,
 }

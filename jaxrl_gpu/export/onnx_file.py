@@ -8,27 +8,27 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from jaxrl_gpu.export.graph import BATCH, Graph, Node, Port, Value
+from jaxrl_gpu.export.graph import BATCH, Operand, OpGraph, OpNode, Port
 
 _OPSET, _IR_VERSION = 18, 8
 
 
-def build(graph: Graph, metadata: Mapping[str, object]) -> onnx.ModelProto:
+def build(graph: OpGraph, metadata: Mapping[str, object]) -> onnx.ModelProto:
     nodes, constants = list[onnx.NodeProto](), list[onnx.TensorProto]()
     names: dict[Any, str] = {port.value: port.name for port in graph.inputs}
 
-    def name_of(value: Value) -> str:
+    def name_of(value: Operand) -> str:
         if isinstance(value, str):
             return names.get(value, f"/{value}")
         constants.append(numpy_helper.from_array(value, f"/c{len(constants)}"))
         return constants[-1].name
 
-    def add(op: str, inputs: Sequence[Value], name: str, **attributes: Any) -> str:
+    def add(op: str, inputs: Sequence[Operand], name: str, **attributes: Any) -> str:
         operands = list(map(name_of, inputs))
         nodes.append(helper.make_node(op, operands, [name_of(name)], **attributes))
         return name
 
-    def operands(node: Node) -> tuple[list[Value], dict[str, Any]]:
+    def operands(node: OpNode) -> tuple[list[Operand], dict[str, Any]]:
         """ONNX takes most sizes as inputs, not attributes."""
         op, inputs, given = node.op, list(node.inputs), node.attributes
         if op == "Expand":
@@ -54,17 +54,15 @@ def build(graph: Graph, metadata: Mapping[str, object]) -> onnx.ModelProto:
         add(node.op, inputs, node.name, **attributes)
     for port in graph.outputs:
         nodes.append(helper.make_node("Identity", [name_of(port.value)], [port.name]))
-    ports = [list(map(_describe, side)) for side in (graph.inputs, graph.outputs)]
+    ports = {"inputs": graph.inputs, "outputs": graph.outputs}
+    infos = {side: list(map(_describe, ports[side])) for side in ports}
     model = helper.make_model(
-        helper.make_graph(nodes, "policy", ports[0], ports[1], constants),
+        helper.make_graph(nodes, "policy", infos["inputs"], infos["outputs"], constants),
         producer_name="jaxrl-gpu",
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
-    layout = {
-        "inputs": list(map(_layout, graph.inputs)),
-        "outputs": list(map(_layout, graph.outputs)),
-    }
+    layout = {side: list(map(_layout, ports[side])) for side in ports}
     helper.set_model_props(model, {k: json.dumps(v) for k, v in {**layout, **metadata}.items()})
     onnx.checker.check_model(model, full_check=True)
     return model

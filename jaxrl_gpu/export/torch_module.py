@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.export.graph import BATCH, SAME_NAME, Graph, Port, Value
+from jaxrl_gpu.export.graph import BATCH, SAME_NAME, Operand, OpGraph, Port
 
 _RENAMED = {"Max": "maximum", "Min": "minimum", "Less": "lt", "Greater": "gt", "Equal": "eq"}
 _RENAMED |= {"LessOrEqual": "le", "GreaterOrEqual": "ge"}
@@ -40,12 +40,12 @@ _OPS: dict[str, Callable[..., Any]] = {
 }
 
 
-def build(graph: Graph) -> torch.nn.Module:
+def build(graph: OpGraph) -> torch.nn.Module:
     root, code = torch.nn.Module(), torch.fx.Graph()
     tracer = torch.fx.proxy.GraphAppendingTracer(code)
     values: dict[Any, Any] = {}
 
-    def read(value: Value) -> Any:
+    def read(value: Operand) -> Any:
         if isinstance(value, str):
             return values[value]
         tensor, name = torch.from_numpy(np.array(value)), f"weight{len(root.state_dict())}"
@@ -96,7 +96,7 @@ def _dtype(port: Port) -> torch.dtype:
     return getattr(torch, np.dtype(port.dtype).name)
 
 
-def _examples(graph: Graph) -> dict[str, Any]:
+def _examples(graph: OpGraph) -> dict[str, Any]:
     """A batch for each argument. Named fields become dicts, and tuples lists."""
     tree: dict[Any, Any] = {}
     for port in graph.inputs:
@@ -139,7 +139,7 @@ def _as_dict(entry: Any) -> dict[str, torch.Tensor]:
 _NARROWING = {torch.Tensor: _as_tensor, typing.Dict[str, torch.Tensor]: _as_dict}  # noqa: UP006
 
 
-def serialize(module: torch.nn.Module, graph: Graph, as_program: bool) -> bytes:
+def serialize(module: torch.nn.Module, graph: OpGraph, as_program: bool) -> bytes:
     """For `torch.export.load` if `as_program`, else for `torch.jit.load`."""
     file = io.BytesIO()
     with warnings.catch_warnings():
@@ -153,7 +153,7 @@ def serialize(module: torch.nn.Module, graph: Graph, as_program: bool) -> bytes:
                 torch.jit.save(torch.jit.script(module), file)
             except RuntimeError as error:
                 raise UsageError(
-                    "TorchScript has no type for this nest of observations or actions. Export to a "
+                    "TorchScript has no type for this nesting of observations or actions. Export to a "
                     ".pt2 or an .onnx file."
                 ) from error
     return file.getvalue()

@@ -7,7 +7,7 @@ from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.report.comparison import Run
+from jaxrl_gpu.report.comparison import RunData
 from jaxrl_gpu.report.page import page
 from jaxrl_gpu.report.video import Film, can_film
 from jaxrl_gpu.storage import loading
@@ -17,16 +17,19 @@ from jaxrl_gpu.support.files import write_whole
 _SECONDS, _FPS = 4, 20
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> RunData:
     directory = RunDirectory(path)
     (settings := directory.read_record()).require_run()
-    return Run(directory.path.name, settings, directory.rows.read())
+    return RunData(directory.path.name, settings, directory.rows.read())
 
 
 def filmed(
-    run: Run, path: Path, trust: bool = False, live: tuple[Policy, Task | HostTask] | None = None
-) -> Run:
-    """With a video of `live`, or else of the run's newest policy. The report survives its failure."""
+    run: RunData,
+    path: Path,
+    trust: bool = False,
+    live: tuple[Policy, Task | HostTask] | None = None,
+) -> RunData:
+    """The run with a video of `live`, or else of its newest policy. A failure is only a warning."""
     try:
         policy, task = live or (
             loading.load_policy(path, trust=trust),

@@ -6,10 +6,9 @@ Users' names are drawn as they are, and never parsed as mathtext.
 import io
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from html import escape
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import matplotlib as mpl
 import matplotlib.style
@@ -33,10 +32,7 @@ _WEB_STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "",  # the same curves give the same file
 }
-
-
-def _verbatim() -> AbstractContextManager[None]:
-    return mpl.rc_context({"text.parse_math": False, "text.usetex": False})
+_VERBATIM: dict[Any, bool] = {"text.parse_math": False, "text.usetex": False}
 
 
 def draw_curves(axes: Axes, curves: Sequence[Curve], across: str) -> list[Line2D]:
@@ -96,16 +92,17 @@ def plot(curves: Sequence[Curve], metric: str, across: str, axes: Axes | None) -
         figure, axes = pyplot.subplots(figsize=(6, 3.8), layout="constrained")
         if in_notebook():  # which would show it twice: as an open figure, and as the result
             pyplot.close(figure)
-    with _verbatim():
-        first = len(axes.lines)
-        draw_curves(axes, [c._replace(style=first + c.style) for c in curves], across)
-        axes.set_ylabel(RETURNS.get(metric, metric), parse_math=False)
-        named = [line for line in axes.lines if not str(line.get_label()).startswith("_child")]
-        if named:
+    first = len(axes.lines)
+    draw_curves(axes, [c._replace(style=first + c.style) for c in curves], across)
+    axes.set_ylabel(RETURNS.get(metric, metric), parse_math=False, usetex=False)
+    named = [line for line in axes.lines if not str(line.get_label()).startswith("_child")]
+    if named:
+        with mpl.rc_context(_VERBATIM):
             axes.legend(named, [str(line.get_label()) for line in named], frameon=False)
     return cast(Figure, axes.get_figure(root=True))
 
 
+@mpl.rc_context(_VERBATIM)
 def panels(tasks: Mapping[str, Sequence[Curve]], metric: str, across: str) -> Figure:
     """One panel for each task, above a shared legend."""
     columns, rows = min(len(tasks), _COLUMNS), math.ceil(len(tasks) / _COLUMNS)
@@ -114,37 +111,38 @@ def panels(tasks: Mapping[str, Sequence[Curve]], metric: str, across: str) -> Fi
     legend_height = _LEGEND_ROW_INCHES * math.ceil(len(names) / columns)
     figure = Figure((columns * width, rows * height + legend_height), layout="constrained")
     lines: dict[str, Line2D] = {}
-    with _verbatim():
-        for place, (task, curves) in enumerate(tasks.items(), 1):
-            axes = figure.add_subplot(rows, columns, place)
-            axes.set_title(task, fontsize="medium")
-            axes.set_ylabel(RETURNS.get(metric, metric), parse_math=False)
-            for curve, line in zip(curves, draw_curves(axes, curves, across), strict=True):
-                lines[curve.label] = line
-        figure.legend(
-            [*lines.values()], [*lines], loc="outside lower center", ncols=columns, frameon=False
-        )
+    for place, (task, curves) in enumerate(tasks.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        axes.set_title(task, fontsize="medium")
+        axes.set_ylabel(RETURNS.get(metric, metric), parse_math=False)
+        for curve, line in zip(curves, draw_curves(axes, curves, across), strict=True):
+            lines[curve.label] = line
+    figure.legend(
+        [*lines.values()], [*lines], loc="outside lower center", ncols=columns, frameon=False
+    )
     return figure
 
 
+@mpl.rc_context(_VERBATIM)
 def intervals(estimates: Mapping[str, Estimate], styles: Mapping[str, int], xlabel: str) -> Figure:
     """A row for each method: a bar over its interval, and a mark at its interquartile mean."""
     figure = Figure((4.5, 0.9 + 0.35 * len(estimates)))
-    with _verbatim():
-        axes = figure.add_subplot()
-        axes.use_sticky_edges = False  # or the axis would hide a mark at its end
-        for row, (method, found) in enumerate(estimates.items()):
-            color, _ = line_style(styles[method])
-            axes.barh(row, found.high - found.low, 0.6, left=found.low, color=color, alpha=0.6)
-            axes.vlines(found.iqm, row - 0.3, row + 0.3, color="black")
-        axes.set_yticks(range(len(estimates)), list(estimates), parse_math=False)
-        axes.set_xlabel(xlabel)
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
+    axes = figure.add_subplot()
+    axes.use_sticky_edges = False  # or the axis would hide a mark at its end
+    for row, (method, found) in enumerate(estimates.items()):
+        color, _ = line_style(styles[method])
+        axes.barh(row, found.high - found.low, 0.6, left=found.low, color=color, alpha=0.6)
+        axes.vlines(found.iqm, row - 0.3, row + 0.3, color="black")
+    axes.set_yticks(range(len(estimates)), list(estimates), parse_math=False)
+    axes.set_xlabel(xlabel)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 
-def save(figure: Figure, path: Path) -> None:
-    """Writes a PDF or SVG whose text can be searched and edited, with no Type 3 font."""
-    with mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}), replacing(path) as partial:
-        figure.savefig(partial, bbox_inches="tight")
+@mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"})
+def save(figure: Figure, folder: Path, name: str) -> None:
+    """Writes a PDF and an SVG whose text can be searched and edited, with no Type 3 font."""
+    for suffix in ("pdf", "svg"):
+        with replacing(folder / f"{name}.{suffix}") as partial:
+            figure.savefig(partial, bbox_inches="tight")

@@ -8,7 +8,7 @@ from jaxrl_gpu.core import population
 from jaxrl_gpu.core.population import Member, MetricsRow
 from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.report import curves
-from jaxrl_gpu.report.page import chart, legend_key, moving_picture
+from jaxrl_gpu.report.page import chart, legend_key, video_tag
 from jaxrl_gpu.report.video import SUFFIXES, Film
 from jaxrl_gpu.support.files import output_file, replacing
 
@@ -54,7 +54,7 @@ def plot(
 
 
 class Video:
-    """A policy in motion. As the last value of a notebook's cell, it plays there."""
+    """A video of a policy. As the last value of a notebook's cell, it plays inline."""
 
     def __init__(self, film: Film) -> None:
         self._film = film
@@ -65,7 +65,7 @@ class Video:
             self._film.write(partial)
 
     def _repr_html_(self) -> str:
-        return moving_picture(self._film.animation("WEBP"))
+        return video_tag(self._film.animation("WEBP"))
 
     def __repr__(self) -> str:
         return "Video(it plays in a notebook; elsewhere, call save)"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl_gpu.core import population
-from jaxrl_gpu.report.comparison import Comparison, Run
+from jaxrl_gpu.report.comparison import Comparison, RunData
 from jaxrl_gpu.report.curves import (
     ACROSS,
     RETURNS,
@@ -39,24 +39,26 @@ figure { margin: 0 } figcaption { font-weight: 600 } img { max-width: 100%; bord
 td, th { padding: .25em 1.2em .25em 0; min-width: 5em; text-align: left; border-bottom: 1px solid #8884 }
 .differs { background: #e69f0030 }
 </style>"""
-_BANDS = "<p>A line is the interquartile mean over seeds, and its band the middle half of them.</p>"
+_BANDS = (
+    "<p>A line is the interquartile mean over seeds, and its band their interquartile range.</p>"
+)
 
 
-class _Group(NamedTuple):
+class _SweepPoint(NamedTuple):
     """The seeds of one point of one run's sweep: one line in every chart."""
 
     line: Line
-    run: Run
+    run: RunData
     rank: population.Rank | None
 
 
-def page(runs: Sequence[Run], compared: Comparison | None = None) -> str:
+def page(runs: Sequence[RunData], compared: Comparison | None = None) -> str:
     names = collections.Counter(run.name for run in runs)
-    apart = [r._replace(name=f"{r.name} ({k})") for k, r in enumerate(runs, 1)]
-    runs = [own if names[r.name] > 1 else r for r, own in zip(runs, apart, strict=True)]
-    groups = [group for run in runs for group in _groups(run, named=len(runs) > 1)]
+    numbered = [r._replace(name=f"{r.name} ({k})") for k, r in enumerate(runs, 1)]
+    runs = [own if names[r.name] > 1 else r for r, own in zip(runs, numbered, strict=True)]
+    points = [point for run in runs for point in _sweep_points(run, named=len(runs) > 1)]
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
-    lines = [group.line for group in groups]
+    lines = [point.line for point in points]
     metrics = {*population.metrics_in(row for run in runs for row in run.rows)} - {*RETURNS}
     learner = sorted(name for name in metrics if not name.startswith(("train/", "eval/", "env/")))
     adjusted = sorted(name for name in metrics if name.startswith("env/"))
@@ -65,7 +67,7 @@ def page(runs: Sequence[Run], compared: Comparison | None = None) -> str:
     banded = any(run.settings.config["num_seeds"] > 1 for run in runs)
     parts = [
         f"{_HEAD}<title>{title}</title><h1>{title}</h1>",
-        _summary(groups),
+        _summary(points),
         _pooled(compared) if compared and len(runs) > 1 else "",
         _BANDS * banded,
         _section("Learning", returns, "wide") or "<p>No episode has ended yet.</p>",
@@ -80,13 +82,13 @@ def page(runs: Sequence[Run], compared: Comparison | None = None) -> str:
     return "\n".join([*parts, "</html>\n"]).encode(errors="replace").decode()
 
 
-def _groups(run: Run, named: bool) -> Iterator[_Group]:
+def _sweep_points(run: RunData, named: bool) -> Iterator[_SweepPoint]:
     members = run.settings.members
-    ranks, points = population.ranking(members, run.rows), population.points(members)
-    for line, (settings, _) in zip(lines_of(members, run.rows), points, strict=True):
+    ranks, sweep = population.ranking(members, run.rows), population.points(members)
+    for line, (settings, _) in zip(lines_of(members, run.rows), sweep, strict=True):
         rank = next((rank for rank in ranks if rank.settings == settings), None)
         label = f"{run.name}: {line.label}" if named and line.label else line.label or run.name
-        yield _Group(line._replace(label=label), run, rank)
+        yield _SweepPoint(line._replace(label=label), run, rank)
 
 
 def _section(title: str, figures: Iterable[str], kind: str = "") -> str:
@@ -114,14 +116,14 @@ def legend_key(style: int) -> str:
     return f'<span style="{box};border-top:3px {dashes} {color}"></span>'
 
 
-def moving_picture(webp: bytes) -> str:
+def video_tag(webp: bytes) -> str:
     data = base64.b64encode(webp).decode()
     return f'<img alt="The policy in motion" src="data:image/webp;base64,{data}">'
 
 
-def _video(run: Run) -> str:
+def _video(run: RunData) -> str:
     note = run.note and f"<p>{escape(run.note)}</p>"
-    content = note if run.video is None else moving_picture(run.video)
+    content = note if run.video is None else video_tag(run.video)
     return content and f"<figure><figcaption>{escape(run.name)}</figcaption>{content}</figure>"
 
 
@@ -134,10 +136,11 @@ def _cells(texts: Iterable[str]) -> str:
     return "".join(f"<td>{escape(text)}</td>" for text in texts)
 
 
-def _summary(groups: Sequence[_Group]) -> str:
+def _summary(points: Sequence[_SweepPoint]) -> str:
     rows = []
-    for index in np.argsort([-g.rank.iqm if g.rank else np.inf for g in groups], kind="stable"):
-        (label, (own, *_)), run, rank = groups[index]
+    for index in np.argsort([-g.rank.iqm if g.rank else np.inf for g in points], kind="stable"):
+        line, run, rank = points[index]
+        label, own = line.label, line.seeds[0]
         config, last = run.settings.config, own[-1] if own else {"step": 0, "seconds": 0}
         steps, seeds, result = format_number(last["step"]), str(config["num_seeds"]), "–"
         if last["step"] < config["total_steps"]:
@@ -151,29 +154,29 @@ def _summary(groups: Sequence[_Group]) -> str:
         agent, env = short_name(config["agent"]), short_name(config["env"])
         facts = agent, env, seeds, steps, f"{last['seconds']:,.0f} s", result
         rows.append(f"<tr><td>{legend_key(int(index))}{escape(label)}</td>{_cells(facts)}</tr>")
-    several = any(group.rank and len(group.rank.members) > 1 for group in groups)
+    several = any(point.rank and len(point.rank.members) > 1 for point in points)
     head = "Run", "Agent", "Environment", "Seeds", "Steps", "Time"
     return _table([*head, "Last return" + ": IQM (95% interval)" * several], rows)
 
 
 def _pooled(compared: Comparison) -> str:
-    def in_words(estimate: Estimate) -> str:
+    def formatted(estimate: Estimate) -> str:
         iqm, low, high = rounded(estimate)
         return iqm if estimate.low == estimate.high else f"{iqm} ({low} to {high})"
 
     rows = []
-    for entry, metric, step, returns, _, estimate in compared.scores:
-        failed = sum(seed.failed for seed in entry.seeds)
-        seeds = str(len(returns)) + f", {failed} failed" * bool(failed)
-        facts = seeds, format_number(step), RETURNS[metric], in_words(estimate)
-        rows.append([entry.task, entry.method, *facts])
+    for score in compared.scores:
+        group, failed = score.group, sum(seed.failed for seed in score.group.seeds)
+        seeds = str(len(group.seeds)) + f", {failed} failed" * bool(failed)
+        step, metric = format_number(score.step), RETURNS[score.metric]
+        rows.append([group.task, group.method, seeds, step, metric, formatted(score.estimate)])
     for method, estimate in compared.across_tasks.items():
-        rows.append(["All tasks", method, "", "", "Normalised return", in_words(estimate)])
+        rows.append(["All tasks", method, "", "", "Normalised return", formatted(estimate)])
     head = "Task", "Method", "Seeds", "Steps", "Measure", "IQM (95% interval)"
     return "<h2>By method</h2>" + _table(head, (f"<tr>{_cells(row)}</tr>" for row in rows))
 
 
-def _settings(runs: Sequence[Run]) -> str:
+def _settings(runs: Sequence[RunData]) -> str:
     columns = [run.settings.as_text() for run in runs]
     rows = []
     for name in dict.fromkeys(name for column in columns for name in column):

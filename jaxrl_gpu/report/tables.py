@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jaxrl_gpu.support.files import write_whole
 from jaxrl_gpu.support.statistics import Estimate
 
-Cell = str | float | None
+CsvValue = str | float | None
 
 _IN_LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -25,26 +25,28 @@ _IN_LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
 }
 
 
-class Noted(NamedTuple):
+class NotedEstimate(NamedTuple):
     estimate: Estimate
     note: str = ""
 
 
-def write_csv(path: Path, head: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+def write_csv(path: Path, head: Sequence[str], rows: Iterable[Sequence[CsvValue]]) -> None:
     text = io.StringIO()
     csv.writer(text).writerows([*map(_no_formula, row)] for row in [head, *rows])
     write_whole(path, text.getvalue().encode(errors="replace"))
 
 
-def _no_formula(cell: Cell) -> Cell:
+def _no_formula(cell: CsvValue) -> CsvValue:
     """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
     return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell) else cell
 
 
-def write_latex(path: Path, head: Sequence[str], rows: Iterable[Sequence[str | Noted]]) -> None:
+def write_latex(
+    path: Path, head: Sequence[str], rows: Iterable[Sequence[str | NotedEstimate]]
+) -> None:
     """A `tabular` for `\\input`, which needs the booktabs package."""
 
-    def line(cells: Sequence[str | Noted]) -> str:
+    def line(cells: Sequence[str | NotedEstimate]) -> str:
         words = (_escaped(c) if isinstance(c, str) else _in_maths(c) for c in cells)
         return " & ".join(words) + r" \\"
 
@@ -58,7 +60,7 @@ def _escaped(text: str) -> str:
     return "".join(_IN_LATEX.get(c, c) for c in one_line).replace("--", "-{}-")
 
 
-def _in_maths(cell: Noted) -> str:
+def _in_maths(cell: NotedEstimate) -> str:
     iqm, low, high = rounded(cell.estimate)
     is_point = cell.estimate.low == cell.estimate.high
     value = f"${iqm}$" if is_point else rf"${iqm}\ [{low},\ {high}]$"
@@ -76,7 +78,7 @@ def format_number(value: float) -> str:
 
 
 def rounded(estimate: Estimate) -> list[str]:
-    """Three digits or more, and as many as show how wide the interval is."""
+    """The three numbers with at least three digits, and enough to show the interval's width."""
     size, width = max(map(abs, estimate)) or 1, float(estimate.high - estimate.low)
     decimals = 2 - math.floor(math.log10(size))
     if width > 1e-6 * size:

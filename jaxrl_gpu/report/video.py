@@ -1,4 +1,4 @@
-"""A policy in motion: frames, and the files that hold them."""
+"""Videos of a policy: rendering frames, and encoding them."""
 
 import contextlib
 import io
@@ -11,7 +11,7 @@ from subprocess import PIPE
 from typing import Any, TypeGuard
 
 import jax
-import numpy as np
+from PIL import Image
 
 from jaxrl_gpu.core.policy import Playing, Policy, play_step, start_playing
 from jaxrl_gpu.envs import Vectorize
@@ -26,8 +26,8 @@ SUFFIXES = ".mp4", ".gif", ".webp"
 MOST_SECONDS = 3600
 
 _STEPS_WITHOUT_LIMIT = 1000
-_MOST_STEPS, _MOST_FRAMES = 1_000_000, 10_000
-"""All poses are held in RAM, and but for an MP4, all frames."""
+_MAX_STEPS, _MAX_FRAMES = 1_000_000, 10_000
+"""All poses are held in RAM, and so are all frames unless the file is an MP4."""
 
 
 def can_film(task: Task | HostTask) -> TypeGuard[Task]:
@@ -35,38 +35,32 @@ def can_film(task: Task | HostTask) -> TypeGuard[Task]:
 
 
 class Film:
-    """A deterministic policy for so many `seconds`, or with None for one episode, in real time."""
+    """Real-time frames of a deterministic policy, for `seconds`, or for one episode if None."""
 
     def __init__(
         self, policy: Policy, task: Task | HostTask, seconds: float | None, fps: int, seed: int = 0
     ) -> None:
         if not can_film(task):
-            raise UsageError(f"{task.name} cannot be drawn: it is no JAX Env with a render method.")
+            raise UsageError(
+                f"{task.name} cannot be drawn: it is not a JAX Env with a render method."
+            )
         self._policy, self._task, self._seconds, self._seed = policy, task, seconds, seed
         self._dt = task.dt * task.action_repeat
         self._stride = math.ceil(1 / (fps * self._dt) - 1e-3)
         self.fps = 1 / (self._stride * self._dt)
         episode = math.ceil((task.episode_length or _STEPS_WITHOUT_LIMIT) / task.action_repeat)
         self._steps = episode if seconds is None else math.ceil(seconds / self._dt)
-        self._limit(self._steps, "steps", _MOST_STEPS)
+        self._limit(self._steps, "steps", _MAX_STEPS)
         self._size: tuple[int, int] | None = None
 
     def view(self, camera: str | None, size: tuple[int, int] | None) -> None:
-        """Changes how the task draws itself. Pictures that are not MuJoCo's are scaled to `size`."""
+        """Sets the camera and the frame size. Frames that MuJoCo does not render are rescaled."""
         env: Any = layers(self._task.env)[-1]
         if hasattr(getattr(env, "_camera", None), "viewing"):
             env._camera = env._camera.viewing(camera, size)
         elif camera is not None:
-            raise UsageError(f"{self._task.name} is no MuJoCo model, so it has no cameras.")
+            raise UsageError(f"{self._task.name} is not a MuJoCo model, so it has no cameras.")
         self._size = size
-
-    def _draw(self, pose: Tree) -> np.ndarray:
-        from PIL import Image
-
-        frame = self._task.render(pose)
-        return (
-            frame if self._size is None else np.asarray(Image.fromarray(frame).resize(self._size))
-        )
 
     @staticmethod
     def _limit(count: int, unit: str, most: int) -> None:
@@ -75,11 +69,11 @@ class Film:
                 f"The video would take {count:,} {unit}, and can take {most:,}. Give fewer seconds."
             )
 
-    def __iter__(self) -> Iterator[np.ndarray]:
+    def __iter__(self) -> Iterator[Image.Image]:
         envs, steps = Vectorize(self._task, 1), self._steps
 
         @jax.jit
-        def play(policy: Policy, key: Key) -> tuple[Tree, jax.Array]:
+        def run(policy: Policy, key: Key) -> tuple[Tree, jax.Array]:
             def step(now: Playing, key: Key) -> tuple[Playing, tuple[Tree, jax.Array]]:
                 after, transition = play_step(policy, envs, key, now)
                 return after, (envs.pose(now.envs), transition.done[0])
@@ -87,39 +81,37 @@ class Film:
             keys = jax.random.split(key, steps + 1)
             return jax.lax.scan(step, start_playing(policy, envs, keys[0]), keys[1:])[1]
 
-        poses, done = jax.device_get(play(self._policy, jax.random.key(self._seed)))
+        poses, done = jax.device_get(run(self._policy, jax.random.key(self._seed)))
         end = done.argmax() + 1 if self._seconds is None and done.any() else steps
         shown = jax.tree.map(lambda a: a[: end : self._stride, 0], poses)
-        yield from map(self._draw, unstack(shown, -(-end // self._stride)))
+        for pose in unstack(shown, -(-end // self._stride)):
+            frame = Image.fromarray(self._task.render(pose))
+            yield frame if self._size is None else frame.resize(self._size)
 
     def write(self, path: Path) -> None:
-        """In the format that its suffix names."""
+        """Writes the video in the format of the path's suffix."""
         if path.suffix == ".mp4":
             self._write_mp4(path)
         else:
             path.write_bytes(self.animation(path.suffix[1:].upper()))
 
     def animation(self, kind: str) -> bytes:
-        """As a GIF or WEBP that loops."""
-        from PIL import Image
-
+        """The video as a looping GIF or WEBP."""
         larger = max(math.prod(self._size or ()) / (WIDTH * HEIGHT), 1)
-        self._limit(self._steps // self._stride, f"frames as a {kind}", int(_MOST_FRAMES / larger))
-        (first, *rest), file = map(Image.fromarray, self), io.BytesIO()
-        timing = {"duration": round(1000 / self.fps), "loop": 0}
-        small_and_quick = {"quality": 60, "method": 0}
-        options = small_and_quick if kind == "WEBP" else {}
-        first.save(file, kind, save_all=True, append_images=rest, **timing, **options)
+        self._limit(self._steps // self._stride, f"frames as a {kind}", int(_MAX_FRAMES / larger))
+        (first, *rest), file = self, io.BytesIO()
+        options = {"duration": round(1000 / self.fps), "loop": 0}
+        if kind == "WEBP":
+            options |= {"quality": 60, "method": 0}  # small, and quick to encode
+        first.save(file, kind, save_all=True, append_images=rest, **options)
         return file.getvalue()
 
     def _write_mp4(self, path: Path) -> None:
-        """ffmpeg is run from here, since imageio's writer does not say when it fails."""
+        """Runs ffmpeg directly, since imageio's writer does not report failures."""
         with needs("video"):
             from imageio_ffmpeg import get_ffmpeg_exe
         first = next(frames := iter(self))
-        source = (
-            f"-f rawvideo -pix_fmt rgb24 -s {first.shape[1]}x{first.shape[0]} -r {self.fps} -i -"
-        )
+        source = f"-f rawvideo -pix_fmt rgb24 -s {first.width}x{first.height} -r {self.fps} -i -"
         even = "pad=ceil(iw/2)*2:ceil(ih/2)*2"
         flags = f"-v error -xerror -y {source} -vf {even} -vcodec libx264 -pix_fmt yuv420p".split()
         ffmpeg = subprocess.Popen([get_ffmpeg_exe(), *flags, path], stdin=PIPE, stderr=PIPE)
@@ -128,6 +120,6 @@ class Film:
             with contextlib.suppress(BrokenPipeError):
                 ffmpeg.stdin.writelines(f.tobytes() for f in itertools.chain([first], frames))
         finally:
-            complaint = ffmpeg.communicate()[1].decode(errors="replace").strip()
-        if ffmpeg.returncode or complaint:
-            raise OSError(complaint.rpartition("\n")[2] or "ffmpeg was stopped; is the disk full?")
+            stderr = ffmpeg.communicate()[1].decode(errors="replace").strip()
+        if ffmpeg.returncode or stderr:
+            raise OSError(stderr.rpartition("\n")[2] or "ffmpeg was stopped; is the disk full?")

@@ -30,7 +30,7 @@ def iqm(values: ArrayLike, weights: ArrayLike = 1.0) -> np.ndarray:
 
 
 def _trimmed(values: np.ndarray, weights: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """The values in order, and what is left of each one's weight, whose mean was 1."""
+    """The sorted values, and each one's weight after trimming. Before it, the weights average 1."""
     count, order = values.shape[-1], np.argsort(values)
     shares = np.broadcast_to(weights, count)[order]
     shares = count * shares / shares.sum(-1, keepdims=True)
@@ -54,10 +54,10 @@ def score_seeds(returns: ArrayLike, compared_with: ArrayLike = ()) -> np.ndarray
 
 
 def estimate(tasks: Sequence[ArrayLike]) -> Estimate:
-    """From each task's scores, with seeds along the last axis.
+    """The IQM and its interval, from each task's scores with seeds along the last axis.
 
-    Every task counts alike, however many seeds it has, and only the spread within each is noise.
-    If a task has only one seed, nothing is known of that, and the interval is a point.
+    Every task has the same weight, however many seeds it has, and only the spread within each is noise.
+    If a task has only one seed, that spread is unknown, and the interval is a point.
     """
     samples = [np.asarray(task, float) for task in tasks]
     seeds = np.array([sample.shape[-1] for sample in samples])
@@ -79,7 +79,7 @@ def estimate(tasks: Sequence[ArrayLike]) -> Estimate:
 
 def _margin(samples: Sequence[np.ndarray], trimmed: int) -> np.ndarray:
     """Half of the interval's width. With nothing `trimmed`, it is Welch's for the tasks' mean."""
-    from scipy import special  # which takes time that a single run need not spend
+    from scipy import special  # slow to import, and a single seed does not need it
 
     seeds = np.array([sample.shape[-1] for sample in samples])
     count, kept = seeds.sum(), seeds.sum() - trimmed

@@ -9,7 +9,6 @@ import pytest
 import jaxrl_gpu as jrl
 from jaxrl_gpu import export, interop
 from jaxrl_gpu.agents import PPO, SAC
-from jaxrl_gpu.agents.parts.distributions import distribution_over
 from tests import probes
 
 PANEL = probes.batch(probes.Panel(), 1).env
@@ -108,15 +107,6 @@ def test_stable_baselines3_counts_from_0_and_is_told_what_it_lacks():
         interop.SB3VecEnv(PANEL, 1)
 
 
-def test_probabilities_are_over_the_values_that_exist_and_are_allowed():
-    mask = np.array([[1, 1, 0, 1, 1], [0, 0, 1, 1, 1]])  # the second row allows none of the first
-    policy = distribution_over(jrl.MultiDiscrete([2, 3]), jnp.zeros((2, 6)), None, mask)
-    np.testing.assert_allclose(policy.entropy(), np.log([4, 6]), rtol=1e-6)
-    np.testing.assert_allclose(
-        policy.log_prob(np.array([[0, 2], [1, 0]])), -np.log([4, 6]), rtol=1e-6
-    )
-
-
 def test_what_an_agent_cannot_act_in_is_refused_with_the_one_that_can():
     class ForBoxes(probes.Fixed):
         def init(self, key, spec):
@@ -133,7 +123,19 @@ def test_a_mask_of_the_wrong_size_is_refused():
         PPO().check(jrl.agents.Spec(obs, jrl.Discrete(3), 8, 1))
 
 
-def test_a_policy_takes_a_simulators_own_discrete_observation(tmp_path):
+def test_a_policy_one_hot_encodes_a_discrete_observation():
+    obs = jax.ShapeDtypeStruct((3,), np.float32)
+    spec = jrl.agents.Spec(obs, jrl.Discrete(3), 1, 1, one_hot=(jrl.Discrete(3),))
+
+    class Argmax(probes.Fixed):
+        def act(self, state, key, carry, obs, explore):
+            return None, obs.argmax(1), None
+
+    assert jrl.Policy(Argmax(), {}, spec)([2, 0]).tolist() == [2, 0]
+
+
+@pytest.mark.slow
+def test_a_stored_policy_takes_a_simulators_own_discrete_observation(tmp_path):
     sizes = dict(total_steps=16, num_envs=1, eval_every=0, report=False, run_dir=tmp_path)
     jrl.train(PPO(hidden_sizes=()), "gymnasium/FrozenLake-v1", **sizes)
     policy = jrl.load_policy(tmp_path)

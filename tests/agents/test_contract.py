@@ -98,6 +98,7 @@ def observations(seed, *batch):
     }
 
 
+@functools.cache
 def rollout_of(agent):
     state, start = first_state(agent)[0], agent.exploring_carry(spec_for(agent))
     obs, shape = observations(0, 4, ENVS), (4, ENVS)
@@ -144,11 +145,25 @@ def test_learning_keeps_the_types_and_follows_the_float_settings(agent):
 def test_by_default_a_new_run_keeps_an_agents_weights_and_starts_its_counts_again():
     def state(steps):
         adam = optax.adam(optax.linear_schedule(1, 0, 9)).init(jnp.zeros(2))
-        return jax.tree.map(lambda a: a + steps, {"adam": adam, "table": jnp.zeros(2, int)})
+        return jax.tree.map(
+            lambda a: np.asarray(a) + steps, {"adam": adam, "table": jnp.zeros(2, int)}
+        )
 
     started = Agent.transfer(None, fresh=state(0), trained=state(9))
     moments, schedule = started["adam"]
     assert (moments.count, schedule.count, moments.mu[0], started["table"][0]) == (0, 0, 9, 9)
+
+
+def test_the_optional_methods_describe_each_kind_of_agent():
+    plain, ppo = probes.Fixed(), PPO()
+    spec = Spec({"a": OBS["a"], "privileged": OBS["b"]}, jrl.Discrete(2), 1, 1)
+    assert [*plain.actor_inputs(spec)] == ["a", "privileged"] and [*ppo.actor_inputs(spec)] == ["a"]
+    assert plain.with_default_actor_keys(("a",)) == plain
+    named = ppo.with_default_actor_keys(("a",))
+    assert named.actor_keys == named.with_default_actor_keys(("b",)).actor_keys == ("a",)
+    assert ppo.can_transfer_actor and TD3().can_transfer_actor and not PQN().can_transfer_actor
+    with pytest.raises(jrl.UsageError, match="init_actor_only needs PQN.transfer_actor"):
+        PQN().transfer_actor(None, None)
 
 
 def test_nothing_is_learned_from_an_invalid_row(agent):
@@ -171,12 +186,13 @@ def test_nothing_is_learned_from_an_invalid_row(agent):
         np.testing.assert_array_equal(a, b)
 
 
+@pytest.mark.slow
 def test_it_takes_an_optimizer_and_sizes_for_its_critic(agent):
     def halving(rate):
         return optax.chain(optax.set_to_zero(), optax.add_decayed_weights(-0.5))
 
-    agent = agent.replace(optimizer=halving, critic_hidden_sizes=(5, 7))
-    (before, memory), rollout = first_state(agent), rollout_of(agent)
+    rollout, agent = rollout_of(agent), agent.replace(optimizer=halving, critic_hidden_sizes=(5, 7))
+    before, memory = first_state(agent)
     after, *_ = learn(agent, before, memory, KEY, rollout)
     name = next(name for name in ("critic", "critics", "actor") if name in before.params)
     old, new = (s.params[name]["params"]["head"]["output"]["kernel"] for s in (before, after))
@@ -190,6 +206,7 @@ def test_it_takes_an_optimizer_and_sizes_for_its_critic(agent):
         assert before.params["actor"]["params"]["head"]["output"]["kernel"].shape[0] == 16
 
 
+@pytest.mark.slow
 def test_it_learns_resumes_exactly_and_its_policy_loads(agent, tmp_path):
     agent, env, obs, best = on_its_probe(agent)
     sizes = dict(total_steps=400 * 4 * ENVS, num_envs=ENVS, eval_every=0, report=False)

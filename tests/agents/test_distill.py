@@ -87,8 +87,10 @@ def test_a_teacher_that_does_not_fit_is_refused():
     for student, obs, space, message in (
         (Distill(), one, box, "needs a teacher"),
         (Distill(teacher=3), one, box, "a run directory or a policy"),
-        (Distill(teacher=teacher), one, jrl.Box(-2, 2, (1,)), "must be the same"),
+        (Distill(teacher=teacher), one, jrl.Box(-2, 2, (1,)), "same action space"),
         (Distill(teacher=teacher), {"a": one, "b": one}, box, "name it in teacher_key"),
+        (Distill(teacher=teacher), jax.ShapeDtypeStruct((1,), jnp.int32), box, "teacher reads"),
+        (Distill(teacher=oracle_for(Spec((one,), box, 1, 1))), (one, one), box, "teacher reads"),
         (Distill(teacher=teacher, teacher_key="clen"), {"clean": one}, box, "mean 'clean'"),
     ):
         with pytest.raises(jrl.UsageError, match=message):

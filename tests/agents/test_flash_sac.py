@@ -5,10 +5,9 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import FlashSAC, Rollout, Spec
+from jaxrl_gpu.agents.flash_sac import UnitNetwork
 from jaxrl_gpu.agents.parts import returns
-from jaxrl_gpu.agents.parts.unit_network import UnitNetwork
-from jaxrl_gpu.support import control
-from tests.agents.test_sac import Steady, trained
+from tests.agents.test_sac import Steady, trained, zero_state
 
 SMALL = FlashSAC(hidden_sizes=(8,), critic_hidden_sizes=None, batch_size=32, buffer_size=1000)
 KEY = jax.random.key(0)
@@ -17,8 +16,8 @@ KEY = jax.random.key(0)
 @pytest.mark.parametrize("way", ["gpu", "other"])
 def test_a_return_is_divided_between_its_two_nearest_bins(way, monkeypatch):
     monkeypatch.setattr(returns, "by_platform", lambda **ways: ways[way]())
-    values, chances = np.float32([[-9, 0.5, 2], [0, 0, -1.5]]), np.float32([[0.2, 0.4, 0.4]] * 2)
-    found = returns.projected(values, chances, 2.0)  # onto -2, 0 and 2
+    values, probs = np.float32([[-9, 0.5, 2], [0, 0, -1.5]]), np.float32([[0.2, 0.4, 0.4]] * 2)
+    found = jax.jit(lambda *a: returns.project_to_bins(*a, 2.0))(values, probs)  # onto -2, 0 and 2
     np.testing.assert_allclose(found, [[0.2, 0.3, 0.5], [0.3, 0.7, 0]], atol=1e-6)
 
 
@@ -26,7 +25,7 @@ def test_rewards_are_scaled_by_their_discounted_sums():
     reward, no = np.float32([[4], [2], [np.nan], [-1], [3]]), np.zeros((5, 1), bool)
     ended, valid = np.arange(5)[:, None] == 1, np.arange(5)[:, None] != 2
     rollout = Rollout(None, None, reward, None, no, ended, valid)
-    scale, sums = returns.ReturnScale.create().update(np.float32([8]), rollout, 0.5, None)
+    scale, sums = jax.jit(returns.ReturnScale.create().update)(np.float32([8]), rollout, 0.5, None)
     assert sums == 2.5
     assert scale.unit(5) == pytest.approx(np.std([8, 6, -1, 2.5]))
     assert scale.unit(2) == 4
@@ -36,9 +35,10 @@ def test_batch_norm_is_torchs():
     torch = pytest.importorskip("torch")
     x = np.float32(np.random.default_rng(0).normal(3, 2, (16, 3)))
     network = UnitNetwork((4,), 1, 2)
-    variables = network.init(KEY, x)
+    x[:, 2] = 3  # a feature that never varies keeps its running variance
+    variables = jax.jit(network.init)(KEY, x)
     training = network.clone(row_mean=lambda x: x.mean(0))
-    found, after = training.apply(variables, x, mutable="statistics")
+    found, after = jax.jit(lambda *a: training.apply(*a, mutable="statistics"))(variables, x)
 
     def layer(name, x):
         return x @ torch.tensor(np.array(variables["params"][name]["kernel"]))
@@ -52,18 +52,20 @@ def test_batch_norm_is_torchs():
     np.testing.assert_allclose(found, expected, atol=1e-4)
     running = after["statistics"]["input_norm"]
     np.testing.assert_allclose(running["mean"], 0.01 * x.mean(0), rtol=1e-5)
-    np.testing.assert_allclose(running["variance"], 0.99 + 0.01 * x.var(0), rtol=1e-5)
+    np.testing.assert_allclose(running["variance"], [*(0.99 + 0.01 * x.var(0)[:2]), 1], rtol=1e-5)
 
 
-def test_noise_is_held_for_n_steps_with_a_chance_like_one_over_n_squared():
+def test_noise_is_held_for_n_steps_with_a_probability_like_one_over_n_squared():
     spec = Spec(jax.ShapeDtypeStruct((1,), jnp.float32), jrl.Box(-1, 1, (1,)), 4000, 1)
     agent = SMALL.replace(longest_hold=3)
-    state = jax.jit(agent.init)(KEY, spec)[0]._replace(gradient_steps=jnp.uint32(1))
+    state = zero_state(agent)._replace(gradient_steps=np.uint32(1))
 
     def step(carry, key):
         return agent.act(state, key, carry, spec.blank_obs(4000), True)[:2]
 
-    actions = control.scan(step, agent.exploring_carry(spec), jax.random.split(KEY, 4))[1][..., 0]
+    actions = np.asarray(
+        jax.lax.scan(step, agent.exploring_carry(spec), jax.random.split(KEY, 4))[1]
+    )[..., 0]
     held = np.cumprod(actions == actions[0], axis=0).sum(0)
     shares = np.bincount(held, minlength=5) / 4000
     np.testing.assert_allclose(shares, np.array([0, 36, 9, 4, 0]) / 49, atol=0.02)
@@ -89,17 +91,9 @@ def test_the_critics_look_past_a_time_limit_and_the_weights_keep_their_norms():
         np.testing.assert_allclose((scale**2 + bias**2).sum(-1), 32, rtol=1e-5)
 
 
-def test_a_feature_that_never_varies_keeps_its_running_variance():
-    x = np.float32([[3, 1], [3, 5]])
-    network = UnitNetwork((4,), 1, 2, row_mean=lambda x: x.mean(0))
-    _, after = network.apply(variables := network.init(KEY, x), x, mutable="statistics")
-    before, now = (each["statistics"]["input_norm"]["variance"] for each in (variables, after))
-    assert now[0] == before[0] and now[1] > before[1]
-
-
 @pytest.mark.slow
 def test_a_value_may_pass_every_return_that_was_seen():
-    """Episodes of five steps earn 4.1, and the task, which goes on after them, is worth 10."""
+    """Episodes of five steps earn 4.1, and the task, which continues after them, is worth 10."""
     settings = dict(gamma=0.9, tau=0.1, warmup_steps=0, learning_rate=1e-2, initial_alpha=1e-6)
     state, _ = trained(agent := SMALL.replace(**settings), Steady(5), 3000)
     np.testing.assert_allclose(value_of_policy(agent, state), 10, atol=0.5)

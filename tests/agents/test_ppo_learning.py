@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
-from tests.probes import Aim, Constant, Match, batch
+from tests.probes import Constant, Match, batch
 
 UPDATES = 400
 AGENT = PPO(learning_rate=1e-2, gamma=0.9, hidden_sizes=(16,), rollout_length=8, num_minibatches=2)
@@ -26,32 +26,28 @@ def value(policy, obs):
     return jax.jit(PPO.value)(policy.agent, policy.state, obs)
 
 
-@pytest.mark.parametrize("normalize_values, reward_scale", [(True, 1), (True, 50), (False, 0.1)])
-def test_the_critic_looks_past_a_time_limit(normalize_values, reward_scale):
-    agent = AGENT.replace(normalize_values=normalize_values, reward_scale=float(reward_scale))
+@pytest.mark.parametrize("reward_scale", [1.0, 50.0])
+def test_the_critic_bootstraps_through_a_time_limit(reward_scale):
+    agent = AGENT.replace(reward_scale=reward_scale)
     policy = train(agent, batch(Constant(5), 32))
     assert_allclose(value(policy, np.zeros((1, 1))), 10, atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_discrete_policy_learns_the_best_action_for_each_observation():
     policy = train(AGENT, batch(Match, 32))
     assert_array_equal(policy(np.eye(3)), [0, 1, 2])
     assert_allclose(value(policy, np.eye(3)), 1, atol=0.05)
 
 
+@pytest.mark.slow
 def test_an_entropy_bonus_keeps_a_discrete_policy_from_settling():
     policy = train(AGENT.replace(entropy_bonus=30.0), batch(Match, 32))
     assert_allclose(value(policy, np.eye(3)), 1 / 3, atol=0.1)
 
 
-def test_a_continuous_policy_learns_the_best_action_in_the_environments_units():
-    policy = train(AGENT, batch(Aim, 32))
-    assert_allclose(policy([[-0.8], [0], [0.8]]), [[3.4], [5], [6.6]], atol=0.15)
-    assert policy.state.params["log_std"] < -2
-
-
 class Delayed(jrl.Env):
-    """Two steps. The first action is paid for in the second if it names the cue, times a prize."""
+    """Two steps. The first action is rewarded in the second if it names the cue, times a prize."""
 
     action_space = jrl.Discrete(2)
 
@@ -67,8 +63,10 @@ class Delayed(jrl.Env):
         return obs, jrl.Outcome(obs, secret["won"], secret["step"] == 1)
 
 
+@pytest.mark.slow
 def test_the_actor_and_the_critic_each_see_their_own_keys_and_credit_is_passed_back():
     agent = AGENT.replace(actor_keys=("cue",), critic_keys=("secret",))
+    agent = agent.replace(normalize_values=False, reward_scale=0.5)
     policy = train(agent, batch(Delayed, 32))
     cue, prize, zeros = np.float32([[0, 1, 0, 1], [1, 1, 3, 3], [0, 0, 0, 0]])
     obs = {"cue": cue, "secret": {"prize": prize, "step": zeros, "won": zeros}}

@@ -6,18 +6,18 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
 
 from jaxrl_gpu import Box, UsageError
 from jaxrl_gpu.agents import PPO, Rollout, Spec, parts
-from jaxrl_gpu.agents.parts.distributions import Squashed
 from jaxrl_gpu.core.loop import check_settings
 
-STEPS, ENVS, KEY = 4, 16, jax.random.key(0)
+STEPS, ENVS, KEY = 4, 32, jax.random.key(0)
 SPEC = Spec(jax.ShapeDtypeStruct((3,), jnp.float32), Box(-1, 1, (2,)), ENVS, num_updates=4)
 AGENT = PPO(
     schedule="constant", hidden_sizes=(8,), rollout_length=STEPS, num_epochs=1, num_minibatches=1
 )
+ADAPTIVE = AGENT.replace(schedule="adaptive", normalize_obs=False, normalize_values=False)
+"""The other value of each static setting, so that they share one compilation."""
 
 
 @jax.jit
@@ -66,7 +66,7 @@ def test_with_learning_rate_zero_the_ratio_is_one_while_the_normaliser_moves(sta
 
 
 def test_normalisation_can_be_turned_off(state, rollout):
-    state, _ = learn(AGENT.replace(normalize_obs=False, normalize_values=False), state, rollout)
+    state, _ = learn(ADAPTIVE, state, rollout)
     assert_array_equal(state.normalizer.normalize(rollout.obs), rollout.obs)
     assert state.value_normalizer.restore(123.0) == 123
 
@@ -92,15 +92,19 @@ def test_the_clip_stops_a_ratio_that_has_gone_far_enough_but_lets_one_come_back(
     assert moved(state, after, "actor") > 0 and metrics["clip_fraction"] == 0
 
 
-def test_a_rare_large_reward_keeps_its_weight(state):
-    """One success in 256 steps stands 16 deviations out, and the advantages still average 0."""
-    obs, yes = np.zeros((16, ENVS, 3), np.float32), np.ones((16, ENVS), bool)
-    action, log_prob = explore(state, obs.reshape(-1, 3))
-    reward = np.float32(np.arange(256) == 0).reshape(yes.shape)
-    rollout = Rollout(
-        obs, action.reshape(16, ENVS, 2), reward, obs, yes, ~yes, yes, log_prob.reshape(yes.shape)
-    )
+def test_a_rare_large_reward_keeps_its_weight(state, rollout):
+    """One success in 128 steps is 11 standard deviations out, and advantages still average 0."""
+    reward = np.float32(np.arange(STEPS * ENVS) == 0).reshape(STEPS, ENVS)
+    rollout = rollout._replace(reward=reward, terminated=rollout.valid)
     assert learn(AGENT, state, rollout)[1]["policy_loss"] == pytest.approx(0, abs=1e-5)
+
+
+def test_nothing_is_learned_before_the_first_reward(state):
+    after = state
+    for seed in range(3):
+        rollout = collect(after, seed)
+        after, _ = learn(AGENT, after, rollout._replace(reward=np.zeros_like(rollout.reward)))
+    jax.tree.map(assert_array_equal, after.params, state.params)
 
 
 def test_the_entropy_bonus_widens_a_policy_that_the_reward_narrows(state, rollout):
@@ -117,6 +121,7 @@ def test_gradients_are_clipped_to_the_given_norm(state, rollout):
     assert np.linalg.norm(first_moment / (1 - 0.9)) == pytest.approx(0.01, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_update_can_be_differentiated_where_a_weight_has_no_gradient(state, rollout):
     rollout = rollout._replace(obs=rollout.obs * np.float32([0.01, 0.01, 0]))
 
@@ -127,22 +132,16 @@ def test_an_update_can_be_differentiated_where_a_weight_has_no_gradient(state, r
     assert np.isfinite(jax.jit(jax.grad(actions))(0.9))
 
 
-def rates(agent, state, rollout, updates):
-    found = []
-    for _ in range(updates):
-        state, metrics = learn(agent, state, rollout)
-        found.append(metrics["learning_rate"] / agent.learning_rate)
-    return found
-
-
 def test_a_constant_rate_is_the_size_of_adams_first_step(state, rollout):
-    assert_allclose(rates(AGENT, state, rollout, 6), 1)
-    assert moved(state, learn(AGENT, state, rollout)[0], "actor") == pytest.approx(2e-3, rel=1e-3)
+    after, _ = learn(AGENT, state, rollout)
+    assert moved(state, after, "actor") == pytest.approx(2e-3, rel=1e-3)
+    assert learn(AGENT, after, rollout)[1]["learning_rate"] == pytest.approx(2e-3)
 
 
-def test_an_annealed_rate_falls_over_the_planned_updates_and_then_stays(state, rollout):
+def test_an_annealed_rate_falls_over_the_planned_updates_and_then_stays(state):
     agent = AGENT.replace(schedule="anneal", final_rate_fraction=0.2)
-    assert_allclose(rates(agent, state, rollout, 6), [1, 0.8, 0.6, 0.4, 0.2, 0.2], rtol=1e-6)
+    found = jax.jit(agent._learning_rate)(state._replace(updates=np.arange(6)))
+    assert_allclose(found, 2e-3 * np.array([1, 0.8, 0.6, 0.4, 0.2, 0.2]), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +150,7 @@ def test_an_annealed_rate_falls_over_the_planned_updates_and_then_stays(state, r
 def test_an_adaptive_rate_moves_towards_its_target_within_limits(
     state, rollout, target_kl, second, last
 ):
-    agent = AGENT.replace(schedule="adaptive", target_kl=target_kl, learning_rate=1e-9)
+    agent = ADAPTIVE.replace(target_kl=target_kl, learning_rate=1e-9)
     rollout = rollout._replace(extras=rollout.extras - np.log(np.float32(1.5)))  # KL 0.095
     found = []
     for _ in range(14):
@@ -190,7 +189,7 @@ def test_a_rollout_with_no_valid_row_changes_no_weight(state, rollout):
 @pytest.mark.parametrize(
     "settings, message",
     [
-        ({"num_minibatches": 5}, r"num_minibatches \(5\) must divide.*16 × 4"),
+        ({"num_minibatches": 5}, r"num_minibatches \(5\) must divide.*32 × 4"),
         ({"num_minibatches": 0}, "num_minibatches must be a positive"),
         ({"num_epochs": 0}, "num_epochs must be a positive"),
         ({"rollout_length": -1}, "rollout_length must be a positive"),
@@ -210,22 +209,11 @@ def test_settings_that_cannot_work_are_refused(settings, message):
         agent.check(SPEC)
 
 
-def test_a_squashed_gaussian_has_the_probabilities_and_the_entropy_of_tanh():
-    far = Squashed(jnp.full((1, 1), 10.0), jnp.zeros(1))
-    assert far.log_prob(far.mean) == pytest.approx(17.6948, abs=1e-4)
-    mean, deviation = np.float32([[0, 1, -3]]), np.float32([1, 0.5, 0.8])
-    each = [stats.norm(m, s) for m, s in zip(mean[0], deviation, strict=True)]
-    slopes = [normal.expect(lambda u: -2 * np.log(np.cosh(u)), lb=-30, ub=30) for normal in each]
-    expected = sum(normal.entropy() for normal in each) + sum(slopes)
-    assert Squashed(mean, np.log(deviation)).entropy() == pytest.approx(expected, abs=5e-3)
-
-
-def test_a_clipped_value_loss_stops_paying_once_the_critic_has_moved_that_far():
-    before, target = jnp.zeros(3), jnp.ones(3)
-
+def test_a_clipped_value_loss_has_no_gradient_beyond_the_clip_range():
     def loss(value):
-        return parts.clipped_error(value, before, target, 0.2)
+        errors = parts.clipped_error(value, before=np.zeros(3), target=np.ones(3), clip=0.2)
+        return errors.sum(), errors
 
-    value = jnp.array([0.1, 0.5, -0.5])
-    np.testing.assert_allclose(loss(value), [0.81, 0.64, 2.25], rtol=1e-6)
-    np.testing.assert_allclose(jax.grad(lambda v: loss(v).sum())(value), [-1.8, 0, -3], rtol=1e-6)
+    grads, errors = jax.jit(jax.grad(loss, has_aux=True))(np.float32([0.1, 0.5, -0.5]))
+    assert_allclose(errors, [0.81, 0.64, 2.25], rtol=1e-6)
+    assert_allclose(grads, [-1.8, 0, -3], rtol=1e-6)

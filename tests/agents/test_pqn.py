@@ -12,7 +12,7 @@ KEY = jax.random.key(0)
 
 
 def linear(agent, spec, kernel, bias):
-    state, _ = agent.init(KEY, spec)
+    state, _ = jax.jit(agent.init)(KEY, spec)
     output = {"kernel": np.float32(kernel), "bias": np.float32(bias)}
     return state._replace(params={"critic": {"params": {"head": {"output": output}}}})
 
@@ -43,17 +43,18 @@ def test_the_targets_are_q_lambda_returns_over_the_allowed_actions():
     assert metrics["critic_loss"] == pytest.approx(np.mean((q - returns) ** 2) / 2)
 
 
-@pytest.mark.parametrize("updates, epsilon", [(0, 1), (5, 0.6), (50, 0.2)])
-def test_it_explores_among_the_allowed_actions_less_and_less(updates, epsilon):
+def test_it_explores_among_the_allowed_actions_less_and_less():
     agent = PQN(hidden_sizes=(), actor_keys=("s",), final_epsilon=0.2)
     spec = Spec(
         {"s": ONE, "action_mask": jax.ShapeDtypeStruct((3,), bool)}, jrl.Discrete(3), 1, 100
     )
-    state = linear(agent, spec, [[0, 0, 0]], [1, 2, 3])._replace(updates=jnp.int32(updates))
+    state = linear(agent, spec, [[0, 0, 0]], [1, 2, 3])
     obs = {"s": np.zeros((4000, 1)), "action_mask": np.tile([True, True, False], (4000, 1))}
-    shares = np.bincount(agent.act(state, KEY, None, obs, True)[1], minlength=3) / 4000
-    np.testing.assert_allclose(shares[:2], [epsilon / 2, 1 - epsilon / 2], atol=0.03)
-    assert shares[2] == 0
+    act = jax.jit(lambda state, obs: agent.act(state, KEY, None, obs, True)[1])
+    for updates, epsilon in (0, 1), (5, 0.6), (50, 0.2):
+        counts = np.bincount(act(state._replace(updates=np.int32(updates)), obs), minlength=3)
+        np.testing.assert_allclose(counts[:2] / 4000, [epsilon / 2, 1 - epsilon / 2], atol=0.03)
+        assert counts[2] == 0
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from scipy import stats
 import jaxrl_gpu as jrl
 from agents.td3 import TD3
 from jaxrl_gpu.agents import SAC, Spec
+from jaxrl_gpu.agents.base import ACTIVE
 from jaxrl_gpu.replay import Sample
 from tests import probes
 
@@ -37,7 +38,14 @@ def trained(agent, env, updates, num_envs=4):
 
 
 def q_values(agent, state, obs):
-    return np.asarray(agent.q_values(state.agent, jnp.array(obs), jnp.zeros((len(obs), 1))))
+    return np.asarray(
+        jax.jit(agent.q_values)(state.agent, np.float32(obs), np.zeros((len(obs), 1)))
+    )
+
+
+def zero_state(agent):
+    shapes = jax.eval_shape(lambda: agent.init(jax.random.key(0), SPEC)[0])
+    return jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
 
 
 def linear(kernel, bias):
@@ -48,11 +56,12 @@ def linear(kernel, bias):
 
 def test_the_critics_target_and_the_actors_loss_are_the_papers():
     """Linear networks, whose every value is worked out here in NumPy and SciPy."""
-    agent, key = SAC(hidden_sizes=(), initial_alpha=0.2), jax.random.key(0)
-    state, _ = agent.init(key, SPEC)
-    # The mean is s / 2, and the deviation's raw output of -0.9 is halfway from e⁻⁵ to e².
+    agent, key = SAC(hidden_sizes=()), jax.random.key(0)
+    state = zero_state(agent)
+    # The mean is s / 2, and the std's raw output of -0.9 is halfway from e⁻⁵ to e².
     # Q = (s + a, 2·s - a), and the targets are (3·s + a + 10, s - 4·a + 12).
     params = state.params | {
+        "log_alpha": np.log(np.float32(0.2)),
         "actor": linear([[0.5, 0]], [0, -0.9]),
         "critics": linear([[[1], [1]], [[2], [-1]]], [[0], [0]]),
     }
@@ -71,7 +80,7 @@ def test_the_critics_target_and_the_actors_loss_are_the_papers():
     assert first[0] < second[0] and second[1] < first[1]  # so that each is once the smaller
     y = reward + discount * (np.minimum(first, second) - 0.2 * log_prob)
     errors = (np.array([s + a, 2 * s - a]) - y)[:, valid]
-    (loss, _), grads = jax.value_and_grad(agent.critic_loss, has_aux=True)(
+    (loss, _), grads = jax.jit(jax.value_and_grad(agent.critic_loss, has_aux=True))(
         params, state, batch, key
     )
     assert loss == pytest.approx(np.mean(errors**2), rel=1e-5)
@@ -81,15 +90,26 @@ def test_the_critics_target_and_the_actors_loss_are_the_papers():
     b, log_prob = draw(s)
     expected = (0.2 * log_prob - np.minimum(s + b, 2 * s - b))[valid].mean()
     excess = -log_prob[valid].mean() + 1
-    (loss, _), grads = jax.value_and_grad(agent.actor_loss, has_aux=True)(params, state, batch, key)
+    (loss, _), grads = jax.jit(jax.value_and_grad(agent.actor_loss, has_aux=True))(
+        params, state, batch, key
+    )
     assert loss == pytest.approx(expected + np.log(0.2) * excess, rel=1e-5)
     assert grads["log_alpha"] == pytest.approx(excess, rel=1e-5)
 
 
-@pytest.mark.parametrize("options", [{}, {"n_steps": 3, "layer_norm": True, "reward_scale": 0.5}])
-def test_the_critics_bootstrap_through_a_time_limit(options):
-    agent = SMALL.replace(gamma=0.9, tau=0.2, initial_alpha=1e-6, **options)
-    state, _ = trained(agent, Steady(), 1200)
+@pytest.fixture(scope="module")
+def steady():
+    """An agent with every option, and its 49 updates of warm-up and 400 of learning."""
+    agent = SMALL.replace(
+        gamma=0.9, tau=0.2, initial_alpha=1e-6, reward_scale=0.5, buffer_size=4000
+    )
+    agent = agent.replace(n_steps=3, layer_norm=True, warmup_steps=400)
+    agent = agent.replace(updates_per_step=1.5, rollout_length=2, actor_every=3)
+    return agent, *trained(agent, Steady(), 449)
+
+
+def test_the_critics_bootstrap_through_a_time_limit(steady):
+    agent, state, _ = steady
     assert q_values(agent, state, [[0.0]]) == pytest.approx(10, abs=0.3)
 
 
@@ -107,12 +127,13 @@ def test_the_temperature_steers_the_entropy_to_its_target():
     assert totals.learner["entropy"][-300:].mean() == pytest.approx(-1.5, abs=0.15)
 
 
-def test_warm_up_is_uniform_and_then_updates_are_counted_per_step_of_the_batch():
-    agent = SMALL.replace(warmup_steps=400, updates_per_step=1.5, rollout_length=2, actor_every=3)
-    state, totals = trained(agent, Steady(), 53)
-    assert (totals.learner["critic_loss"] > 0).tolist() == [False] * 49 + [True] * 4
+def test_warm_up_is_uniform_and_then_updates_are_counted_per_step_of_the_batch(steady):
+    _, state, totals = jax.device_get(steady)
+    for name in ("critic_loss", ACTIVE):
+        assert (totals.learner[name] > 0).tolist() == [False] * 49 + [True] * 400
+    assert totals.learner["alpha"][49] == pytest.approx(1e-6, rel=0.02)
     counts = {name: int(adam.count) for name, (adam, _) in state.agent.opt_state.items()}
-    assert counts == {"critics": 12, "actor": 4, "log_alpha": 4}
+    assert counts == {"critics": 1200, "actor": 400, "log_alpha": 400}
     quartiles = np.percentile(state.memory.rows.action[:100], [25, 50, 75])
     assert quartiles == pytest.approx([-0.5, 0, 0.5], abs=0.12)
 
@@ -142,7 +163,7 @@ def test_the_training_step_needs_no_second_buffer():
     [
         (SAC(), jrl.Discrete(2), "continuous actions.*Use PPO"),
         (SAC(), jrl.Box(0, np.inf, (1,)), "finite bounds"),
-        (SAC(updates_per_step=0.3), SPEC.action_space, "must be a whole number"),
+        (SAC(updates_per_step=0.3), SPEC.action_space, "must be an integer"),
         (SAC(buffer_size=2), SPEC.action_space, "at least num_envs"),
         (SAC(batch_size=0), SPEC.action_space, "batch_size must be a positive"),
     ],
@@ -158,9 +179,20 @@ def test_a_buffer_larger_than_memory_is_refused():
 
 
 @pytest.mark.parametrize(
-    "fraction, steps", [(1.0, [1] * 6), (0.2, [1, 0.883, 0.6, 0.317, 0.2, 0.2])]
+    "fraction, rates", [(1.0, [1] * 6), (0.2, [1, 0.883, 0.6, 0.317, 0.2, 0.2])]
 )
-def test_the_rate_falls_along_a_cosine_and_then_stays(fraction, steps):
+def test_the_learning_rate_follows_a_cosine_and_then_stays(fraction, rates):
+    agent = SAC(hidden_sizes=(), learning_rate=1.0, final_rate_fraction=fraction)
+    state = zero_state(agent)._replace(
+        spec=replace(SPEC, num_updates=4), gradient_steps=np.arange(6)
+    )
+    np.testing.assert_allclose(jax.jit(agent._learning_rate)(state), rates, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_optimizer_gets_the_scheduled_rate():
+    steps = [1, 0.883, 0.6]
+
     class Plain(SAC):
         def optimizer(self, learning_rate):
             return optax.sgd(learning_rate)
@@ -168,9 +200,9 @@ def test_the_rate_falls_along_a_cosine_and_then_stays(fraction, steps):
         def actor_loss(self, params, state, batch, key):
             return -params["log_alpha"].sum(), {}
 
-    agent = Plain(hidden_sizes=(), warmup_steps=0, learning_rate=0.01, final_rate_fraction=fraction)
+    agent = Plain(hidden_sizes=(), warmup_steps=0, learning_rate=0.01, final_rate_fraction=0.2)
     envs = probes.batch(Steady(), 4)
-    state, found = jrl.init(agent, envs, jax.random.key(0), 4), []
+    state, found = jax.jit(lambda key: jrl.init(agent, envs, key, 4))(jax.random.key(0)), []
     update = jax.jit(lambda state: jrl.train_steps(agent, envs, state, 1)[0])
     for _ in steps:
         found.append((state := update(state)).agent.params["log_alpha"])

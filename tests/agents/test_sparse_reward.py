@@ -2,15 +2,12 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jaxrl_gpu as jrl
 from agents.td3 import TD3
 from jaxrl_gpu.agents import PPO, PQN, SAC, FlashSAC
-from tests.probes import Constant, batch
 
 
 @dataclass(frozen=True)
@@ -53,23 +50,3 @@ def test_every_seed_finds_the_goal(agent, env, num_envs, steps):
     sizes = dict(total_steps=steps, eval_every=steps, eval_episodes=2, num_envs=num_envs)
     result = jrl.train(agent, env, num_seeds=seeds, **sizes)
     assert [member.history[-1]["eval/metrics/goal"] for member in result.members] == [1] * seeds
-
-
-class Treadmill(Constant):
-    """Its observation wanders with the actions, and every step pays the same."""
-
-    def reset(self, key):
-        return (x := jax.random.normal(key, (1,))), x
-
-    def step(self, key, x, action):
-        return x + action - 0.5, jrl.Outcome(x + action - 0.5, 0.0)
-
-
-def test_ppo_learns_nothing_before_its_first_reward():
-    agent, envs = PPO(hidden_sizes=(8,), num_minibatches=2), batch(Treadmill(), 16)
-
-    def run(key):
-        first = jrl.init(agent, envs, key, 20)
-        return first.agent.params, jrl.train_steps(agent, envs, first, 20)[0].agent.params
-
-    jax.tree.map(np.testing.assert_array_equal, *jax.jit(run)(jax.random.key(0)))

@@ -49,8 +49,9 @@ def test_an_added_term_is_swept_logged_resumed_and_exported(tmp_path):
 
 def test_a_policy_loads_untrusted_whatever_its_optimizer(tmp_path):
     agent = PPO(hidden_sizes=(), optimizer=lambda rate: optax.sgd(rate, momentum=0.9))
-    result = jrl.train(agent, ENV, run_dir=tmp_path, **SIZES | {"total_steps": 256})
-    assert jrl.load_policy(tmp_path)([0.5]) == result.policy([0.5])
+    policy = probes.untrained(agent, probes.batch(probes.Aim(), 1))
+    policy.save(tmp_path / "policy")
+    assert jrl.load_policy(tmp_path / "policy")([0.5]) == policy([0.5])
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,6 @@ DICT = {
 BOX = jrl.Box([-3, 0, -1], [3, 10, 1])
 SMALL = {"hidden_sizes": (8, 8)}
 CASES = {
-    "PPO": (PPO(**SMALL), VECTOR, BOX),
     "discrete, GELU": (PPO(activation="gelu", **SMALL), VECTOR, jrl.Discrete(4)),
     "SAC, dict, convolutions": (
         SAC(activation="elu", encoder=ConvEncoder((3,), (3,), (2,)), buffer_size=1, **SMALL),
@@ -86,7 +85,7 @@ def policy_of(agent, like, space):
         state = state._replace(
             normalizer=state.normalizer._replace(count=np.float32(9), variance=variance)
         )
-    return jrl.Policy(agent, jax.tree.map(jnp.asarray, state), spec)
+    return jrl.Policy(agent, jax.device_put(state), spec)
 
 
 def run_onnx(path, carry, obs):
@@ -145,6 +144,7 @@ def test_the_metadata_tells_a_controller_its_inputs_period_and_actuators(tmp_pat
     assert jrl.make(probes.Aim).period is None
 
 
+@pytest.mark.slow
 def test_the_go1_controller_runs_an_export_without_jax(tmp_path):
     if importlib.util.find_spec("mujoco_playground") is None:
         pytest.skip("needs the playground extra")

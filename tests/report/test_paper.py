@@ -6,12 +6,10 @@ import shutil
 import subprocess
 from xml.etree import ElementTree
 
-import numpy as np
 import pytest
 from scipy import stats
 
 from jaxrl_gpu.report import comparison, curves, read_run
-from jaxrl_gpu.support import statistics
 from tests.commands import ROOT, TINY, here
 
 NASTY = r"=1+$x_1$ & 50% \input{a} <é> #~^"
@@ -76,8 +74,9 @@ def test_seeds_are_pooled_by_method_and_scored_across_tasks(tmp_path):
         assert (paper / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         assert "PPO, gamma=0.5" in (paper / f"{name}.svg").read_text()
 
-    report(tmp_path, *runs, "--scale", "0:1000", "A=0:10")
-    assert float(table(paper / "across-tasks.csv")[1]["iqm"]) == pytest.approx(0.3)
+    scales = dict(map(comparison.parse_scale, ["0:1000", "A=0:10"]))
+    scaled = comparison.compare(list(map(read_run, runs)), scales).across_tasks
+    assert scaled["PPO, gamma=0.5"].iqm == pytest.approx(0.3)
     assert "LOW:HIGH" in here("report", *runs, "--scale", "9:1")[2]
 
 
@@ -106,14 +105,17 @@ def test_names_stay_text_and_unfinished_or_repeated_seeds_do_not_mislead(tmp_pat
         subprocess.run(["pdflatex", "-halt-on-error", "main"], cwd=paper, check=True, input="")
 
 
-def test_runs_that_failed_count_against_their_method(tmp_path):
+@pytest.mark.slow
+def test_a_run_whose_weights_fail_records_the_step(tmp_path):
     sizes = "--seed 1 --total-steps 256 --agent.learning-rate 1e38 --eval-every 0 --run-dir".split()
     assert here("train", *TINY, *sizes, tmp_path / "real")[0] == 1
     assert json.loads((tmp_path / "real/config.json").read_text())["failed_after"] == 0
 
+
+def test_runs_that_failed_count_against_their_method(tmp_path):
     failing = {"failed_after": 100}
     runs = [
-        write_run(tmp_path / "sound", "a", 0, [2, 8, 10]),
+        write_run(tmp_path / "healthy", "a", 0, [2, 8, 10]),
         write_run(tmp_path / "late", "a", 1, [9], failing),
         write_run(tmp_path / "early", "a", 2, [], failing),
         write_run(tmp_path / "always", "a", 0, [], failing, gamma=0.5),
@@ -130,18 +132,8 @@ def test_runs_that_failed_count_against_their_method(tmp_path):
 def test_a_task_is_where_a_run_is_evaluated(tmp_path):
     runs = [read_run(write_run(tmp_path / env, env, 0, [1])) for env in "ab"]
     runs[1].settings.config["eval_env"] = "a"
-    found = [(entry.task, entry.method) for entry in comparison.compare(runs, {}).entries]
+    found = [(g.task, g.method) for g in comparison.compare(runs, {}).entries]
     assert found == [("a", "PPO, env=a"), ("a", "PPO, env=b")]
-
-
-@pytest.mark.parametrize("seeds", [1, 3, 4, 7, 10])
-def test_the_interquartile_mean_is_scipys_trimmed_mean(seeds):
-    values = np.random.default_rng(seeds).normal(size=(5, seeds))
-    np.testing.assert_allclose(statistics.iqm(values), stats.trim_mean(values, 0.25, axis=-1))
-
-
-def test_tasks_count_alike_and_only_seeds_are_redrawn():
-    assert statistics.estimate([[0, 0], [1] * 14]) == pytest.approx((0.5, 0.5, 0.5))
 
 
 def test_a_failed_seed_does_not_lift_its_line():

@@ -1,8 +1,14 @@
 """The report and videos."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
+from html import escape
 
+import jax
+import matplotlib
 import numpy as np
 import pytest
 from PIL import Image
@@ -10,10 +16,13 @@ from PIL import Image
 import jaxrl_gpu as jrl
 from envs.pup import Pup
 from envs.rocket_landing import RocketLanding
+from jaxrl_gpu import report
 from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.envs.tasks import classic
+from jaxrl_gpu.report.video import Film
 from jaxrl_gpu.storage.directory import RunDirectory
-from tests.commands import here
+from tests import probes
+from tests.commands import ROOT, here
 
 AGENT = PPO(hidden_sizes=(8,), num_minibatches=2)
 ENV = jrl.make("classic/Pendulum-v1", episode_length=10)
@@ -39,6 +48,43 @@ def unfinished(run, tmp_path):
         yield tmp_path
 
 
+def test_a_report_is_one_file_whose_names_stay_text():
+    run = report.read_run(ROOT / "tests/fixtures/format-1/ppo")
+    rows = [{"step": k, "seconds": k, "eval/return": k**2, NASTY: 1.0} for k in range(3)]
+    settings = dict(matplotlib.rcParams.copy(), **{"text.color": "white"})
+    with matplotlib.rc_context({"text.color": "white"}):  # a user's style is not the report's
+        html = report.page([run._replace(name=NASTY + "$x^$", rows=rows)])
+        assert dict(matplotlib.rcParams.copy()) == settings
+    assert html.count('class="curve"') == 3 and f"<title>{escape(NASTY)}$x^$: 4</title>" in html
+    assert not re.search('<img|<script|#ffffff|(href|src)="(?!#|data:)', html)
+
+
+@pytest.mark.slow
+def test_matplotlib_is_imported_for_the_first_curve_and_pyplot_never():
+    script = """
+import sys
+from jaxrl_gpu import train
+from jaxrl_gpu.core.population import Member
+from jaxrl_gpu.report.notebook import learning_curves
+learning_curves([Member(0, {})], [])
+assert "matplotlib" not in sys.modules
+assert "<svg" in learning_curves([Member(0, {})], [{"step": 1, "eval/return": 2.0}])
+assert "matplotlib.pyplot" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_video_has_one_episode_at_the_given_size(tmp_path):
+    task = jrl.make("classic/Pendulum-v1", fuse=False, episode_length=10)
+    policy = probes.untrained(probes.Fixed(action=1.0), jrl.Vectorize(task, 1))
+    film = Film(policy, task, seconds=None, fps=25)
+    film.view(camera=None, size=(64, 48))
+    film.write(tmp_path / "a.gif")
+    with Image.open(tmp_path / "a.gif") as gif:
+        assert (gif.n_frames, gif.size, gif.info["duration"]) == (10, (64, 48), 50)
+
+
+@pytest.mark.slow
 def test_a_report_opens_in_a_browser_and_shows_names_as_text(run, unfinished):
     status, _, err = here(
         "report", run.run_dir, unfinished, "--no-paper", "--output", unfinished / "both.html"
@@ -65,14 +111,14 @@ def test_a_report_opens_in_a_browser_and_shows_names_as_text(run, unfinished):
         text = page.inner_text("body")
         assert page.title() == "2 runs" and "</td><script>" in text and "128 of 1,000" in text
         assert (
-            page.get_by_role("img", name="Training return by steps").locator(".curve path").count()
-            == 2
+            page.get_by_role("img", name="Training return by steps").locator(".curve").count() == 2
         )
         page.set_viewport_size({"width": 400, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         assert not events
 
 
+@pytest.mark.slow
 def test_render_writes_one_episode_as_a_gif_or_an_mp4(run, tmp_path):
     assert here("render", run.run_dir, "--output", tmp_path / "a.gif")[0] == 0
     with Image.open(tmp_path / "a.gif") as gif:
@@ -90,8 +136,6 @@ def test_render_writes_one_episode_as_a_gif_or_an_mp4(run, tmp_path):
 
 
 def two_pictures(task):
-    import jax
-
     pose = jax.eval_shape(lambda: task.pose(task.reset(jax.random.key(0))[0]))
     return [
         task.render(jax.tree.map(lambda s, v=v: np.full(s.shape, v, s.dtype), pose))
@@ -105,8 +149,8 @@ def two_pictures(task):
         *(f"classic/{name}" for name in classic.names()),
         RocketLanding,
         Pup,
-        "brax/hopper",
-        "playground/PointMass",
+        pytest.param("brax/hopper", marks=pytest.mark.slow),
+        pytest.param("playground/PointMass", marks=pytest.mark.slow),
     ],
 )
 def test_pictures_follow_the_state(env, monkeypatch):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from jaxrl_gpu.support import statistics
 
@@ -47,6 +48,29 @@ def test_coverage_across_tasks(tasks):
     for seeds in (2, 3, 5, 16):
         samples = [random.normal(*task, (EXPERIMENTS, seeds)) for task in tasks]
         assert coverage(samples, truth) > 0.91, seeds
+
+
+@pytest.mark.parametrize("seeds", [1, 3, 4, 7, 10])
+def test_the_interquartile_mean_is_scipys_trimmed_mean(seeds):
+    values = np.random.default_rng(seeds).normal(size=(5, seeds))
+    np.testing.assert_allclose(statistics.iqm(values), stats.trim_mean(values, 0.25, axis=-1))
+
+
+def test_tasks_have_equal_weight_and_only_seeds_are_noise():
+    assert statistics.estimate([[0, 0], [1] * 14]) == pytest.approx((0.5, 0.5, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("returns", "compared_with", "scores"),
+    [
+        ([3, np.nan, -np.inf, 5], [], [3, 3, 3, 5]),
+        ([3, np.nan], [1, -np.inf, np.nan], [3, 1]),
+        ([np.nan], [7], [7]),
+        ([np.nan, -np.inf], [], [-np.inf, -np.inf]),
+    ],
+)
+def test_a_failed_seed_scores_the_worst_finite_return(returns, compared_with, scores):
+    assert statistics.score_seeds(returns, compared_with).tolist() == scores
 
 
 def test_seeds_that_agree_and_a_lone_seed_give_a_point():

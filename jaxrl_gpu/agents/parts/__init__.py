@@ -1,4 +1,4 @@
-"""What agents are made of. An agent of your own can use any of it."""
+"""Building blocks of the built-in agents, for use in your own."""
 
 import lazy_loader
 

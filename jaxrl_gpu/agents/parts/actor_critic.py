@@ -1,7 +1,7 @@
-"""The settings of an actor's and a critic's networks, and of their optimiser."""
+"""The network and optimiser settings that all built-in agents share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl_gpu.agents.base import Agent, Memory, Spec, State
-from jaxrl_gpu.agents.parts.optimizers import Optimizer, adam
+from jaxrl_gpu.agents.parts.gradients import Optimizer, adam
 from jaxrl_gpu.errors import CannotLearn, UsageError, check_int, choose
 from jaxrl_gpu.networks import MLP, Activation, ConvEncoder, Network, View
 from jaxrl_gpu.normalizer import Normalizer
@@ -18,30 +18,36 @@ from jaxrl_gpu.support.trees import Shapes, Tree, by_name
 
 
 class ActorCritic(Agent[State, Memory]):
-    """A base for agents, which builds their networks from the usual settings."""
+    """A base class that builds an actor and a critic from the usual settings."""
 
     optimizer: Optimizer = adam
-    """From the learning rate to an optax transformation, such as `optax.adamw`."""
+    """A function from the learning rate to an optax transformation, such as `optax.adamw`."""
     hidden_sizes: tuple[int, ...] = (64, 64)
-    """The layers of the actor."""
+    """Hidden layer sizes of the actor."""
     critic_hidden_sizes: tuple[int, ...] | None = None
-    """The layers of a critic. None: as the actor's."""
+    """Hidden layer sizes of the critic. None: the same as the actor's."""
     activation: Activation = "relu"
-    """The hidden layers' nonlinearity."""
+    """Activation function of the hidden layers."""
     residual_blocks: int = 0
-    """After the hidden layers, so many blocks of LayerNorm and two layers, at the same width."""
+    """Number of pre-LayerNorm residual blocks after the hidden layers, at the last width."""
     bfloat16: bool = False
-    """The hidden layers multiply in bfloat16. Weights, outputs and physics stay float32."""
+    """Mixed precision: hidden layers multiply in bfloat16. Weights and outputs stay float32."""
     actor_keys: tuple[str, ...] | None = None
-    """The entries of a dict observation that the actor sees. None: all but critic and privileged*."""
+    """Entries of a dict observation that the actor sees. None: all except critic and privileged*."""
     critic_keys: tuple[str, ...] | None = None
-    """The entries that the critic sees. None: all."""
+    """Entries that the critic sees, for an asymmetric actor-critic. None: all."""
     encoder: nn.Module | None = None
-    """From observations to features, such as a `ConvEncoder`. Each network has its own copy."""
+    """Observation encoder, such as a `ConvEncoder`. Each network has its own copy."""
     actor_network: nn.Module | None = None
-    """From features to features, in place of the actor's hidden layers."""
+    """A Flax module that replaces the actor's hidden layers."""
     critic_network: nn.Module | None = None
-    """Likewise for the critic."""
+    """A Flax module that replaces the critic's hidden layers."""
+
+    fixed_by_weights: ClassVar[tuple[str, ...]] = ("activation", "actor_keys", "critic_keys")
+
+    @property
+    def can_transfer_actor(self) -> bool:
+        return type(self).transfer_actor is not Agent.transfer_actor
 
     def make_actor(self, spec: Spec, outputs: int) -> Network:
         """A Flax module over `(obs, extra=None)`, whose outputs start near 0."""
@@ -59,48 +65,43 @@ class ActorCritic(Agent[State, Memory]):
         return Network(view, self.encoder, self.critic_network, head)
 
     def _head(
-        self, own: nn.Module | None, sizes: tuple[int, ...], outputs: int, **options: Any
+        self, body: nn.Module | None, sizes: tuple[int, ...], outputs: int, **options: Any
     ) -> nn.Module:
-        """After a network of the user's `own`, only the output layer."""
-        sizes, blocks = (sizes, self.residual_blocks) if own is None else ((), 0)
-        return MLP(
-            sizes,
-            outputs,
-            self.activation,
-            bfloat16=self.bfloat16,
-            residual_blocks=blocks,
-            **options,
-        )
+        """The MLP at the end of a network. After a user's `body`, only its output layer."""
+        options |= {"bfloat16": self.bfloat16, "activation": self.activation}
+        if body is not None:
+            return MLP((), outputs, **options)
+        return MLP(sizes, outputs, residual_blocks=self.residual_blocks, **options)
 
     def make_normalizer(self, spec: Spec) -> Normalizer:
-        """For the observations. An encoder of your own gets integers as they are, to scale or embed."""
+        """The observation normaliser. A custom encoder gets integers unchanged, to scale or embed."""
         as_floats = type(self.encoder) in (type(None), ConvEncoder)
         integers = as_floats or spec.older_inputs
         created = Normalizer.create(spec.obs, uint8=as_floats, integers=integers)
-        # Counted apart, an actor's entries can come from another run while the critic's are new.
+        # With a count per array, the actor's statistics can be transferred without the critic's.
         return created._replace(count=jax.tree.map(lambda _: jnp.zeros((), jnp.float32), spec.obs))
 
     def actor_view(self, spec: Spec) -> View:
-        return View(self.seen_by_actor(spec), privileged=spec.older_inputs)
+        """The part of the observation that the actor reads."""
+        keys = self.actor_keys
+        if keys is None and isinstance(spec.obs, Mapping):
+            keys = tuple(name for name in spec.obs if not is_privileged(name)) or None
+        return View(keys, privileged=spec.older_inputs)
 
     def actor_inputs(self, spec: Spec) -> dict[str, jax.ShapeDtypeStruct]:
-        """The shapes of the arrays that the actor reads, by name."""
         return by_name(self.actor_view(spec).of(spec.obs))
 
+    def with_default_actor_keys(self, keys: tuple[str, ...]) -> Self:
+        return self.replace(actor_keys=keys) if self.actor_keys is None else self
+
     def actor_statistics(self, spec: Spec, fresh: Normalizer, trained: Normalizer) -> Normalizer:
-        """Those of `trained` for what the actor reads, and `fresh` ones for the rest."""
+        """A normaliser with `trained` statistics for the actor's inputs, and `fresh` ones otherwise."""
 
         def merged(own: Tree, theirs: Tree) -> Tree:
             arrays = by_name(own) | {k: by_name(theirs)[k] for k in self.actor_inputs(spec)}
             return jax.tree.unflatten(jax.tree.structure(own), arrays.values())
 
-        return Normalizer(*map(merged, fresh, trained))
-
-    def seen_by_actor(self, spec: Spec) -> tuple[str, ...] | None:
-        """The actor's entries of a dict observation, or None for any other observation."""
-        if self.actor_keys is not None or not isinstance(spec.obs, Mapping):
-            return self.actor_keys
-        return tuple(name for name in spec.obs if not is_privileged(name)) or None
+        return Normalizer._make(map(merged, fresh, trained))
 
     def check(self, spec: Spec) -> None:
         _check_optimizer(self.optimizer)

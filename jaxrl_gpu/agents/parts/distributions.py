@@ -1,6 +1,11 @@
-"""Action distributions. Each is over the last axis, and leading axes are the batch."""
+"""Action distributions, and the observation's `action_mask`, which is 0 for each illegal action.
 
+A distribution is over the last axis, and leading axes are the batch.
+"""
+
+import functools
 import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -8,15 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_gpu.agents.parts.masks import rule_out, split_mask
-from jaxrl_gpu.agents.parts.rows import log_softmax, sum_last
+from jaxrl_gpu import spaces
+from jaxrl_gpu.agents.base import Spec
+from jaxrl_gpu.errors import CannotLearn
 from jaxrl_gpu.kernels.ops import noise
-from jaxrl_gpu.spaces import Box, Choices, Discrete, Space
-from jaxrl_gpu.support.trees import Action, Key, Tree
+from jaxrl_gpu.networks import flatten
+from jaxrl_gpu.spaces import ACTION_MASK, Box, Choices, Discrete, MultiBinary, Space
+from jaxrl_gpu.support.trees import Action, Key, Tree, children
+
+_MAX_UNROLLED = 32
 
 
 class Gaussian(NamedTuple):
-    """Independent normals."""
+    """A diagonal Gaussian."""
 
     mean: Array
     log_std: Array
@@ -34,37 +43,36 @@ class Gaussian(NamedTuple):
     def entropy(self) -> Array:
         return sum_last(self.log_std + 0.5 * math.log(2 * math.pi * math.e))
 
-    def squashed_log_prob(self, sample: Array) -> Array:
-        """log p(tanh(u)) = log p(u) - Σ log(1 - tanh²u), from the sample u before tanh."""
-        return self.log_prob(sample) - sum_last(_log_slope(sample))
-
     def squashed_sample(self, key: Key) -> tuple[Array, Array]:
         """tanh of a sample, and its log-probability."""
         sample = self.sample(key)
-        return jnp.tanh(sample), self.squashed_log_prob(sample)
+        return jnp.tanh(sample), Squashed(self.mean, self.log_std).log_prob(sample)
 
 
 class Squashed(Gaussian):
-    """The distribution of tanh(u). Its samples are the normal u, and its probabilities tanh(u)'s."""
+    """A tanh-squashed Gaussian. Samples are the pre-tanh u, and densities are those of tanh(u)."""
 
     def log_prob(self, sample: Any) -> Array:
-        return Gaussian(*self).squashed_log_prob(sample.reshape(self.mean.shape))
+        """log p(tanh(u)) = log p(u) - Σ log(1 - tanh²u)."""
+        return super().log_prob(sample) - sum_last(_log_tanh_slope(sample.reshape(self.mean.shape)))
 
     def entropy(self) -> Array:
-        """H(u) + E[log(1 - tanh²u)]. The mean is by Gauss-Hermite quadrature, so it needs no key."""
+        """H(u) + E[log(1 - tanh²u)]. Gauss-Hermite quadrature gives the expectation without a key."""
         points, weights = np.polynomial.hermite_e.hermegauss(7)
         pairs = zip(points.tolist(), (weights / weights.sum()).tolist(), strict=True)
-        terms = [weight * _log_slope(self.mean + z * jnp.exp(self.log_std)) for z, weight in pairs]
+        terms = [
+            weight * _log_tanh_slope(self.mean + z * jnp.exp(self.log_std)) for z, weight in pairs
+        ]
         return super().entropy() + sum_last(sum(terms[1:], terms[0]))
 
 
-def _log_slope(u: Array) -> Array:
+def _log_tanh_slope(u: Array) -> Array:
     """log(1 - tanh²u), in a form that stays finite where tanh rounds to ±1."""
     return 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))
 
 
 class Categorical(NamedTuple):
-    """One of the integers below the number of logits."""
+    """A distribution over the indices of `logits`."""
 
     logits: Array
 
@@ -76,14 +84,14 @@ class Categorical(NamedTuple):
 
     def log_prob(self, sample: Any) -> Array:
         chosen = sample[..., None] == jnp.arange(self.logits.shape[-1])
-        return sum_last(jnp.where(chosen, log_softmax(self.logits), 0))
+        return sum_last(jnp.where(chosen, _log_softmax(self.logits), 0))
 
     def entropy(self) -> Array:
-        log_probs = log_softmax(self.logits)
+        log_probs = _log_softmax(self.logits)
         return -sum_last(jnp.exp(log_probs) * log_probs)
 
 
-class Joint(NamedTuple):
+class Independent(NamedTuple):
     """Independent distributions for the arrays of an action. Only the first axis is the batch."""
 
     parts: list[Gaussian | Categorical]
@@ -108,11 +116,11 @@ def _sum_by_row(terms: list[Array]) -> Array:
     return sum((term.sum(range(1, term.ndim)) for term in terms), jnp.float32(0))
 
 
-Distribution = Gaussian | Categorical | Joint
+Distribution = Gaussian | Categorical | Independent
 
 
 def count_outputs(space: Space) -> int:
-    """A mean for each continuous element, and as many logits for each choice as its widest has."""
+    """The actor's outputs: a mean per continuous element, and logits padded to the widest choice."""
     return sum(
         part.size if isinstance(part, Box) else part.nvec.size * int(part.nvec.max())
         for part in jax.tree.leaves(space.parts)
@@ -130,29 +138,124 @@ def distribution_over(
     mask: Tree | None,
     gaussian: type[Gaussian] = Gaussian,
 ) -> Distribution:
-    """From an actor's `[row, count_outputs]` outputs, and `count_continuous` log-deviations."""
+    """The policy for an actor's `[row, count_outputs]` outputs and `count_continuous` log-stds."""
     simple, structure = jax.tree.flatten(space.parts)
     parts: list[Gaussian | Categorical] = []
-    for part, own_mask in zip(simple, split_mask(space, mask), strict=True):
+    for part, own_mask in zip(simple, _split_mask(space.parts, mask), strict=True):
         size = count_outputs(part)
         own, outputs = outputs[:, :size], outputs[:, size:]
         if isinstance(part, Choices):
-            parts.append(
-                Categorical(rule_out(part, own.reshape(len(own), *part.shape, -1), own_mask))
-            )
+            logits = own.reshape(len(own), *part.shape, -1)
+            parts.append(Categorical(_mask_logits(part, logits, own_mask)))
         else:
             parts.append(gaussian(own, log_std[..., :size]))
             log_std = log_std[..., size:]
-    return parts[0] if isinstance(space, Box | Discrete) else Joint(parts, structure)
+    return parts[0] if isinstance(space, Box | Discrete) else Independent(parts, structure)
 
 
-def shaped(space: Space, sample: Action) -> Action:
-    """A `Gaussian`'s samples are flat. This gives them the shapes of the space."""
+def unflatten(space: Space, sample: Action) -> Action:
+    """Reshapes a `Gaussian`'s flat samples to the shapes of the space."""
     return jax.tree.map(lambda part, a: a.reshape(len(a), *part.shape), space.parts, sample)
 
 
-def squashed(space: Space, sample: Action) -> Action:
-    """With tanh applied to the continuous arrays."""
+def squash(space: Space, sample: Action) -> Action:
+    """Applies tanh to the continuous arrays of an action."""
     return jax.tree.map(
         lambda part, a: jnp.tanh(a) if isinstance(part, Box) else a, space.parts, sample
     )
+
+
+class MaskMismatch(CannotLearn):
+    """The action mask does not fit the action space."""
+
+
+def find_mask(obs: object) -> Tree | None:
+    """The `action_mask` entry, at any depth. One outside privileged entries is preferred."""
+    public = _first_mask(spaces.without_privileged(obs))
+    return _first_mask(obs) if public is None else public
+
+
+def _first_mask(obs: object) -> Tree | None:
+    inside = {} if jax.tree_util.all_leaves([obs]) else children(obs)[0]
+    if ACTION_MASK in inside:
+        return inside[ACTION_MASK]
+    return next((mask for mask in map(_first_mask, inside.values()) if mask is not None), None)
+
+
+def _split_mask(parts: Any, mask: Any) -> list[Array | None]:
+    """For each of a space's `parts`, a `[row, value]` array of ones and zeros, or None."""
+    leaves = jax.tree.leaves(parts)
+    widths = [int(part.nvec.sum()) if isinstance(part, Choices) else 0 for part in leaves]
+    if mask is None or not any(widths):
+        return [None] * len(leaves)
+    if isinstance(parts, dict) and isinstance(mask, Mapping):
+        if unknown := mask.keys() - parts.keys():
+            raise MaskMismatch(
+                f"{ACTION_MASK} has {sorted(unknown)}, but the actions are {list(parts)}."
+            )
+        return [own for name, part in parts.items() for own in _split_mask(part, mask.get(name))]
+    if isinstance(parts, tuple) and isinstance(mask, tuple | list) and len(mask) == len(parts):
+        return [own for k, part in enumerate(parts) for own in _split_mask(part, mask[k])]
+
+    flat = (flatten(mask) != 0).astype(jnp.float32)
+    if isinstance(parts, MultiBinary) and flat.shape[1] == parts.nvec.size:  # 0 is always allowed
+        pairs = jnp.concatenate([jnp.ones_like(flat)[..., None], flat[..., None]], axis=2)
+        return [pairs.reshape(len(flat), -1)]
+    if flat.shape[1] != sum(widths):
+        raise MaskMismatch(
+            f"The observation's {ACTION_MASK} has {flat.shape[1]} elements, and {parts} needs "
+            f"{sum(widths)}: one for each value of each choice. If it is no mask, rename it."
+        )
+    ends = np.cumsum(widths)
+    return [flat[:, end - n : end] if n else None for n, end in zip(widths, ends, strict=True)]
+
+
+def has_mask(spec: Spec) -> bool:
+    """Whether the observation has a mask for these actions. Raises if it does not fit."""
+    split = jax.eval_shape(
+        lambda: _split_mask(spec.action_space.parts, find_mask(spec.blank_obs()))
+    )
+    return any(own is not None for own in split)
+
+
+def _mask_logits(space: Choices, logits: Array, mask: Array | None) -> Array:
+    """`[row, *shape, value]` logits that give masked and padded values probability 0.
+
+    If every value is masked, as in a terminal observation, all are allowed.
+    """
+    counts, widest = space.nvec.ravel(), space.nvec.max()
+    if mask is None and counts.min() == widest:
+        return logits
+    allowed = jnp.ones((len(logits), counts.sum())) if mask is None else mask
+    if counts.min() < widest:  # padding ranks below masked values
+        pieces = jnp.split(allowed, np.cumsum(counts)[:-1], axis=1)
+        padding = [jnp.full((len(logits), widest - count), -1.0) for count in counts]
+        pairs = zip(pieces, padding, strict=True)
+        allowed = jnp.concatenate([a for pair in pairs for a in pair if a.size], axis=1)
+    allowed = allowed.reshape(logits.shape)
+    # Not -∞, which would make the entropy 0·∞.
+    return jnp.where(allowed == allowed.max(-1, keepdims=True), logits, -1e30)
+
+
+def _unrolled(op: Callable[[Array, Array], Array], reduce: Callable[..., Array], x: Array) -> Array:
+    """Reduces the last axis elementwise if it is short, so that XLA fuses it with its neighbours.
+
+    A `reduce` is a pass of its own, which on a CPU takes as long as an entire network.
+    """
+    if not 0 < x.shape[-1] <= _MAX_UNROLLED:
+        return reduce(x, axis=-1)
+    return functools.reduce(op, [x[..., k] for k in range(x.shape[-1])])
+
+
+@jax.custom_jvp
+def sum_last(x: Array) -> Array:
+    return _unrolled(jnp.add, jnp.sum, x)
+
+
+# The gradient is then a broadcast, and not a sum of padded columns.
+sum_last.defjvps(lambda tangent, result, x: tangent.sum(-1))
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits - _unrolled(jnp.maximum, jnp.max, jax.lax.stop_gradient(logits))[..., None]
+    return shifted - jnp.log(sum_last(jnp.exp(shifted)))[..., None]

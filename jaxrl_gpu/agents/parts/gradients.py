@@ -1,57 +1,88 @@
-"""The gradient of a loss over a batch that devices share."""
+"""Gradients of a loss over a sharded batch, and optimiser steps through optax."""
 
 import dataclasses
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
+import optax
 from jax.flatten_util import ravel_pytree
 
 from jaxrl_gpu.agents.base import Spec
 from jaxrl_gpu.support.control import by_platform, kind_of
-from jaxrl_gpu.support.trees import Metrics, Params
+from jaxrl_gpu.support.trees import Metrics, Params, T
+
+Weights = TypeVar("Weights", bound=optax.Params)
+Optimizer = Callable[[optax.ScalarOrSchedule], optax.GradientTransformation]
+"""A function of the learning rate, such as `optax.adamw`."""
 
 _ONE_STAGE = 4096
 """XLA sums up to this many rows in a single stage."""
-_MOST_SHARES, _MOST_FLOATS = 32, 2**23
-"""The shares' gradients should stay in the GPU's cache."""
-_SHARES = "shares"
-_Loss = Callable[..., tuple[jax.Array, Metrics]]
+_MAX_SHARDS, _MAX_FLOATS = 32, 2**23
+"""The shards' gradients should stay in the GPU's cache."""
+_SHARDS = "shards"
 
 
-def gradient(loss: _Loss, params: Params, spec: Spec, *batch: object) -> tuple[Params, Metrics]:
-    """The gradient and the metrics of `loss(params, spec, *batch)`, a `spec.masked_mean` over rows.
+def adam(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    """optax's Adam. `eps_root` keeps derivatives through an update finite where a gradient is 0."""
+    return optax.adam(learning_rate, eps_root=1e-16)
 
-    A GPU sums many rows in two stages, with a launch of the second for every array of weights. So
-    there the rows are divided into shares, as they are among devices, and one pass adds up the
-    shares' gradients.
+
+def descend(
+    optimizer: optax.GradientTransformation, grads: Weights, params: Weights, state: optax.OptState
+) -> tuple[Weights, optax.OptState]:
+    """The weights and the optimiser's state after one step."""
+    steps, state = optimizer.update(grads, state, params)
+    return optax.apply_updates(params, steps), state  # type: ignore[return-value]
+
+
+def clip_gradients(grads: Weights, max_norm: float) -> Weights:
+    """Scales `grads` down to a global norm of `max_norm`, if theirs is larger."""
+    # As one vector, since a GPU would launch a reduction for each array.
+    clip = optax.flatten(optax.clip_by_global_norm(max_norm))
+    return clip.update(grads, optax.EmptyState())[0]  # type: ignore[return-value]
+
+
+def gradient(
+    loss: Callable[[Params, Spec, T], tuple[jax.Array, Metrics]],
+    params: Params,
+    spec: Spec,
+    batch: T,
+) -> tuple[Params, Metrics]:
+    """The gradient and the metrics of `loss(params, spec, batch)`, a `spec.masked_mean` over rows.
+
+    A GPU sums many rows in two stages, and launches the second once per weight array. So there the
+    batch is split into shards, as it is among devices, and one pass adds up the shards' gradients.
     """
     differentiate = jax.grad(loss, has_aux=True)
-    shares = _count_shares(jax.tree.leaves(params), jax.tree.leaves(batch)[0])
+    shards = _count_shards(jax.tree.leaves(params), jax.tree.leaves(batch)[0])
 
-    def whole() -> tuple[Params, Metrics]:
-        return differentiate(params, spec, *batch)
+    def at_once() -> tuple[Params, Metrics]:
+        return differentiate(params, spec, batch)
 
-    def in_shares() -> tuple[Params, Metrics]:
-        axes = _SHARES if spec.axis_name is None else (spec.axis_name, _SHARES)
-        shared = dataclasses.replace(spec, axis_name=axes)  # type: ignore[arg-type]
-        divided = jax.tree.map(lambda a: a.reshape(shares, -1, *a.shape[1:]), batch)
-        of_each = jax.vmap(lambda rows: differentiate(params, shared, *rows), axis_name=_SHARES)
-        each = of_each(divided)
+    def in_shards() -> tuple[Params, Metrics]:
+        axes = _SHARDS if spec.axis_name is None else (spec.axis_name, _SHARDS)
+        shard_spec = dataclasses.replace(spec, axis_name=axes)  # type: ignore[arg-type]
+        divided = jax.tree.map(lambda a: a.reshape(shards, -1, *a.shape[1:]), batch)
+        per_shard = jax.vmap(
+            lambda rows: differentiate(params, shard_spec, rows), axis_name=_SHARDS
+        )
+        each = per_shard(divided)
         vectors = jax.vmap(lambda one: ravel_pytree(one)[0])(each)
         unflatten = ravel_pytree(jax.tree.map(lambda a: a[0], each))[1]
         # The barrier keeps the sum in one array, as `control.together` does.
-        return unflatten(jax.lax.optimization_barrier(vectors.sum(0)) / shares)
+        return unflatten(jax.lax.optimization_barrier(vectors.sum(0)) / shards)
 
-    return spec.mean(by_platform(gpu=in_shares, other=whole) if shares > 1 else whole())
+    return spec.mean(by_platform(gpu=in_shards, other=at_once) if shards > 1 else at_once())
 
 
-def _count_shares(arrays: list[jax.Array], column: jax.Array) -> int:
+def _count_shards(arrays: list[jax.Array], column: jax.Array) -> int:
     rows = len(column)
-    # Convolutions and stacks of networks would be transposed for each share.
+    # Convolutions and stacks of networks would be transposed for each shard.
     if rows <= _ONE_STAGE or any(array.ndim > 2 for array in arrays):
         return 1
     # A `shard_map` that checks which values vary gives weights and metrics different types.
     if kind_of(arrays[0]) != kind_of(column.astype(arrays[0].dtype)):
         return 1
-    most = min(_MOST_SHARES, _MOST_FLOATS // sum(array.size for array in arrays))
-    return max(n for n in range(1, max(most, 1) + 1) if rows % n == 0)
+    limit = min(_MAX_SHARDS, _MAX_FLOATS // sum(array.size for array in arrays))
+    return max(n for n in range(1, max(limit, 1) + 1) if rows % n == 0)

@@ -1,4 +1,4 @@
-"""Terms of losses. Each gives one value for each row, and leaves the mean to the caller."""
+"""Loss terms. Each gives one value per row, and leaves the mean to the caller."""
 
 import chex
 import jax.numpy as jnp
@@ -24,6 +24,6 @@ def squared_error(prediction: Array, target: Array) -> Array:
 
 
 def clipped_error(prediction: Array, before: Array, target: Array, clip: float) -> Array:
-    """The larger squared error: of `prediction`, or of it held within `clip` of what it was `before`."""
-    held = jnp.clip(prediction, before - clip, before + clip)
-    return jnp.maximum(squared_error(prediction, target), squared_error(held, target))
+    """PPO's clipped value loss: max((V - target)², (clip(V, before - ε, before + ε) - target)²)."""
+    clipped = jnp.clip(prediction, before - clip, before + clip)
+    return jnp.maximum(squared_error(prediction, target), squared_error(clipped, target))

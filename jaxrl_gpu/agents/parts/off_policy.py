@@ -1,4 +1,4 @@
-"""What off-policy actor-critics share: the warm-up, replay, twin critics and target networks."""
+"""The base of off-policy actor-critics: warm-up, replay, twin critics and target networks."""
 
 import abc
 import functools
@@ -11,44 +11,33 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxrl_gpu.agents.base import Rollout, Spec
+from jaxrl_gpu.agents.base import ACTIVE, Rollout, Spec
 from jaxrl_gpu.agents.parts.actor_critic import ActorCritic
-from jaxrl_gpu.agents.parts.optimizers import descend
+from jaxrl_gpu.agents.parts.gradients import descend
 from jaxrl_gpu.errors import UsageError, check_divides, check_float, check_int
 from jaxrl_gpu.networks import Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.replay import Replay, Sample
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.support import control
-from jaxrl_gpu.support.trees import (
-    Carry,
-    Key,
-    Metrics,
-    Obs,
-    Params,
-    T,
-    Tree,
-    reduce_together,
-    where,
-    zeros_like,
-)
+from jaxrl_gpu.support import control, trees
+from jaxrl_gpu.support.trees import Carry, Key, Metrics, Obs, Params, T, Tree
 
 
 class OffPolicyState(NamedTuple):
     spec: Spec
     params: Params
-    """Of "actor", "critics" (two, along a first axis) and whatever else the actor's loss trains.
+    """Weights of "actor", "critics" (two, stacked) and anything else that the actor's loss trains.
 
-    Entries named `*_statistics` follow no gradient. A loss sets one by returning it as a metric.
+    Entries named `*_statistics` get no gradient. A loss sets one by returning it as a metric.
     """
     opt_state: dict[str, optax.OptState]
     targets: Params
-    """Slow copies of some of `params`."""
+    """Target networks: moving averages of some of `params`."""
     normalizer: Normalizer
     gradient_steps: Array
 
 
-Learned = tuple[OffPolicyState, Metrics]
+_Update = tuple[OffPolicyState, Metrics]
 _Loss = Callable[[Params, OffPolicyState, Sample, Key], tuple[Array, Metrics]]
 
 
@@ -59,42 +48,42 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
     """
 
     learning_rate: float = 3e-4
-    """The optimiser's first step size, for all weights."""
+    """Initial learning rate of all networks."""
     final_rate_fraction: float = 1.0
-    """The share of the learning rate that it falls to, along a cosine."""
+    """Final learning rate of the cosine decay, as a fraction of the initial one."""
     gamma: float = 0.99
-    """The discount."""
+    """Discount factor."""
     tau: float = 0.005
-    """How far the target networks move towards the learned ones in each update."""
+    """Polyak averaging coefficient of the target networks."""
     rollout_length: int = 1
-    """Steps of every environment between two rounds of updates."""
+    """Steps of each environment between two rounds of gradient steps."""
     updates_per_step: int | float = 1
-    """Gradient steps per step of the whole batch of environments. 0.25 needs a rollout_length of 4."""
+    """Gradient steps per step of the vectorised environment. 0.25 needs a rollout_length of 4."""
     batch_size: int = 256
     """Transitions per gradient step, over all devices."""
     buffer_size: int = 1_000_000
-    """Transitions kept, over all devices."""
+    """Capacity of the replay buffer in transitions, over all devices."""
     warmup_steps: int = 5_000
     """Steps of uniformly random actions, over all environments, before learning starts."""
     n_steps: int = 1
-    """The critics' targets sum up to this many rewards."""
+    """Length of the n-step returns in the critics' targets."""
     actor_every: int = 1
-    """The actor learns in one of this many gradient steps."""
+    """Policy delay: gradient steps of the critics per gradient step of the actor."""
     reward_scale: float = 1.0
-    """Rewards are multiplied by this."""
+    """Multiplier of rewards."""
     normalize_obs: bool = True
-    """Standardise observations by their running statistics."""
+    """Normalise observations by their running mean and standard deviation."""
     layer_norm: bool = False
     """LayerNorm in the critics' hidden layers."""
     hidden_sizes: tuple[int, ...] = (256, 256)
-    """The layers of the actor."""
 
+    off_policy = True
     outputs_per_action: ClassVar[int] = 1
     """The actor's outputs for each dimension of the action."""
     with_targets: ClassVar[tuple[str, ...]] = ("critics",)
     """The entries of `params` that have a target network."""
     delays_targets: ClassVar[bool] = False
-    """The targets move only in the steps in which the actor learns."""
+    """Update the target networks only together with the actor, as TD3 does."""
 
     @abc.abstractmethod
     def action(self, params: Params, spec: Spec, obs: Obs, key: Key | None) -> Array:
@@ -104,13 +93,13 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
     def critic_loss(
         self, params: Params, state: OffPolicyState, batch: Sample, key: Key
     ) -> tuple[Array, Metrics]:
-        """What `params["critics"]` minimise, and what to log."""
+        """The loss of `params["critics"]`, and metrics to log."""
 
     @abc.abstractmethod
     def actor_loss(
         self, params: Params, state: OffPolicyState, batch: Sample, key: Key
     ) -> tuple[Array, Metrics]:
-        """What the other entries of `params` minimise, and what to log."""
+        """The loss of the other entries of `params`, and metrics to log."""
 
     def apply_actor(self, params: Params, spec: Spec, obs: Obs) -> Array:
         """The actor's raw outputs. `params` may also be the targets."""
@@ -154,14 +143,14 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         ready = memory.steps >= warmup
 
         @jax.jit  # so that it is traced once
-        def train(state: OffPolicyState, ready: Array) -> Learned:
+        def train(state: OffPolicyState, ready: Array) -> _Update:
             state, metrics = self._train(state, memory, key, ready)
-            metrics["active"] = jnp.float32(1)
-            return state, where(ready, metrics, zeros_like(metrics))
+            metrics[ACTIVE] = jnp.float32(1)
+            return state, trees.where(ready, metrics, trees.zeros_like(metrics))
 
-        def wait(state: OffPolicyState, ready: Array) -> Learned:
+        def wait(state: OffPolicyState, ready: Array) -> _Update:
             _, metrics = train.eval_shape(state, ready)
-            return state, zeros_like(metrics)
+            return state, trees.zeros_like(metrics)
 
         state, metrics = control.by_platform(
             gpu=lambda: train(state, ready),
@@ -169,34 +158,36 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         )
         return state, memory, metrics
 
-    def _train(self, state: OffPolicyState, memory: Replay, key: Key, ready: Array) -> Learned:
-        """One rollout's gradient steps. Unless `ready`, each is computed and dropped."""
+    def _train(self, state: OffPolicyState, memory: Replay, key: Key, ready: Array) -> _Update:
+        """One rollout's gradient steps. Unless `ready`, each is computed and discarded."""
         size = self.batch_size // state.spec.num_devices
 
-        def update(state: OffPolicyState, key: Key, turn: bool | None) -> Learned:
+        def update(state: OffPolicyState, key: Key, with_actor: bool | None) -> _Update:
             key, sample_key = jax.random.split(key)
             batch = memory.sample(sample_key, size, self.gamma, self.n_steps)
-            learned, metrics = self._update(state, key, batch, turn)
-            return where(ready, learned, state), metrics
+            learned, metrics = self._update(state, key, batch, with_actor)
+            return trees.where(ready, learned, state), metrics
 
-        def one_round(state: OffPolicyState, keys: Key) -> Learned:
-            """From one of the actor's turns to just before the next."""
-            state, first = update(state, keys[0], turn=True)
-            state, rest = jax.lax.scan(functools.partial(update, turn=False), state, keys[1:])
+        def one_round(state: OffPolicyState, keys: Key) -> _Update:
+            """One step with the actor, and `actor_every - 1` steps without."""
+            state, first = update(state, keys[0], with_actor=True)
+            state, rest = jax.lax.scan(functools.partial(update, with_actor=False), state, keys[1:])
             return state, jax.tree.map(jnp.append, first, rest)
 
-        # Where the turns are known before the run, a GPU need not compute the actor's step in vain.
+        # If the actor's steps are known at trace time, a GPU need not compute and discard the others.
         keys = jax.random.split(key, self._updates)
         if self.actor_every == 1:
-            state, metrics = control.scan(functools.partial(update, turn=True), state, keys)
+            state, metrics = control.scan(functools.partial(update, with_actor=True), state, keys)
         elif self._updates % self.actor_every == 0:
             state, metrics = control.scan(one_round, state, keys.reshape(-1, self.actor_every))
         else:
-            state, metrics = control.scan(functools.partial(update, turn=None), state, keys)
-        return state, reduce_together(jnp.mean, metrics)
+            state, metrics = control.scan(functools.partial(update, with_actor=None), state, keys)
+        return state, trees.reduce_together(jnp.mean, metrics)
 
-    def _update(self, state: OffPolicyState, key: Key, batch: Sample, turn: bool | None) -> Learned:
-        """A step of the critics, and on its `turn`, of the actor. None: as the count of steps says."""
+    def _update(
+        self, state: OffPolicyState, key: Key, batch: Sample, with_actor: bool | None
+    ) -> _Update:
+        """A step of the critics, and one of the actor if `with_actor`. None: if one is due."""
         critic_key, actor_key = jax.random.split(key)
         batch = batch._replace(
             obs=state.normalizer.normalize(batch.obs),
@@ -204,52 +195,60 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
             reward=self._reward_factor(state) * batch.reward,
         )
         state, metrics = self._descend(self.critic_loss, ["critics"], state, batch, critic_key)
-        state = state if self.delays_targets else self._move_targets(state)
+        state = state if self.delays_targets else self._update_targets(state)
 
-        def improve(before: Learned) -> Learned:
+        def update_actor(before: _Update) -> _Update:
             state, _ = before
-            names = _trained(state.params).keys() - {"critics"}
-            state, more = self._descend(self.actor_loss, names, state, batch, actor_key)
-            # The other steps count as 0, so this makes the mean over steps a mean over turns.
-            more = {name: self.actor_every * value for name, value in more.items()}
-            return self._move_targets(state) if self.delays_targets else state, more
+            names = _trainable(state.params).keys() - {"critics"}
+            state, actor_metrics = self._descend(self.actor_loss, names, state, batch, actor_key)
+            # The other steps count as 0, so this makes the mean over steps one over the actor's steps.
+            actor_metrics = {
+                name: self.actor_every * value for name, value in actor_metrics.items()
+            }
+            return self._update_targets(state) if self.delays_targets else state, actor_metrics
 
-        _, unmeasured = jax.eval_shape(self.actor_loss, state.params, state, batch, actor_key)
-        due = state.gradient_steps % self.actor_every == 0 if turn is None else turn
-        state, more = control.when(due, improve, (state, zeros_like(_trained(unmeasured))))
-        return state._replace(gradient_steps=state.gradient_steps + 1), metrics | more
+        _, shapes = jax.eval_shape(self.actor_loss, state.params, state, batch, actor_key)
+        due = state.gradient_steps % self.actor_every == 0 if with_actor is None else with_actor
+        state, actor_metrics = control.when(
+            due, update_actor, (state, trees.zeros_like(_trainable(shapes)))
+        )
+        return state._replace(gradient_steps=state.gradient_steps + 1), metrics | actor_metrics
 
     def _descend(
         self, loss: _Loss, names: Iterable[str], state: OffPolicyState, batch: Sample, key: Key
-    ) -> Learned:
-        """One step of the entries `names` of the weights. The others are held still."""
+    ) -> _Update:
+        """One gradient step of the entries `names` of `params`."""
         own = {name: state.params[name] for name in names}
-        of_own = jax.grad(lambda own: loss(state.params | own, state, batch, key), has_aux=True)
-        grads, metrics = of_own(own)
+        grad_fn = jax.grad(lambda own: loss(state.params | own, state, batch, key), has_aux=True)
+        grads, metrics = grad_fn(own)
         optimizer = self.optimizer(self._learning_rate(state))
-        statistics = {name: metrics.pop(name) for name in metrics.keys() - _trained(metrics).keys()}
+        statistics = {
+            name: metrics.pop(name) for name in metrics.keys() - _trainable(metrics).keys()
+        }
         params, opt_state = state.params | statistics, dict(state.opt_state)
         for name, grad in state.spec.mean(control.together(grads)).items():
             weights, opt_state[name] = descend(optimizer, grad, params[name], opt_state[name])
-            params[name] = self._constrained(name, weights)
+            params[name] = self._project(name, weights)
         return state._replace(params=params, opt_state=opt_state), metrics
 
-    def _constrained(self, name: str, weights: Tree) -> Tree:
-        """An entry of `params`, brought back to where it must lie after a step."""
+    def _project(self, name: str, weights: Tree) -> Tree:
+        """Projects an entry of `params` back onto its constraint after a gradient step."""
         return weights
 
     def _learning_rate(self, state: OffPolicyState) -> Array | float:
         if not isinstance(self.final_rate_fraction, Array) and self.final_rate_fraction == 1:
             return self.learning_rate  # a plain number for `optimizer`, and no work on a GPU
-        progress = state.gradient_steps / float(state.spec.num_updates * self._updates)
-        fallen = jnp.sin(jnp.minimum(progress, 1) * jnp.pi / 2) ** 2
-        return self.learning_rate * (1 - fallen * (1 - self.final_rate_fraction))
+        steps = state.spec.num_updates * self._updates
+        decay = optax.cosine_decay_schedule(
+            self.learning_rate, steps, alpha=self.final_rate_fraction
+        )
+        return jnp.asarray(decay(state.gradient_steps))
 
     def _reward_factor(self, state: OffPolicyState) -> Array | float:
-        """From the environment's rewards to the critics'."""
+        """The multiplier from the environment's rewards to the critics'."""
         return self.reward_scale
 
-    def _move_targets(self, state: OffPolicyState) -> OffPolicyState:
+    def _update_targets(self, state: OffPolicyState) -> OffPolicyState:
         learned = {name: state.params[name] for name in state.targets}
         targets = optax.incremental_update(learned, state.targets, self.tau)
         return state._replace(targets=cast(Params, targets))
@@ -265,7 +264,7 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         return _box(spec).size
 
     def init_params(self, key: Key, spec: Spec) -> Params:
-        """The first weights. A subclass may add entries, which then learn from `actor_loss`."""
+        """The initial weights. A subclass may add entries, which then learn from `actor_loss`."""
         keys, obs = jax.random.split(key, 3), spec.blank_obs()
         action = jnp.zeros((1, *_box(spec).shape), jnp.float32)
         each = jax.vmap(self.make_critic(self.layer_norm).init, (0, None, None))
@@ -277,7 +276,7 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         state = OffPolicyState(
             spec=spec,
             params=params,
-            opt_state={name: optimizer.init(part) for name, part in _trained(params).items()},
+            opt_state={name: optimizer.init(part) for name, part in _trainable(params).items()},
             targets={name: jax.tree.map(jnp.copy, params[name]) for name in self.with_targets},
             normalizer=self.make_normalizer(spec),
             gradient_steps=jnp.zeros((), jnp.uint32),
@@ -286,7 +285,7 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         return state, Replay.create(spec.obs, spec.action_space, capacity, spec.num_envs)
 
     def transfer(self, fresh: OffPolicyState, trained: OffPolicyState) -> OffPolicyState:
-        # The schedule starts again. A count of 0 would make the warm-up's actions random.
+        # The schedule restarts. A count of 0 would make the warm-up's actions random.
         steps = jnp.minimum(trained.gradient_steps, 1)
         return trained._replace(opt_state=fresh.opt_state, gradient_steps=steps)
 
@@ -318,7 +317,7 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         if not math.isclose(self.updates_per_step * self.rollout_length, self._updates):
             raise UsageError(
                 f"updates_per_step × rollout_length ({self.updates_per_step} × "
-                f"{self.rollout_length}) must be a whole number. Change one of the two."
+                f"{self.rollout_length}) must be an integer. Change one of the two."
             )
         check_divides("num_devices", spec.num_devices, "batch_size", self.batch_size)
         if self.buffer_size < (envs := spec.num_envs * spec.num_devices):
@@ -327,7 +326,7 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
             )
 
 
-def _trained(entries: dict[str, T]) -> dict[str, T]:
+def _trainable(entries: dict[str, T]) -> dict[str, T]:
     return {name: entry for name, entry in entries.items() if not name.endswith("_statistics")}
 
 

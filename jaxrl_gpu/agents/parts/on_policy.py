@@ -1,8 +1,8 @@
-"""What agents without replay share: epochs of minibatches over each rollout, and an optional GRU."""
+"""The base of on-policy agents: epochs of minibatches over each rollout, and an optional GRU."""
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +11,21 @@ from jax import Array
 
 from jaxrl_gpu.agents.base import Rollout, Spec
 from jaxrl_gpu.agents.parts.actor_critic import ActorCritic
-from jaxrl_gpu.agents.parts.gradients import gradient
-from jaxrl_gpu.agents.parts.masks import MaskMisfit, find_mask, fitting_mask
-from jaxrl_gpu.agents.parts.optimizers import clip_gradients, descend
-from jaxrl_gpu.agents.parts.recurrence import GRU, Batch, Feedforward, Recurrent, Seen
+from jaxrl_gpu.agents.parts.distributions import MaskMismatch, find_mask, has_mask
+from jaxrl_gpu.agents.parts.gradients import clip_gradients, descend, gradient
 from jaxrl_gpu.agents.parts.returns import next_values
 from jaxrl_gpu.agents.parts.shuffle import minibatches
 from jaxrl_gpu.errors import UsageError, check_float, check_int
 from jaxrl_gpu.kernels.ops.networks.batches import take_rows
-from jaxrl_gpu.networks import MLP, Network
+from jaxrl_gpu.networks import GRU, MLP, Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import ACTION_MASK, without_privileged
 from jaxrl_gpu.support import control, trees
-from jaxrl_gpu.support.trees import Carry, Key, Metrics, Obs, Params, Tree
+from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Params, Tree
+
+State = TypeVar("State", bound=Any)
+"""A `NamedTuple` with at least the fields of `OnPolicyState`."""
+_UNUSED = cast(Array, None)
 
 
 class OnPolicyState(NamedTuple):
@@ -34,93 +36,113 @@ class OnPolicyState(NamedTuple):
     updates: Array
 
 
-class _HasItsFields(Protocol):
-    """An `OnPolicyState`, or an agent's own with more."""
+class PolicyInput(NamedTuple):
+    """The fields of a `Batch` that a policy reads."""
 
-    @property
-    def spec(self) -> Spec: ...
-    @property
-    def params(self) -> Params: ...
-    @property
-    def opt_state(self) -> optax.OptState: ...
-    @property
-    def normalizer(self) -> Normalizer: ...
-    @property
-    def updates(self) -> Array: ...
-    @property
-    def _replace(self) -> Callable[..., Self]: ...
+    obs: Obs
+    carry: Carry
+    mask: Tree | None
 
 
-State = TypeVar("State", bound=_HasItsFields)
+class Batch(NamedTuple):
+    """A minibatch for an on-policy loss. Fields that an agent does not use are None.
+
+    Attributes:
+        obs: Normalised observations.
+        log_prob: The action's log-probability under the policy that took it.
+        advantage: Standardised over the rollout.
+        target: The critic's regression target, in the critic's units.
+        value: The critic's output before this update.
+        carry: The GRU's state after `obs`.
+        mask: The observation's `action_mask`, unnormalised.
+    """
+
+    obs: Obs
+    action: Action
+    valid: Array
+    done: Array
+    log_prob: Array = _UNUSED
+    advantage: Array = _UNUSED
+    target: Array = _UNUSED
+    value: Array = _UNUSED
+    carry: Carry = None
+    mask: Tree | None = None
 
 
 class OnPolicy(ActorCritic[State, None]):
-    """A subclass writes `loss`. Its `learn` labels the rollout's steps, and hands them to `_fit`."""
+    """A subclass writes `loss`, and a `learn` that computes targets and calls `_train_epochs`."""
 
     learning_rate: float = 2e-3
-    """The optimiser's step size, at the start."""
+    """Initial learning rate."""
     final_rate_fraction: float = 0.05
-    """The share of the learning rate that annealing ends at."""
+    """Final learning rate of the linear decay, as a fraction of the initial one."""
     rollout_length: int = 16
-    """Steps of every environment per update."""
+    """Steps of each environment per update (the horizon)."""
     num_epochs: int = 2
-    """Passes over each rollout."""
+    """Epochs over each rollout."""
     num_minibatches: int = 8
-    """Gradient steps per pass. It must divide num_envs × rollout_length."""
+    """Minibatches per epoch. Must divide num_envs × rollout_length."""
     max_grad_norm: float = 1.0
-    """Gradients with a larger norm are scaled down to it."""
+    """Gradients are clipped to this global norm."""
     normalize_obs: bool = True
-    """Standardise observations by their running statistics."""
+    """Normalise observations by their running mean and standard deviation."""
     gru_size: int = 0
-    """The state of a GRU that the networks read. 0: none."""
+    """Hidden size of a GRU that the networks read, for a recurrent policy. 0 disables it."""
 
     @abc.abstractmethod
     def loss(self, params: Params, state: State, batch: Batch) -> tuple[Array, Metrics]:
-        """What all of `params` minimise over a minibatch, and what to log."""
+        """The loss of all `params` on a minibatch, and metrics to log."""
 
-    def _see(self, state: State, carry: Carry, obs: Obs) -> Seen:
+    def _policy_input(self, state: State, carry: Carry, obs: Obs) -> PolicyInput:
         """The networks' inputs, from the environment's `obs` and the `carry` before it."""
-        normalised = state.normalizer.normalize(obs)
-        carry = self._recurrence(state.spec).step(state.params, carry, normalised)
-        return Seen(normalised, carry, self._mask(state, obs))
+        normalized = state.normalizer.normalize(obs)
+        carry = self._apply_gru(state.params, state.spec, carry, normalized)
+        return PolicyInput(obs=normalized, carry=carry, mask=self._mask(state, obs))
 
     def _mask(self, state: State, obs: Obs) -> Tree | None:
-        return find_mask(obs) if fitting_mask(state.spec) else None
+        return find_mask(obs) if has_mask(state.spec) else None
 
     def _values(
         self, state: State, rollout: Rollout, value_of: Callable[[Self, State, Obs, Carry], Array]
     ) -> tuple[Array, Array]:
-        """V(obs) and V(next_obs), which count as data: no derivative goes through them."""
+        """V(obs) and V(next_obs) as `[time, env]`, with gradients stopped."""
         agent, state, rollout = jax.lax.stop_gradient((self, state, rollout))
-        recurrence, normalize = self._recurrence(state.spec), state.normalizer.normalize
+        params, spec, normalize = state.params, state.spec, state.normalizer.normalize
         done = rollout.terminated | rollout.truncated
-        carries = recurrence.unroll(state.params, rollout.carry, normalize(rollout.obs), done)
+        carries = self._apply_gru(params, spec, rollout.carry, normalize(rollout.obs), done)
 
-        def value_after(inputs: tuple[Carry, Obs]) -> Array:
+        def next_value(inputs: tuple[Carry, Obs]) -> Array:
             carry, obs = inputs
-            return value_of(agent, state, obs, recurrence.step(state.params, carry, normalize(obs)))
+            return value_of(agent, state, obs, self._apply_gru(params, spec, carry, normalize(obs)))
 
-        value = value_of(agent, state, *trees.merge_leading((rollout.obs, carries)))
-        value = value.reshape(done.shape)
-        later = carries, rollout.next_obs
-        return value, next_values(value_after, value, later, rollout.truncated)
+        obs, carry = trees.merge_leading((rollout.obs, carries))
+        value = value_of(agent, state, obs, carry).reshape(done.shape)
+        return value, next_values(next_value, value, (carries, rollout.next_obs), rollout.truncated)
 
-    def _fit(
-        self, state: State, key: Key, rollout: Rollout, **labels: Any
+    def _train_epochs(
+        self, state: State, key: Key, rollout: Rollout, **fields: Any
     ) -> tuple[State, Metrics]:
-        """One update. `labels` are `[time, env]` fields of the `Batch` that `loss` reads."""
-        recurrence, rate = self._recurrence(state.spec), self._learning_rate(state)
-        labels = {"obs": state.normalizer.normalize(rollout.obs), "action": rollout.action} | labels
+        """Minimises `loss` over the rollout. `fields` are `[time, env]` fields of its `Batch`."""
+        rate = self._learning_rate(state)
+        fields = {"obs": state.normalizer.normalize(rollout.obs), "action": rollout.action} | fields
         steps = Batch(
-            **trees.masked(rollout.valid, labels),
+            **trees.masked(rollout.valid, fields),
             valid=rollout.valid,
             done=rollout.terminated | rollout.truncated,
             mask=self._mask(state, rollout.obs),
         )
-        batch = recurrence.to_rows(steps)
+        if self.gru_size:  # a row is one environment's sequence, for backpropagation through time
+            batch = trees.swap_leading(steps)._replace(carry=rollout.carry)
+        else:
+            batch = trees.merge_leading(steps)
 
         def step(state: State, rows: Array) -> tuple[State, Metrics]:
-            grads, metrics = self._gradient(state, *take_rows((batch, rollout.carry), rows))
+            def loss(params: Params, spec: Spec, minibatch: Batch) -> tuple[Array, Metrics]:
+                if self.gru_size:
+                    minibatch = self._unroll(params, spec, minibatch)
+                return self.loss(params, state._replace(spec=spec), minibatch)
+
+            grads, metrics = gradient(loss, state.params, state.spec, take_rows(batch, rows))
             grads = clip_gradients(grads, self.max_grad_norm)
             params, opt_state = descend(self.optimizer(rate), grads, state.params, state.opt_state)
             return state._replace(params=params, opt_state=opt_state), metrics
@@ -128,37 +150,40 @@ class OnPolicy(ActorCritic[State, None]):
         order = minibatches(key, len(batch.valid), self.num_epochs, self.num_minibatches)
         state, metrics = control.scan(step, state, order, unroll=2)
         metrics = trees.reduce_together(jnp.mean, metrics) | {"learning_rate": rate}
-        # The statistics move last, so that the loss sees observations as the actor saw them.
+        # The normaliser is updated last, so that the loss sees observations as the actor saw them.
         if self.normalize_obs:
             normalizer = state.normalizer.update(rollout.obs, rollout.valid, state.spec.axis_name)
             state = state._replace(normalizer=normalizer)
         return state._replace(updates=state.updates + 1), metrics
 
-    def _gradient(self, state: State, rows: Batch, carry: Carry) -> tuple[Params, Metrics]:
-        def loss(params: Params, spec: Spec, rows: Batch, carry: Carry) -> tuple[Array, Metrics]:
-            batch = self._recurrence(spec).to_steps(params, rows, carry)
-            return self.loss(params, state._replace(spec=spec), batch)
-
-        return gradient(loss, state.params, state.spec, rows, carry)
-
-    def _progress(self, state: State) -> Array:
-        return jnp.minimum(state.updates / state.spec.num_updates, 1)
-
     def _learning_rate(self, state: State) -> Array:
-        return self.learning_rate * (1 - self._progress(state) * (1 - self.final_rate_fraction))
+        final = self.learning_rate * self.final_rate_fraction
+        schedule = optax.linear_schedule(self.learning_rate, final, state.spec.num_updates)
+        return jnp.asarray(schedule(state.updates))
 
-    def _recurrence(self, spec: Spec) -> Feedforward:
-        if not self.gru_size:
-            return Feedforward()
-        embed = Network(self.actor_view(spec), self.encoder, None, MLP((), self.gru_size))
-        return Recurrent(GRU(embed, self.gru_size))
+    def _gru(self, spec: Spec) -> GRU:
+        embed = Network(self.actor_view(spec), self.encoder, body=None, head=MLP((), self.gru_size))
+        return GRU(embed, self.gru_size)
+
+    def _apply_gru(
+        self, params: Params, spec: Spec, carry: Carry, obs: Obs, done: Array | None = None
+    ) -> Any:
+        return self._gru(spec).apply(params["gru"], carry, obs, done) if self.gru_size else None
+
+    def _unroll(self, params: Params, spec: Spec, sequences: Batch) -> Batch:
+        """`[env, time]` sequences with their first carries, as single steps with their own."""
+        steps = trees.swap_leading(sequences._replace(carry=None))
+        carries = self._apply_gru(params, spec, sequences.carry, steps.obs, steps.done)
+        return trees.merge_leading(steps._replace(carry=carries))
 
     def initial_carry(self, batch: int) -> Array | None:
         return jnp.zeros((batch, self.gru_size), jnp.float32) if self.gru_size else None
 
-    def _first_state(self, gru_key: Key, spec: Spec, params: Params) -> OnPolicyState:
-        """With the GRU's weights added to `params`."""
-        params = params | self._recurrence(spec).init(gru_key, spec.blank_obs())
+    def _initial_state(self, gru_key: Key, spec: Spec, params: Params) -> OnPolicyState:
+        """The state for the networks' initial `params`, to which it adds the GRU's."""
+        if self.gru_size:
+            weights = self._gru(spec).init(gru_key, self.initial_carry(1), spec.blank_obs())
+            params = params | {"gru": weights}
         opt_state = self.optimizer(self.learning_rate).init(params)
         updates = jnp.zeros((), jnp.int32)
         return OnPolicyState(spec, params, opt_state, self.make_normalizer(spec), updates)
@@ -173,7 +198,7 @@ class OnPolicy(ActorCritic[State, None]):
         check_float("learning_rate", self.learning_rate, 0)
         check_float("max_grad_norm", self.max_grad_norm, 0, above=True)
         rows, what, sizes = spec.num_envs, "num_envs", f"{spec.num_envs}"
-        if not check_int("gru_size", self.gru_size, 0):  # a GRU's minibatch takes whole sequences
+        if not check_int("gru_size", self.gru_size, 0):  # a GRU's minibatch takes entire sequences
             rows, what = rows * self.rollout_length, "num_envs × rollout_length"
             sizes += f" × {self.rollout_length}"
         if rows % check_int("num_minibatches", self.num_minibatches):
@@ -183,8 +208,8 @@ class OnPolicy(ActorCritic[State, None]):
                 "Change one of them."
             )
         readable = without_privileged(spec.obs), self.actor_view(spec).of(spec.obs)
-        if fitting_mask(spec) and find_mask(readable) is None:
-            raise MaskMisfit(
+        if has_mask(spec) and find_mask(readable) is None:
+            raise MaskMismatch(
                 f"The observation's {ACTION_MASK} is inside a privileged entry, which no actor "
                 "reads. Move it out."
             )

@@ -24,39 +24,34 @@ def td_target(batch: Sample, next_value: Array) -> Array:
     return batch.reward + batch.discount * next_value
 
 
-def projected(returns: Array, chances: Array, limit: float) -> Array:
-    """`[row, bin]` chances of `returns`, as those of as many even bins from -limit to limit.
+def project_to_bins(returns: Array, probs: Array, limit: float) -> Array:
+    """The categorical projection of `[row, bin]` `returns` onto as many bins from -limit to limit.
 
-    Each is divided between its two nearest bins, which keeps the mean (Bellemare et al., 2017).
+    Each probability is split between its two nearest bins, which keeps the mean (Bellemare et al., 2017).
     """
-    chex.assert_equal_shape([returns, chances])
-    rows, bins = chances.shape
-    place = (jnp.clip(returns / limit, -1, 1) + 1) * (bins - 1) / 2
+    chex.assert_equal_shape([returns, probs])
+    rows, bins = probs.shape
+    position = (jnp.clip(returns / limit, -1, 1) + 1) * (bins - 1) / 2
 
-    def by_every_pair() -> Array:  # a GPU would add a scatter's terms in any order
-        shares = jnp.maximum(1 - abs(place[:, None] - jnp.arange(bins)[:, None]), 0)
-        return (shares * chances[:, None]).sum(-1)
+    def dense() -> Array:  # a GPU would add a scatter's terms in any order
+        weights = jnp.maximum(1 - abs(position[:, None] - jnp.arange(bins)[:, None]), 0)
+        return (weights * probs[:, None]).sum(-1)
 
-    def by_neighbours() -> Array:
-        row, below = jnp.arange(rows)[:, None], jnp.minimum(place.astype(jnp.int32), bins - 2)
-        upper = (place - below) * chances
-        return (
-            jnp.zeros_like(chances)
-            .at[row, below]
-            .add(chances - upper)
-            .at[row, below + 1]
-            .add(upper)
-        )
+    def scattered() -> Array:
+        row, below = jnp.arange(rows)[:, None], jnp.minimum(position.astype(jnp.int32), bins - 2)
+        upper = (position - below) * probs
+        lower = jnp.zeros_like(probs).at[row, below].add(probs - upper)
+        return lower.at[row, below + 1].add(upper)
 
-    return by_platform(gpu=by_every_pair, other=by_neighbours)
+    return by_platform(gpu=dense, other=scattered)
 
 
 class ReturnScale(NamedTuple):
-    """How large discounted sums of rewards are.
+    """Running statistics of discounted returns, for reward scaling.
 
     Attributes:
-        normalizer: Their statistics, over all steps so far.
-        largest: The largest in size so far, or more once `widened` has made room for larger ones.
+        normalizer: Their mean and variance over all steps so far.
+        largest: Their largest magnitude so far, plus what `widened` has added.
     """
 
     normalizer: Normalizer
@@ -70,7 +65,7 @@ class ReturnScale(NamedTuple):
     def update(
         self, sums: Array, rollout: Rollout, gamma: float, axis_name: str | None
     ) -> tuple[Self, Array]:
-        """With the rollout's steps. Each environment's running `sums` go in and come out."""
+        """Returns the statistics and each environment's running discounted `sums` after a rollout."""
 
         def add(sums: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
             reward, done, valid = row
@@ -89,9 +84,9 @@ class ReturnScale(NamedTuple):
         return self._replace(largest=self.largest + amount)
 
     def unit(self, limit: float | Array) -> Array:
-        """Their deviation, or more if the largest would then lie beyond `limit` units."""
-        deviation = jnp.sqrt(cast(Array, self.normalizer.variance) + 1e-8)
-        return jnp.maximum(deviation, self.largest / limit)
+        """The divisor of rewards: the returns' std, or more to keep the largest within `limit`."""
+        std = jnp.sqrt(cast(Array, self.normalizer.variance) + 1e-8)
+        return jnp.maximum(std, self.largest / limit)
 
 
 def gae(
@@ -100,7 +95,7 @@ def gae(
     """Generalised advantage estimates (Schulman et al., 2016), over `[time, env]` arrays.
 
         δ[t] = r[t] + γ·V(next_obs[t])·(not terminated[t]) - V(obs[t])
-        A[t] = δ[t] + γ·λ·A[t + 1]·(the episode goes on)
+        A[t] = δ[t] + γ·λ·A[t + 1]·(not done[t])
 
     A row that is not valid has advantage 0, so the row before it relies on its own bootstrap.
     """
@@ -120,7 +115,7 @@ def gae(
 def next_values(critic: Callable[[T], Array], value: Array, inputs: T, truncated: Array) -> Array:
     """`critic(inputs[t])` for the next observations `inputs`, given `value` of the observations.
 
-    Within an episode that is `value[t + 1]`, and after a termination nobody reads it. So the critic
+    Within an episode that is `value[t + 1]`, and after a termination it is unused. So the critic
     need only run for the last row and for truncations, on one row of each environment at a time.
     A GPU runs it for every row, since the host would have to count the truncations.
     """

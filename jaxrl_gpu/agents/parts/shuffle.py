@@ -19,18 +19,18 @@ def minibatches(key: Key, size: int, num_epochs: int, num_minibatches: int) -> j
 def permutation(key: Key, size: int) -> jax.Array:
     """The numbers below `size` in a random order.
 
-    They are laid out as a grid, whose rows and columns take turns to rotate by random amounts: a
-    Feistel network with tables for round functions. A size that makes no wide grid is sorted.
+    They are laid out as a grid, whose rows and columns alternately rotate by random amounts: a
+    Feistel network with tables for round functions. A size with no near-square grid uses a sort.
     """
     height = next(h for h in range(math.isqrt(size), 0, -1) if size % h == 0)
     if height < 16:
         return jax.random.permutation(key, size)
     width = size // height
-    turns = (jax.random.bits(key, (_ROUNDS, height + width), jnp.uint32) >> 1).astype(jnp.int32)
+    shifts = (jax.random.bits(key, (_ROUNDS, height + width), jnp.uint32) >> 1).astype(jnp.int32)
     row, column = jnp.divmod(jnp.arange(size), width)
-    for turn in turns:
-        column = _wrap(column + (turn[:height] % width)[row], width)
-        row = _wrap(row + (turn[height:] % height)[column], height)
+    for shift in shifts:
+        column = _wrap(column + (shift[:height] % width)[row], width)
+        row = _wrap(row + (shift[height:] % height)[column], height)
     return row * width + column
 
 

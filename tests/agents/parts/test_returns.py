@@ -28,7 +28,7 @@ NONE, MIDDLE, ALL = np.bool_([0, 0, 0]), np.bool_([0, 1, 0]), np.bool_([1, 1, 1]
 def test_gae(terminated, truncated, valid, gae_lambda, expected):
     reward, value, next_value = np.float32([[1, 2, 3], [10, 20, 30], [20, 40, 50]])
     rollout = Rollout(None, None, reward, None, terminated, truncated, valid)
-    found = gae(rollout, value, next_value, 0.5, gae_lambda)
+    found = jax.jit(gae)(rollout, value, next_value, 0.5, gae_lambda)
     assert_allclose(found, expected)
 
 
