@@ -18,7 +18,7 @@ from jaxrl_gpu.training.session import SAVE_SECONDS, SAVE_SHARE
 
 def main() -> None:
     engine = timing.engine_of(config_files.load_config("ant_sac"))
-    state, totals, seconds = engine.start(0), engine.no_totals(), []
+    state, totals, seconds = engine.start(0), engine.zero_totals(), []
     # Orbax would skip writing blocks of zeros.
     state = state._replace(memory=jax.tree.map(lambda a: a + 1 if a.ndim > 1 else a, state.memory))
     with tempfile.TemporaryDirectory() as folder:

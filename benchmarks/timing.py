@@ -16,8 +16,8 @@ from jaxrl_gpu.engines.base import Engine
 from jaxrl_gpu.envs.episodes import EnvState, Transition
 from jaxrl_gpu.kernels.backends.cpu.native import processor
 from jaxrl_gpu.support.trees import zeros_like
-from jaxrl_gpu.training import resolve
-from jaxrl_gpu.training.progress import Monitor
+from jaxrl_gpu.training.resolve import resolve
+from jaxrl_gpu.training.train import build_engine
 
 Work = Callable[[], int]
 """Does some work, waits for it, and returns the steps that it took."""
@@ -156,13 +156,13 @@ def training(
 
 def engine_of(config: jrl.Config) -> Engine:
     config = config.replace(eval_every=0, log_every=1, total_steps=10**9)
-    return resolve.build(config, None, Monitor())[1]
+    return build_engine(resolve(config))
 
 
 def running(config: jrl.Config, updates: int) -> Work:
     """A run's own engine, for populations and host simulators too."""
     engine = engine_of(config)
-    state, totals, chunk = engine.start(0), engine.no_totals(), min(updates, engine.longest_chunk)
+    state, totals, chunk = engine.start(0), engine.zero_totals(), min(updates, engine.longest_chunk)
 
     def work() -> int:
         nonlocal state, totals

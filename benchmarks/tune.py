@@ -21,7 +21,7 @@ import jaxrl_gpu as jrl
 from benchmarks import timing
 from jaxrl_gpu.cli.common import process
 from jaxrl_gpu.core.population import MetricsRow
-from jaxrl_gpu.tuning.batch import LEGS
+from jaxrl_gpu.tuning.batch import QUARTERS
 
 _CONFIG, _TRIALS, _SEEDS = "cartpole_ppo", 32, 3
 _SEARCH = "--search.learning-rate 1e-4:1e-2:log --search.gamma 0.9:0.999 --search.gae-lambda 0.8:1"
@@ -46,7 +46,7 @@ def main(*flags: str) -> None:
         ours = _seconds("-c", command, "tune", *words)
         study = optuna.load_study(study_name="tune", storage=f"sqlite:///{folder}/study.db")
         trials = [(trial.params, len(trial.intermediate_values) or 1) for trial in study.trials]
-        share = sum(legs for _, legs in trials) / (LEGS * len(trials))
+        share = sum(legs for _, legs in trials) / (QUARTERS * len(trials))
         print(f"Ours: {ours:.0f} s. Its {len(trials)} trials ran {share:.0%} of their budgets.")
         (file := Path(folder, "trials.json")).write_text(json.dumps(trials))
         for kind, about in _PEERS.items():
@@ -59,8 +59,10 @@ def one_by_one(kind: str, file: str) -> None:
     trials = json.loads(Path(file).read_text())
     config = jrl.load_config(_CONFIG)
     per_update = config.num_envs * config.agent.rollout_length
-    leg = math.ceil(config.total_steps / LEGS / per_update) * per_update
-    config = config.replace(total_steps=LEGS * leg, num_seeds=_SEEDS, eval_every=leg, log_every=leg)
+    leg = math.ceil(config.total_steps / QUARTERS / per_update) * per_update
+    config = config.replace(
+        total_steps=QUARTERS * leg, num_seeds=_SEEDS, eval_every=leg, log_every=leg
+    )
     if kind == "shared":
         config = config.replace(env=jrl.make(config.env))
 

@@ -1,15 +1,26 @@
-"""The errors that a user can mend, and helpers that word them."""
+"""The errors that a user can fix, and the checks that raise them."""
 
+import dataclasses
 import difflib
+import functools
 import math
 import numbers
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
+
+C = TypeVar("C", bound=type[Any])
 
 
 class UsageError(ValueError):
-    """Bad input. The message names the cause and the mend, and the CLI prints nothing else."""
+    """Bad input. The message names the cause and the fix, and the CLI prints nothing else."""
+
+
+class UnknownArgument(UsageError, TypeError):
+    """A call of the class `owner` with a keyword that is not one of its fields."""
+
+    owner: type
+    name: str
 
 
 class CannotLearn(UsageError):
@@ -17,7 +28,7 @@ class CannotLearn(UsageError):
 
 
 class TrainingError(RuntimeError):
-    """A run that had started cannot go on. Its checkpoints are whole."""
+    """A run that had started cannot continue. Its checkpoints are intact."""
 
 
 class TooLarge(UsageError):
@@ -25,11 +36,11 @@ class TooLarge(UsageError):
 
 
 class OutOfMemory(TrainingError):
-    """They seemed to fit, and did not."""
+    """The device ran out of memory, though the sizes seemed to fit."""
 
 
 class NotFinite(TrainingError):
-    """The weights of every member are NaN or infinite."""
+    """The weights or the physics of every member are NaN or infinite."""
 
 
 def plain(text: object) -> str:
@@ -51,6 +62,27 @@ def choose(kind: str, name: object, known: Iterable[str]) -> str:
     raise UsageError(f"Unknown {kind} '{name}'.{hint}")
 
 
+def keywords_only(cls: C) -> C:
+    """Makes a dataclass answer a misspelled or unnamed argument with the nearest field's name."""
+    init, fields = cls.__init__, [field.name for field in dataclasses.fields(cls)]
+    initials = {"".join(word[:1] for word in name.split("_")): name for name in fields}
+
+    @functools.wraps(init)
+    def checked_init(self: object, *args: object, **settings: object) -> None:
+        if args:
+            raise UsageError(f"Name each setting, as in {cls.__name__}({fields[0]}=...).")
+        for name in settings.keys() - fields:
+            nearest = difflib.get_close_matches(initials.get(name, name), fields, n=1)  # as for lr
+            hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+            error = UnknownArgument(f"{cls.__name__} has no setting '{name}'.{hint}")
+            error.owner, error.name = cls, name
+            raise error
+        init(self, **settings)
+
+    cls.__init__ = checked_init
+    return cls
+
+
 LIMITS = {
     "total_steps log_every eval_every checkpoint_every warmup_steps": 2**63 - 1,
     "buffer_size capacity episode_length seed": 2**63 - 1,
@@ -59,7 +91,7 @@ LIMITS = {
     "num_seeds gru_size substeps": 100_000,
     "action_repeat num_epochs n_steps actor_every num_devices num_processes": 10_000,
 }
-"""The most that each size or count can be. For any other, that is 2**31 - 1."""
+"""The upper limit of each size or count. Any other is limited to 2**31 - 1."""
 
 
 def check_int(name: str, value: Any, low: int = 1, most: int | None = None) -> int:
@@ -94,5 +126,5 @@ def check_divides(name: str, value: int, other: str, size: int) -> None:
 
 
 def items_in(text: str) -> list[str]:
-    """Of a list as users type it: 64,64 or (64, 64)."""
+    """The items of a list as users type it: 64,64 or (64, 64)."""
     return re.findall(r"[^\s,()\[\]]+", text)

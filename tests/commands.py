@@ -11,10 +11,12 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 
 from jaxrl_gpu import cli
 from jaxrl_gpu.cli.common import process
 from jaxrl_gpu.storage.checkpoints.store import Checkpoints
+from jaxrl_gpu.training import loggers
 
 ROOT = Path(__file__).parents[1]
 TINY = (
@@ -37,6 +39,20 @@ def here(*args):
         except SystemExit as stop:
             status = stop.code
     return status, out.getvalue(), err.getvalue()
+
+
+def parsed(*args):
+    """The config that `train` would resolve with these flags."""
+
+    class Parsed(Exception):
+        pass
+
+    def stop(config):
+        raise Parsed(config)
+
+    with mock.patch.object(loggers, "check", stop), pytest.raises(Parsed) as raised:
+        raise AssertionError(here("train", *args))
+    return raised.value.args[0]
 
 
 def spawn(*args, **options):

@@ -13,14 +13,14 @@ from jaxrl_gpu.support.files import explain
 
 COMMANDS = {
     "train": "Train from a config, or resume a run.",
-    "tune": "Search for an agent's settings, and write the best as a config.",
-    "eval": "Measure the return of a run's policy.",
+    "tune": "Search hyperparameters, and write the best as a config.",
+    "eval": "Evaluate a run's policy.",
     "render": "Make a video of a run's policy.",
     "report": "Write a report on one run, or compare several.",
-    "export": "Write a run's policy for torch or ONNX.",
+    "export": "Export a run's policy to ONNX or torch, for deployment.",
     "list": "Show the environments and the bundled configs.",
-    "init": "Copy out a starter project.",
-    "doctor": "Check the devices, the versions and the kernel compiler.",
+    "init": "Create a starter project.",
+    "doctor": "Troubleshoot: check the devices, the versions and the kernel compiler.",
 }
 
 
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             # These two show their progress, and their flags depend on the config that they name.
             trains = name in ("train", "tune")
             display = Display(process.STARTED, stderr=not trains)
-            with display.beating(f"Running {name}"):
+            with display.heartbeat(f"Running {name}"):
                 command = importlib.import_module(f"{__name__}.{name}").main
                 if trains:
                     command(args, display)

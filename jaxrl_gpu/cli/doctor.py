@@ -35,9 +35,9 @@ def main() -> None:
     devices = jax.local_devices()
     kinds = ", ".join(f"{device} ({device.device_kind})" for device in devices)
     show("Devices", f"{kinds}; {budget.capacity() / 1e9:.1f} GB on the first")
-    if (cards := _nvidia_cards()) and jax.default_backend() != "gpu":
+    if (gpus := _nvidia_gpus()) and jax.default_backend() != "gpu":
         problems.append(
-            f"JAX does not see this NVIDIA card: {', '.join(cards)}. Install the 'cuda' extra "
+            f"JAX does not see this NVIDIA GPU: {', '.join(gpus)}. Install the 'cuda' extra "
             "('cuda12' before driver 580), and check the driver, JAX_PLATFORMS and CUDA_VISIBLE_DEVICES."
         )
     for platform in dict.fromkeys([platform_of(devices[0]), *BACK_ENDS]):
@@ -57,25 +57,25 @@ def main() -> None:
 
 
 def _try_fuse(platform: str) -> tuple[str, bool]:
-    """How an environment steps on the default device, and whether that is a right kernel."""
+    """How an environment steps on the default device, and whether that is a correct kernel."""
     from jaxrl_gpu.envs import Vectorize, check_fused
     from jaxrl_gpu.kernels.backends.cpu.native import processor
     from jaxrl_gpu.kernels.backends.cuda.kernel import driver_version
 
     envs = Vectorize("classic/Pendulum-v1", 1)
-    if not envs.fused:
-        return envs.stepping, False
+    if not envs.is_fused():
+        return envs.describe_stepping(), False
     agreement = check_fused(envs.env)
     if platform == "cpu":
         machine = f"{processor().cpu} with a vector width of {processor().width} floats"
     else:
         machine = f"driver {driver_version() or 'unknown'}"
     verdict = "agrees with XLA" if agreement else agreement
-    return f"{envs.stepping} ({machine}), which {verdict}", agreement.ok
+    return f"{envs.describe_stepping()} ({machine}), which {verdict}", agreement.ok
 
 
-def _nvidia_cards() -> list[str]:
-    """By the driver's tool, or without a driver by the PCI bus."""
+def _nvidia_gpus() -> list[str]:
+    """Asks the driver's tool, or without a driver the PCI bus."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         return subprocess.check_output(command, text=True, timeout=20).strip().splitlines()

@@ -19,12 +19,12 @@ def main(
     """Write a run's policy as a file that needs neither JAX nor this package.
 
     Args:
-        run_dir: The run.
+        run_dir: The run directory.
         format: onnx or torch. None: as the output's name says, else onnx.
         output: An .onnx, .pt (TorchScript) or .pt2 (torch.export) file. None: one in the run.
         checkpoint: newest, best (by evaluation) or a step.
-        member: Which of a population. None: the one with the best last evaluation.
-        one_hot: Off, a simulator's Discrete observations are taken as the whole numbers they are.
+        member: A member of a population. None: the one with the best last evaluation.
+        one_hot: If off, the export takes a simulator's Discrete observations as integers.
         trust: Import the run's own agent, which runs its code.
     """
     from jaxrl_gpu import export

@@ -8,10 +8,10 @@ from jaxrl_gpu.support.files import absolute, replacing
 
 
 def main(directory: str, /) -> None:
-    """Copy out a starter project: train.py, configs/, agents/ and envs/.
+    """Create a starter project: train.py, configs/, agents/ and envs/.
 
     Args:
-        directory: Where to. No file in it is overwritten.
+        directory: Where to create it. No file in it is overwritten.
     """
     from jaxrl_gpu.storage.config_files import starter
 

@@ -8,7 +8,7 @@ from jaxrl_gpu.cli.common.flags import EnvOptions
 from jaxrl_gpu.errors import UsageError, check_float, check_int
 from jaxrl_gpu.support.files import output_file, replacing
 
-_MOST_PIXELS = 4096
+_MAX_PIXELS = 4096
 
 
 def main(
@@ -27,19 +27,19 @@ def main(
 ) -> None:
     """Make a video of a run's deterministic policy. It needs no display.
 
-    It plays where the run evaluates. --env-options.NAME VALUE changes an option there.
+    It uses the run's evaluation environment. --env-options.NAME VALUE changes an option there.
 
     Args:
-        run_dir: The run.
+        run_dir: The run directory.
         output: An .mp4, .gif or .webp. None: policy.mp4 in the run, or without the video extra a GIF.
-        seconds: How long to play. None: one episode.
+        seconds: The video's length. None: one episode.
         checkpoint: newest, best (by evaluation) or a step.
-        member: Which of a population. None: the one with the best last evaluation.
-        seed: Decides the start.
+        member: A member of a population. None: the one with the best last evaluation.
+        seed: The random seed of the episode.
         trust: Import the run's own agent or environment, which runs their code.
         camera: One of the MuJoCo model's, by name. None: a view from the side that follows the robot.
         size: The width and height, as in 1280x720.
-        env: Play in this environment instead.
+        env: Use this environment instead.
     """
     from jaxrl_gpu.report.video import MOST_SECONDS, SUFFIXES, Film
     from jaxrl_gpu.storage import loading
@@ -65,6 +65,6 @@ def _pixels(size: str) -> tuple[int, int]:
     if match is None:
         raise UsageError(f"size must be a width and a height, as in 1280x720, not '{size}'.")
     width, height = (
-        check_int("Each side of size", int(n), 16, _MOST_PIXELS) for n in match.groups()
+        check_int("Each side of size", int(n), 16, _MAX_PIXELS) for n in match.groups()
     )
     return width, height

@@ -18,23 +18,23 @@ def main(
     methods: tuple[str, ...] = (),
     scale: tuple[str, ...] = (),
 ) -> None:
-    """Write a report on one run, or compare several. They may still be going on.
+    """Write a report on one run, or compare several. They may still be training.
 
     Args:
-        run_dirs: The runs.
-        output: None: report.html in the run's directory, or for several in the current one.
+        run_dirs: The run directories.
+        output: The file to write. None: report.html in the run's directory, or for several in the current one.
         video: Show each run's newest policy in motion.
         trust: For the video, import the runs' own agents or environments, which runs their code.
-        paper: Also write figures (PDF, SVG) and tables (CSV, LaTeX), in report-paper/ beside it.
+        paper: Also write figures (PDF, SVG) and tables (CSV, LaTeX), in report-paper/ next to it.
         methods: A name for each run's method. Seeds of one name on one task are pooled. By default,
-            the agent and the settings that tell it from others.
-        scale: The returns that count as 0 and 1 across tasks: LOW:HIGH for all, or TASK=LOW:HIGH.
+            the agent and the hyperparameters that distinguish it.
+        scale: The returns that are normalised to 0 and 1: LOW:HIGH for all, or TASK=LOW:HIGH.
             By default, the lowest and the highest that the task has in these runs.
     """
     from jaxrl_gpu import report
     from jaxrl_gpu.report import comparison
     from jaxrl_gpu.storage import loading
-    from jaxrl_gpu.tuning.folder import FILE as STUDY_FILE
+    from jaxrl_gpu.tuning.folder import StudyFolder
 
     if not run_dirs:
         raise UsageError("Name one or more run directories.")
@@ -42,15 +42,14 @@ def main(
         raise UsageError(
             f"--methods has {len(methods)} names for {len(run_dirs)} runs. Give one each."
         )
-    paths = [loading.locate(name)[0].path for name in run_dirs]
-    names = methods or [""] * len(paths)
-    runs = []
-    for path, name in zip([*paths], names, strict=True):
-        if (path / STUDY_FILE).exists() and len(paths) > 1:
+    paths, runs = [], []
+    for run_dir, method in zip(run_dirs, methods or [""] * len(run_dirs), strict=True):
+        path = loading.locate(run_dir)[0].path
+        if StudyFolder(path).holds_study() and len(run_dirs) > 1:
             warnings.warn(f"{path} is a study, and is left out. Name the runs in it.", stacklevel=2)
-            paths.remove(path)
         else:
-            runs.append(report.read_run(path)._replace(method=name))
+            paths.append(path)
+            runs.append(report.read_run(path)._replace(method=method))
     folder = paths[0] if len(paths) == 1 else Path.cwd()
     page = output_file(output or folder / "report.html", (".html", ".htm"))
     compared = comparison.compare(runs, dict(map(comparison.parse_scale, scale)))

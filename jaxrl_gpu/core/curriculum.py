@@ -1,4 +1,4 @@
-"""An environment's adjustable values during a run, and the function that moves them."""
+"""An environment's adjustable values during a run, and the curriculum that changes them."""
 
 import functools
 import inspect
@@ -16,14 +16,14 @@ from jaxrl_gpu.support import diagnostics
 from jaxrl_gpu.support.trees import Metrics
 
 Curriculum = Callable[[dict[str, jax.Array], jax.Array, Metrics], Values]
-"""From `(values, progress, episodes)` to the values for the next update."""
+"""A function from `(values, progress, episodes)` to the values for the next update."""
 
 
 class CurriculumState(NamedTuple):
-    """Where a curriculum stands.
+    """The state of a curriculum.
 
     Attributes:
-        progress: The highest so far, so that extending the run does not lower it.
+        progress: The largest fraction of the budget so far, so that extending the run does not lower it.
         at_level: How many episodes have ended since a level last moved, up to one per environment.
     """
 
@@ -32,7 +32,7 @@ class CurriculumState(NamedTuple):
     at_level: jax.Array
 
     @classmethod
-    def begin(cls, values: dict[str, jax.Array]) -> Self:
+    def init(cls, values: dict[str, jax.Array]) -> Self:
         return cls(values, progress=jnp.zeros((), jnp.float32), at_level=jnp.zeros((), jnp.float32))
 
     def update(
@@ -52,7 +52,7 @@ class CurriculumState(NamedTuple):
         end were mostly played at the level before, and short ones come before long ones.
 
         Args:
-            sums: Of those episodes' "return", "length" and metrics.
+            sums: The sums of those episodes' "return", "length" and metrics.
         """
         if "count" in sums:
             raise UsageError(
@@ -86,7 +86,7 @@ class _Inputs(NamedTuple):
 
     @property
     def is_level(self) -> bool:
-        """It steps by the means however few episodes they have, as in `level + (return > bar)`."""
+        """A level steps by the means however few episodes ended, as in `level + (return > bar)`."""
         return self.itself and self.means and not self.count_of_episodes
 
 
@@ -127,10 +127,8 @@ def _checked_values(
         ) from None
 
 
-def check_curriculum(
-    curriculum: Curriculum, curriculum_state: CurriculumState | None
-) -> CurriculumState:
-    """`curriculum_state`, if there is one and `curriculum` can be called on it."""
+def check_curriculum(curriculum: Curriculum, state: CurriculumState | None) -> CurriculumState:
+    """Checks the function's signature, and that the environment has values to adjust."""
     try:
         inspect.signature(curriculum).bind("values", "progress", "episodes")
     except TypeError:
@@ -139,9 +137,9 @@ def check_curriculum(
             f"curriculum must be a function of (values, progress, episodes){given}. Write it with "
             "those three arguments, and pass it without calling it."
         ) from None
-    if curriculum_state is None:
+    if state is None:
         raise UsageError(
             "A curriculum changes an environment's adjustable values, and this one has none. Name "
             "its attributes in `adjustable`, or for Playground pass adjustable=(...) as an option."
         )
-    return curriculum_state
+    return state

@@ -10,8 +10,8 @@ from jaxrl_gpu.agents.base import Agent, Rollout, Spec, field_types
 from jaxrl_gpu.core.curriculum import Curriculum, CurriculumState, check_curriculum
 from jaxrl_gpu.core.policy import Playing, Policy
 from jaxrl_gpu.envs.adjustable import Values, changed
-from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.episodes import Episodes, Transition
+from jaxrl_gpu.envs.episodes import Transition
+from jaxrl_gpu.envs.host.base import HostVectorize
 from jaxrl_gpu.envs.vectorize import Vectorize
 from jaxrl_gpu.errors import UsageError, check_int, choose
 from jaxrl_gpu.kernels.jaxprs.keys import typed_key
@@ -30,14 +30,14 @@ class LoopState(NamedTuple):
     obs: Any
     carry: Carry
     key: Key
-    """Never changes: each update folds its own number into it."""
+    """This key never changes: each update folds its own number into it."""
     updates: jax.Array
     curriculum_state: CurriculumState | None = None
     """None if the environment has no adjustable values."""
 
     @property
     def values(self) -> Values:
-        """The environment's adjustable values, as they stand."""
+        """The environment's current adjustable values."""
         return {} if self.curriculum_state is None else self.curriculum_state.values
 
     def policy(self, agent: Agent) -> Policy:
@@ -62,7 +62,7 @@ class Totals(NamedTuple):
 
 
 class Interaction(NamedTuple):
-    """What the agent saw and did, and what came of it, without the observation to act on next."""
+    """One step: the observation, the action and the transition, without its `obs` to act on next."""
 
     obs: Obs
     action: Action
@@ -71,9 +71,9 @@ class Interaction(NamedTuple):
 
 
 def check_settings(agent: Agent) -> None:
-    """The checks that need no environment."""
+    """The checks of an agent that need no environment."""
     if not isinstance(agent, Agent):
-        hint = "Use PPO(), for one."
+        hint = "Use PPO(), for example."
         if isinstance(agent, type):
             hint = diagnostics.missing_methods(agent) or f"Write {agent.__name__}()."
         raise UsageError(f"The agent must be an instance of jaxrl_gpu.agents.Agent. {hint}")
@@ -91,24 +91,30 @@ def check_settings(agent: Agent) -> None:
 
 
 def spec_of(
-    envs: Vectorize, num_updates: int, axis_name: str | None = None, devices: int = 1
+    envs: Vectorize | HostVectorize,
+    num_updates: int,
+    axis_name: str | None = None,
+    num_devices: int = 1,
 ) -> Spec:
-    sizes = envs.num_envs, num_updates, axis_name, devices
     return Spec(
-        envs.obs_shape,
-        envs.action_space,
-        *sizes,
+        obs=envs.obs_shape,
+        action_space=envs.action_space,
+        num_envs=envs.num_envs,
+        num_updates=num_updates,
+        axis_name=axis_name,
+        num_devices=num_devices,
         fuse=envs.env.fuse,
+        one_hot=envs.env.one_hot,
         period=envs.env.period,
         actuators=envs.env.actuators,
         older_inputs=envs.env.older_inputs,
     )
 
 
-def init_curriculum(task: Task, values: Values | None = None) -> CurriculumState | None:
-    """`values` take the place of the environment's own."""
-    first = changed(Episodes.of(task).traced.values, values or {})
-    return CurriculumState.begin(first) if first else None
+def init_curriculum(defaults: Values, values: Values | None = None) -> CurriculumState | None:
+    """Starts at the environment's `defaults`, with `values` in their place where given."""
+    first = changed(defaults, values or {})
+    return CurriculumState.init(first) if first else None
 
 
 def init(
@@ -134,9 +140,11 @@ def init(
         check_settings(agent)
         agent.check(spec)
     state, env_key = init_agent(agent, spec, key)
-    state = state._replace(curriculum_state=init_curriculum(envs.env, values))
+    state = state._replace(curriculum_state=init_curriculum(envs.values, values))
     env_state, obs = envs.reset(_on_this_device(env_key, spec), state.values)
-    return _settled(state._replace(envs=envs.stagger(env_state) if stagger else env_state, obs=obs))
+    return _strongly_typed(
+        state._replace(envs=envs.stagger(env_state) if stagger else env_state, obs=obs)
+    )
 
 
 def init_agent(agent: Agent, spec: Spec, key: Key) -> tuple[LoopState, jax.Array]:
@@ -144,8 +152,10 @@ def init_agent(agent: Agent, spec: Spec, key: Key) -> tuple[LoopState, jax.Array
     agent_key, env_key, key = jax.random.split(typed_key(key), 3)
     carry, updates = agent.exploring_carry(spec), jnp.zeros((), jnp.int32)
     weights, memory = agent.init(agent_key, spec)
-    state = LoopState(spec, weights, memory, None, None, carry=carry, key=key, updates=updates)
-    return _settled(state), env_key
+    state = LoopState(
+        spec, weights, memory, envs=None, obs=None, carry=carry, key=key, updates=updates
+    )
+    return _strongly_typed(state), env_key
 
 
 def train_step(
@@ -158,16 +168,18 @@ def train_step(
     def step(now: Playing, keys: Key) -> tuple[Playing, Interaction]:
         act_key, env_key = keys
         carry, action, extras = state.policy(agent).act(act_key, now.carry, now.obs, explore=True)
-        sent = for_environment(state.spec, action)
-        env_state, transition = envs.step(env_key, now.envs, sent, state.values)
+        env_action = to_env_action(state.spec, action)
+        env_state, transition = envs.step(env_key, now.envs, env_action, state.values)
         carry = where(transition.done, agent.exploring_carry(state.spec), carry)
         record = Interaction(now.obs, action, extras, transition._replace(obs=()))
         return Playing(env_state, transition.obs, carry), record
 
     after, steps = control.scan(step, Playing(state.envs, state.obs, state.carry), step_keys)
     state, totals = learn(agent, state, learn_key, steps)
-    state = follow(curriculum, state, totals)
-    return _settled(state._replace(envs=after.envs, obs=after.obs, carry=after.carry)), totals
+    state = step_curriculum(curriculum, state, totals)
+    return _strongly_typed(
+        state._replace(envs=after.envs, obs=after.obs, carry=after.carry)
+    ), totals
 
 
 def update_keys(agent: Agent, key: Key, updates: jax.Array) -> jax.Array:
@@ -175,7 +187,7 @@ def update_keys(agent: Agent, key: Key, updates: jax.Array) -> jax.Array:
     return jax.random.split(jax.random.fold_in(key, updates), 2 * agent.rollout_length + 1)
 
 
-def for_environment(spec: Spec, action: Action) -> Action:
+def to_env_action(spec: Spec, action: Action) -> Action:
     # A failed member of a population would otherwise force a reset in every step.
     return spec.action_space.from_agent(
         jax.tree.map(lambda a: jnp.where(jnp.isnan(a), 0, a), action)
@@ -183,7 +195,7 @@ def for_environment(spec: Spec, action: Action) -> Action:
 
 
 def learn(agent: Agent, state: LoopState, key: Key, steps: Interaction) -> tuple[LoopState, Totals]:
-    """The update after the `[time, env]` steps that began at `state`."""
+    """Updates the agent on the `[time, env]` steps that were collected from `state`."""
     transition = steps.transition
     rollout = Rollout(
         obs=steps.obs,
@@ -199,11 +211,11 @@ def learn(agent: Agent, state: LoopState, key: Key, steps: Interaction) -> tuple
     with kernels_allowed(state.spec.fuse):
         learned, memory, metrics = agent.learn(state.agent, state.memory, key, rollout)
     state = state._replace(agent=learned, memory=memory, updates=state.updates + 1)
-    return _settled(state), _totals(state.spec, transition, metrics)
+    return _strongly_typed(state), _totals(state.spec, transition, metrics)
 
 
-def follow(curriculum: Curriculum | None, state: LoopState, totals: Totals) -> LoopState:
-    """Lets the curriculum move the values, after the update that gave `totals`."""
+def step_curriculum(curriculum: Curriculum | None, state: LoopState, totals: Totals) -> LoopState:
+    """Calls the curriculum, after the update that gave `totals`."""
     if curriculum is None:
         return state
     curriculum_state, spec = check_curriculum(curriculum, state.curriculum_state), state.spec
@@ -251,10 +263,10 @@ def _on_this_device(key: Key, spec: Spec) -> jax.Array:
     return jax.random.fold_in(key, jax.lax.axis_index(spec.axis_name))
 
 
-def _settled(state: LoopState) -> LoopState:
+def _strongly_typed(state: LoopState) -> LoopState:
     """Drops weak types, which would change on the way and make `jit` trace again."""
 
-    def settle(leaf: jax.Array) -> jax.Array:
+    def strongly_typed(leaf: jax.Array) -> jax.Array:
         return jnp.asarray(leaf, jnp.result_type(leaf)) if jax.typeof(leaf).weak_type else leaf
 
-    return jax.tree.map(settle, state)
+    return jax.tree.map(strongly_typed, state)

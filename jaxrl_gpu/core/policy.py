@@ -77,7 +77,7 @@ class Policy:
 
 
 class Playing(NamedTuple):
-    """What one step of a batch of episodes hands to the next."""
+    """The state that a batch of episodes carries from step to step."""
 
     envs: EnvState
     obs: Obs
@@ -106,7 +106,7 @@ def own_obs(spec: Spec) -> Any:
 
 
 def _one_hot(space: Choices, value: Any) -> Obs:
-    """Whole numbers are the environment's own. Anything else is one-hot already."""
+    """Encodes integers. Anything else is one-hot already."""
     value = value if isinstance(value, jax.Array) else np.asarray(value)
     if value.dtype.kind not in "iu":
         return value.astype(np.float32)
@@ -135,7 +135,7 @@ def _conform(like: object, value: object) -> Obs:
 
 
 def _completed(policy: Policy, obs: Obs, size: int) -> Obs:
-    """Zeros for the missing entries, if the actor does not read them: a robot has no privileged ones."""
+    """Fills in zeros for missing entries that the actor does not read, such as privileged ones."""
 
     def absent(entry: Obs | None, like: Shapes) -> Obs:
         return jax.tree.map(lambda _: entry is None, like)

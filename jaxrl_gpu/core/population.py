@@ -1,4 +1,4 @@
-"""Several seeds and settings in one run: who the members are, and how they rank."""
+"""A population: several seeds and hyperparameters in one run, and their ranking."""
 
 import collections
 import itertools
@@ -18,9 +18,9 @@ from jaxrl_gpu.support import statistics
 MetricsRow = dict[str, Any]
 """One member's metrics at one step."""
 
-_MOST_MEMBERS = 100_000
+_MAX_MEMBERS = 100_000
 OF_ENV = "env."
-"""Starts the name of a swept value that is the environment's, not the agent's."""
+"""The prefix of a swept value that is the environment's, not the agent's."""
 FAILED = "diverged"
 """The entry that marks the rows of a member whose weights are no longer finite."""
 
@@ -46,11 +46,11 @@ class Rank(NamedTuple):
 
     Attributes:
         settings: Its swept values.
-        iqm: Their interquartile mean, in which a member without a return counts as the run's worst.
+        iqm: The interquartile mean, in which a failed member scores the run's worst return.
         low: With `high`, the 95% confidence interval over the seeds.
         high: See `low`.
-        members: Their numbers.
-        failed: Those whose weights are no longer finite.
+        members: The indices of its members.
+        failed: The members whose weights are no longer finite.
     """
 
     settings: dict[str, float]
@@ -61,12 +61,12 @@ class Rank(NamedTuple):
     failed: list[int]
 
 
-def checked_sweep(sweep: object, agent: Agent, adjustable: Values) -> dict[str, tuple[float, ...]]:
-    if not isinstance(sweep, Mapping):
-        raise UsageError(f"sweep must be like {{'learning_rate': [1e-3, 3e-3]}}, not {sweep!r}.")
+def checked_sweep(
+    sweep: Mapping[str, Any], agent: Agent, adjustable: Values
+) -> dict[str, tuple[float, ...]]:
     result = {}
     for given, values in sweep.items():
-        name = _swept(str(given), agent, adjustable)
+        name = swept_name(str(given), agent, adjustable)
         try:
             result[name] = tuple(map(float, np.atleast_1d(values)))
         except (TypeError, ValueError):
@@ -76,7 +76,8 @@ def checked_sweep(sweep: object, agent: Agent, adjustable: Values) -> dict[str, 
     return result
 
 
-def _swept(given: str, agent: Agent, adjustable: Values) -> str:
+def swept_name(given: str, agent: Agent, adjustable: Any) -> str:
+    """The spelling of a float hyperparameter, or of one of the `adjustable` values' names."""
     if given.lower().startswith(OF_ENV):
         return OF_ENV + spelled(given[len(OF_ENV) :], adjustable)
     floats = [*float_fields(agent), *(OF_ENV + name for name in adjustable)]
@@ -100,7 +101,7 @@ def seeds_from(seed: int, count: int) -> list[int]:
 def members_of(seed: int, num_seeds: int, sweep: Mapping[str, Sequence[float]]) -> list[Member]:
     """Every point of the grid gets the same seeds, which count up from `seed`."""
     size = num_seeds * math.prod(map(len, sweep.values()))
-    check_int("num_seeds × the points of the sweep", size, most=_MOST_MEMBERS)
+    check_int("num_seeds × the points of the sweep", size, most=_MAX_MEMBERS)
     grid = [dict(zip(sweep, point, strict=True)) for point in itertools.product(*sweep.values())]
     return [Member(each, point) for point in grid for each in seeds_from(seed, num_seeds)]
 
@@ -123,7 +124,7 @@ def points(members: Sequence[Member]) -> Iterator[tuple[dict[str, float], list[i
 
 
 def checked_member(member: int, size: int, failed: Collection[int]) -> int:
-    """`member`, if it has a policy."""
+    """Refuses an index that is out of range, or whose member has failed."""
     if check_int("member", member, 0) >= size:
         raise UsageError(f"member is {member}, but the run's members are 0 to {size - 1}.")
     if member in failed:
@@ -144,9 +145,9 @@ def metrics_in(rows: Iterable[MetricsRow]) -> list[str]:
 
 
 def last_returns(rows: Sequence[MetricsRow]) -> dict[int, float]:
-    """By member: its evaluation return at the last step, or if there was none, its training return.
+    """Each member's evaluation return at the last step, or without one its training return.
 
-    An earlier evaluation was of other weights. A member that failed, or whose evaluation has no
+    Earlier evaluations were of other weights. A member that failed, or whose evaluation has no
     return, has -∞.
     """
     evaluated = [row for row in rows if "eval/diverged" in row and row["step"] == rows[-1]["step"]]
@@ -166,16 +167,16 @@ def best_member(rows: Sequence[MetricsRow], size: int) -> int:
 
 
 def ranking(members: Sequence[Member], rows: Sequence[MetricsRow]) -> list[Rank]:
-    """Best first. It is empty until an episode has ended."""
+    """The points of the sweep, best first. Empty until an episode has ended."""
     returns, all_failed = last_returns(rows), failed_members(rows)
-    finite = [value for value in returns.values() if value > -math.inf]
     ranks = []
     for settings, group in points(members):
-        if finite and (numbers := [k for k in group if k in returns]):
-            values = np.maximum([returns[k] for k in numbers], min(finite))
+        numbers = [k for k in group if k in returns]
+        scores = statistics.score_seeds([returns[k] for k in numbers], [*returns.values()])
+        if numbers and np.isfinite(scores).all():
+            iqm, low, high = map(float, statistics.estimate([scores]))
             failed = [k for k in numbers if k in all_failed]
-            iqm, low, high = map(float, statistics.estimate([values]))
-            ranks.append(Rank(settings, iqm, low, high, numbers, failed))
+            ranks.append(Rank(settings, iqm, low, high, members=numbers, failed=failed))
     return sorted(ranks, key=lambda rank: (-rank.iqm, len(rank.failed)))
 
 

@@ -1,1 +1,1 @@
-"""Ways to drive an agent and its environments: as one program, or with Python in between."""
+"""The training loop's two forms: one compiled program, or a Python loop around a simulator."""

@@ -1,9 +1,11 @@
-"""What an engine is: the part of a run that trains and evaluates."""
+"""The interface of an engine: the part of a run that trains and evaluates."""
 
 import abc
 import contextlib
-import functools
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -12,121 +14,100 @@ from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.agents.checker import check_agent
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.core import population
-from jaxrl_gpu.core.evaluation import Evaluation, check_playable
+from jaxrl_gpu.core.evaluation import Evaluation
 from jaxrl_gpu.core.loop import LoopState, Totals
 from jaxrl_gpu.core.policy import Policy
-from jaxrl_gpu.engines import devices
+from jaxrl_gpu.engines import programs
 from jaxrl_gpu.engines.budget import Budget
+from jaxrl_gpu.engines.devices import local
+from jaxrl_gpu.engines.environments import Envs
+from jaxrl_gpu.engines.evaluation import evaluate
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.support import diagnostics
 from jaxrl_gpu.support.trees import T, take, unstack
 
-Advanced = tuple[LoopState, Totals, np.ndarray]
-Stage = Callable[[str], None]
+Announce = Callable[[str], None]
+"""Is called with a few words before each thing that takes a while."""
 
-_CHUNK_SECONDS = 0.5
-"""The host takes over this often, to show progress and to notice a signal."""
+_take_member = jax.jit(take)
 
 
+@dataclass(kw_only=True)
 class Engine(abc.ABC):
-    """Trains and evaluates a run's members. Building it checks the sizes and compiles nothing.
+    """Trains and evaluates the members of a resolved run. Building one compiles nothing.
 
-    In a population of several, every array of the state has a first axis of members.
+    In a population of several members, every array of the state has a first axis of members.
 
     Attributes:
-        eval_task: What it evaluates on, which may be what it trains on.
-        longest_chunk: The most updates that one `advance` may be asked for.
-        restorable: Whether the episodes can go on from a checkpoint.
+        stepping: How the environments step, in words. `start` sets it.
+        restorable: Whether running episodes can continue from a checkpoint.
         in_one_program: Whether the environments step inside the agent's program.
+        longest_chunk: The most updates that one `advance` takes.
     """
 
-    longest_chunk, restorable, in_one_program = 2**30, True, True
-    _totals: Totals
-    _place: jax.sharding.Sharding | None = None
+    config: Config
+    spec: Spec
+    task: Task | HostTask
+    eval_task: Task | HostTask
+    members: list[population.Member]
+    devices: list[jax.Device]
+    budget: Budget
 
-    def __init__(self, config: Config, spec: Spec, eval_task: Task | HostTask) -> None:
-        check_playable(spec, eval_task)
-        self.config, self.spec, self.eval_task = config, spec, eval_task
-        # As a new function, or a program of an earlier run would keep what it closed over then.
-        self._curriculum = config.curriculum and functools.partial(config.curriculum)
-        self.members = population.members_of(config.seed, config.num_seeds, config.sweep)
-        saves_replay = config.save_replay and config.run_dir is not None
-        with _naming_spaces(config.agent, spec):
-            for member in self.members[:: config.num_seeds]:
-                config.agent.replace(**member.agent_settings).check(spec)
-            with self._diagnosing(), diagnostics.explained("The agent's network"):
-                self.budget = Budget(config.agent, spec, len(self.members), saves_replay)
-        self.budget.check()
-        self._agent, self._seed, self._values = population.stack(config.agent, self.members)
-        self._options: dict[str, str | bool] = {}
-        if config.deterministic:
-            self._options["xla_gpu_deterministic_ops"] = True
+    in_one_program: ClassVar[bool]
+    longest_chunk: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        self.stepping, self.restorable = "", True
+        self._agent, self._seed, self._values = population.stack(self.config.agent, self.members)
+        self._eval_envs: Envs
+        self._totals_shape: Totals
+        self._sharding: jax.sharding.Sharding | None = None
+        self._compiler_options: dict[str, str | bool] = {}
+        if self.config.deterministic:
+            self._compiler_options["xla_gpu_deterministic_ops"] = True
         if jax.process_count() > 1:
-            # Processes that share out XLA's autotuning wait for one that found the program in a cache.
-            self._options["xla_gpu_shard_autotuning"] = False
-
-    @property
-    @abc.abstractmethod
-    def stepping(self) -> str:
-        """How the environments step, once `start` has decided that."""
-
-    def start(self, step: int, stage: Stage = lambda text: None) -> LoopState:
-        """Compiles, checks the kernels, and returns a first state.
-
-        Args:
-            step: Where the run is about to go on from.
-            stage: Is told of each thing that takes a while.
-        """
-        with _naming_spaces(self.config.agent, self.spec), self._diagnosing():
-            return self._start(step, stage)
+            # Processes that share XLA's autotuning would wait for one that hit the compilation cache.
+            self._compiler_options["xla_gpu_shard_autotuning"] = False
 
     @abc.abstractmethod
-    def _start(self, step: int, stage: Stage) -> LoopState: ...
-
-    @contextlib.contextmanager
-    def _diagnosing(self) -> Iterator[None]:
-        """If tracing fails, a user's own agent is rehearsed for a plainer message.
-
-        Doing that first would trace every sound agent twice.
-        """
-        try:
-            yield
-        except Exception:
-            if diagnostics.is_users(type(self.config.agent).__module__):
-                check_agent(self.config.agent, self.spec, self.in_one_program)
-            raise
+    def start(self, step: int, announce: Announce = lambda text: None) -> LoopState:
+        """Compiles, verifies the kernels, and returns a fresh state for a run that is at `step`."""
 
     @abc.abstractmethod
-    def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
-        """Runs `updates` updates, using `state` up. Also says whose weights are finite."""
+    def advance(
+        self, state: LoopState, totals: Totals, updates: int
+    ) -> tuple[LoopState, Totals, np.ndarray]:
+        """Runs `updates` updates, donating `state`. Also returns whose weights are still finite."""
 
-    @abc.abstractmethod
-    def evaluate(self, state: LoopState) -> Evaluation: ...
+    def evaluate(self, state: LoopState) -> list[Evaluation]:
+        """Evaluates one member after another."""
+        quota = math.ceil(self.config.eval_episodes / self._eval_envs.num_envs)
+        evaluations = []
+        for k, updates in enumerate(self.split(state.updates)):
+            key = programs.evaluation_key(np.uint32(self.members[k].seed), updates)
+            policy = jax.device_put(jax.device_get(self.policy(state, k)))  # on the default device
+            evaluations.append(jax.device_get(evaluate(policy, self._eval_envs, key, quota)))
+        return evaluations
 
-    def close(self) -> None:  # noqa: B027
-        """Ends what runs beside the programs."""
+    def close(self) -> None:
+        self._eval_envs.close()
 
-    def next_pace(self, pace: int, updates: int, seconds: float) -> int:
-        """How many updates the next chunk may have, after one of `updates` at that `pace`."""
-        fitting = int(updates * _CHUNK_SECONDS / seconds)
-        return max(1, min(8 * pace, fitting, self.longest_chunk))
-
-    def no_totals(self) -> Totals:
-        zeros = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._totals)
-        return jax.device_put(zeros, self._place)
+    def zero_totals(self) -> Totals:
+        zeros = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._totals_shape)
+        return jax.device_put(zeros, self._sharding)
 
     def split(self, tree: T) -> list[T]:
         """Each member's part of replicated arrays, in NumPy."""
-        tree, size = jax.device_get(devices.local(tree)), len(self.members)
+        tree, size = jax.device_get(local(tree)), len(self.members)
         return [tree] if size == 1 else unstack(tree, size)
 
     def policy(self, state: LoopState, member: int = 0) -> Policy:
-        """A copy, which outlives the donation of `state`."""
-        weights = devices.local(state.agent)
+        """A copy of one member's policy, which outlives the donation of `state`."""
+        weights = local(state.agent)
         if len(self.members) > 1:
-            weights = _member(weights, member)
+            weights = _take_member(weights, member)
         else:
             weights = jax.device_put(weights, may_alias=False)
         agent = self.config.agent.replace(**self.members[member].agent_settings)
@@ -138,17 +119,32 @@ class Engine(abc.ABC):
         transfer: Callable[..., object] = agent.transfer
         if self.config.init_actor_only:
             transfer = agent.transfer_actor  # type: ignore[attr-defined]
-        transfer = jax.vmap(transfer, (0, None)) if len(self.members) > 1 else transfer
-        transfer = jax.jit(transfer, out_shardings=self._place, compiler_options=self._options)
+        if len(self.members) > 1:
+            transfer = jax.vmap(transfer, in_axes=(0, None))
+        transfer = jax.jit(
+            transfer, out_shardings=self._sharding, compiler_options=self._compiler_options
+        )
         return state._replace(agent=transfer(state.agent, jax.device_get(weights)))
 
 
-_member = jax.jit(take)
+@contextlib.contextmanager
+def diagnosing_agent(agent: Agent, spec: Spec, in_one_program: bool) -> Iterator[None]:
+    """If tracing fails, `check_agent` looks for a clearer message about a user's own agent.
+
+    Checking first would trace every correct agent twice.
+    """
+    with naming_action_space(agent, spec):
+        try:
+            yield
+        except Exception:
+            if diagnostics.is_users(type(agent).__module__):
+                check_agent(agent, spec, in_one_program)
+            raise
 
 
 @contextlib.contextmanager
-def _naming_spaces(agent: Agent, spec: Spec) -> Iterator[None]:
-    """An agent that was written for one kind of space asks another for what that lacks."""
+def naming_action_space(agent: Agent, spec: Spec) -> Iterator[None]:
+    """Explains an agent's use of an attribute that this kind of action space lacks."""
     try:
         yield
     except (AttributeError, UsageError) as raised:

@@ -1,7 +1,6 @@
-"""Refuses sizes that cannot fit in RAM, before anything is allocated."""
+"""Refuses sizes that cannot fit in memory, before anything is allocated."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import jax
 import psutil
 
 from jaxrl_gpu.agents import Agent, Spec
+from jaxrl_gpu.engines import devices
 from jaxrl_gpu.errors import OutOfMemory, TooLarge
 
 _WORKING = "num_envs, eval_episodes or the agent's batch_size or num_epochs"
@@ -18,7 +18,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def capacity() -> int:
-    """The bytes of the default device."""
+    """The memory of the default device, in bytes."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     return limit or host_capacity()
 
@@ -61,8 +61,8 @@ class Budget:
         sharing = spec.num_devices // jax.process_count() if jax.default_backend() == "cpu" else 1
         self._capacity = capacity() // sharing
         # An accelerator's copy is in the host's RAM, which holds that of all its devices.
-        beside = spec.num_devices // jax.process_count() if saves_replay and not copied else 0
-        self._on_host = beside * members * _bytes(replay)
+        copies = spec.num_devices // jax.process_count() if saves_replay and not copied else 0
+        self._on_host = copies * members * _bytes(replay)
 
     def check(self) -> None:
         if self._total > self._capacity:
@@ -79,7 +79,7 @@ class Budget:
             )
 
     def check_program(self, program: jax.stages.Compiled) -> None:
-        """With what XLA says it needs. A CPU would hand out that RAM, and then end the process."""
+        """Checks XLA's own figure. A CPU would overcommit that memory, and the process be killed."""
         if (sizes := program.memory_analysis()) is None:
             return
         need = sizes.output_size_in_bytes + sizes.temp_size_in_bytes
@@ -94,8 +94,8 @@ class Budget:
         """Turns XLA's failure to allocate into advice."""
         try:
             yield
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+        except Exception as error:
+            if not devices.is_out_of_memory(error):
                 raise
             size, _, setting = self._largest
             if size < self._capacity / 4:  # then it is the intermediate values that do not fit

@@ -13,22 +13,22 @@ from jaxrl_gpu.kernels.backends.platforms import devices_of
 from jaxrl_gpu.support.trees import T
 
 AXIS = "devices"
-_MOST_VIRTUAL = 256
+_MAX_VIRTUAL = 256
 """Each virtual CPU device has threads of its own."""
 
 
-def provide(count: int) -> None:
-    """Asks for `count` CPU devices. That works only before JAX's first computation."""
-    if 1 < count <= _MOST_VIRTUAL:
+def start(cpu_devices: int = 1) -> None:
+    """Starts JAX's backends, with a message in place of a traceback if they fail.
+
+    Args:
+        cpu_devices: How many virtual devices to make. That works only before any computation.
+    """
+    if 1 < cpu_devices <= _MAX_VIRTUAL:
         with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", count)
-
-
-def start() -> None:
-    """Starts JAX's back ends, which its first computation would do with a traceback if they fail."""
+            jax.config.update("jax_num_cpu_devices", cpu_devices)
     try:
         jax.local_devices()
-    except (RuntimeError, AssertionError) as error:  # the latter if it passed over every platform
+    except (RuntimeError, AssertionError) as error:  # the latter if it skipped every platform
         cause = str(error).rstrip(".") or "it found no device"
         raise UsageError(
             f"JAX cannot start: {cause}. Check JAX_PLATFORMS, which is "
@@ -47,8 +47,8 @@ def for_training(num_devices: int | None, num_envs: int) -> list[jax.Device]:
         hint = (
             "Virtual CPU devices must be made before JAX's first computation: start the program "
             f"with jax.config.update('jax_num_cpu_devices', {num_devices // processes})."
-            if jax.default_backend() == "cpu" and num_devices // processes <= _MOST_VIRTUAL
-            else f"Lower it. A CPU makes at most {_MOST_VIRTUAL} virtual ones."
+            if jax.default_backend() == "cpu" and num_devices // processes <= _MAX_VIRTUAL
+            else f"Lower it. A CPU makes at most {_MAX_VIRTUAL} virtual ones."
         )
         raise UsageError(f"num_devices is {num_devices}, but JAX sees {jax.device_count()}. {hint}")
     check_divides("num_devices", num_devices, "num_envs", num_envs)
@@ -66,10 +66,14 @@ def find(name: str | jax.Device) -> jax.Device:
     except (RuntimeError, ValueError, IndexError):
         groups = jax.local_devices(), devices_of("cpu")
         known = sorted({f"{d.platform}:{k}" for group in groups for k, d in enumerate(group)})
-        mend = f"Choose from: {', '.join(known)}."
+        fix = f"Choose from: {', '.join(known)}."
         if platform == "cpu" and not devices_of("cpu"):
-            mend += " Or add cpu to JAX_PLATFORMS, as in cuda,cpu."
-        raise UsageError(f"There is no device '{name}'. {mend}") from None
+            fix += " Or add cpu to JAX_PLATFORMS, as in cuda,cpu."
+        raise UsageError(f"There is no device '{name}'. {fix}") from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED"
 
 
 def is_leader() -> bool:
@@ -105,7 +109,7 @@ def from_leader(text: str) -> str:
 
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
-    """If the block refuses in any process, every one raises the first such process's error."""
+    """If the block raises `UsageError` in any process, all raise the first such process's."""
     failure = None
     try:
         yield

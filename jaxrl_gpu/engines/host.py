@@ -1,6 +1,5 @@
-"""The engine for environments outside the agent's program: a Python loop builds the same rollout."""
+"""The engine for environments outside the agent's program: a Python loop collects each rollout."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -14,16 +13,16 @@ from jaxrl_gpu.core import loop
 from jaxrl_gpu.core.curriculum import Curriculum
 from jaxrl_gpu.core.evaluation import Evaluation
 from jaxrl_gpu.core.loop import Interaction, LoopState, Totals
-from jaxrl_gpu.engines import devices, programs, stepwise
-from jaxrl_gpu.engines.base import Advanced, Engine, Stage
-from jaxrl_gpu.envs import Transition, Vectorize
+from jaxrl_gpu.engines import devices, environments, programs
+from jaxrl_gpu.engines.base import Announce, Engine
+from jaxrl_gpu.envs import Transition
 from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.host.base import HostTask, HostVectorize
+from jaxrl_gpu.envs.host.base import HostTask
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.support.trees import Carry, Key, all_finite, where
 
 
-def _keys(agent: Agent, key: jax.Array, updates: jax.Array) -> jax.Array:
+def _update_keys(agent: Agent, key: jax.Array, updates: jax.Array) -> jax.Array:
     return jax.random.key_data(loop.update_keys(agent, key, updates))
 
 
@@ -36,161 +35,134 @@ def _learn(
     steps: Interaction,
     carry: Carry,
 ) -> tuple[LoopState, Totals, jax.Array, jax.Array]:
-    """Also says whether the weights are finite, and gives the next update's keys."""
+    """One update. Also returns whether the weights are finite, and the next update's keys."""
     state, added = loop.learn(agent, state, jax.random.wrap_key_data(key), steps)
-    state = loop.follow(curriculum, state, added)
+    state = loop.step_curriculum(curriculum, state, added)
     carry = where(steps.transition.done[-1], agent.exploring_carry(state.spec), carry)
     totals = added if totals is None else jax.tree.map(jnp.add, totals, added)
-    keys = _keys(agent, state.key, state.updates)
+    keys = _update_keys(agent, state.key, state.updates)
     return state._replace(carry=carry), totals, all_finite(state.agent), keys
 
 
 @functools.lru_cache(programs.KEPT)
 def _learning(
-    spec: Spec, agent_structure: object, curriculum: Curriculum | None, *options: tuple[str, Any]
-) -> jax.stages.Wrapped:
-    """`_learn` as a new function, whose machine code JAX frees when it goes."""
+    spec: Spec, agent_structure: object, curriculum: Curriculum | None, **options: Any
+) -> Any:
+    """`_learn` as a new jitted function, whose machine code is freed when this cache drops it."""
     learn = functools.partial(_learn, curriculum)
-    return jax.jit(learn, donate_argnums=1, compiler_options=dict(options))
+    return jax.jit(learn, donate_argnums=1, compiler_options=options)
 
 
 def _stack(*rows: Any) -> np.ndarray | jax.Array:
-    """By the last row, since the first observation may come from a checkpoint."""
+    """Stacks on the last row's device, since the first observation may come from a checkpoint."""
     on_cpu = isinstance(rows[-1], np.ndarray) or rows[-1].device.platform == "cpu"
     return np.array([np.asarray(row) for row in rows]) if on_cpu else jnp.stack(rows)
+
+
+def check_host_settings(config: Config, task: Task | HostTask, eval_task: Task | HostTask) -> None:
+    """Refuses the settings that a Python loop around `task` cannot honour."""
+    asks_for_several = {
+        "num_seeds": config.num_seeds > 1,
+        "sweep": any(np.size(values) > 1 for values in config.sweep.values()),
+        "num_devices": (config.num_devices or 1) > 1 or jax.process_count() > 1,
+    }
+    cause = f"{task.name} runs on the host" if task.on_host else "env_device is set"
+    if name := next((name for name, asks in asks_for_several.items() if asks), None):
+        raise UsageError(f"{name} needs the environments in the agent's program, but {cause}.")
+    if config.env_device is not None:
+        if task.on_host:
+            raise UsageError(f"env_device is for JAX environments, and {task.name} is not one.")
+        devices.find(config.env_device)
+    if task.num_envs is not None and config.eval_every and eval_task.source is task.source:
+        raise UsageError(f"There is only one {task.name}, to train. Set eval_every to 0.")
+    if config.stagger and not task.can_stagger:
+        raise UsageError(f"stagger shortens our time limit, and {task.name} applies its own.")
 
 
 class HostEngine(Engine):
     """Acts and learns on the default device, and steps the environments in between."""
 
-    longest_chunk = 1  # so that a simulator's failure leaves a state to save
     in_one_program = False
+    longest_chunk = 1  # so that a simulator's failure leaves a state to save
 
-    def __init__(
-        self, config: Config, task: Task | HostTask, eval_task: Task | HostTask, num_updates: int
-    ) -> None:
-        several = {
-            "num_seeds": config.num_seeds > 1,
-            "sweep": any(len(values) > 1 for values in config.sweep.values()),
-            "num_devices": (config.num_devices or 1) > 1 or jax.process_count() > 1,
-        }
-        on_host = isinstance(task, HostTask)
-        cause = f"{task.name} runs on the host" if on_host else "env_device is set"
-        if name := next((name for name, asked in several.items() if asked), None):
-            raise UsageError(f"{name} needs the environments in the agent's program, but {cause}.")
-        episodes = config.eval_episodes
-        self._envs: Any
-        self._eval_envs: Any
-        if isinstance(task, HostTask):
-            if config.env_device is not None:
-                raise UsageError(f"env_device is for JAX environments, and {task.name} is none.")
-            if task.num_envs is not None and config.eval_every and eval_task.source is task.source:
-                raise UsageError(f"There is only one {task.name}, to train. Set eval_every to 0.")
-            if config.stagger and not task.can_stagger:
-                raise UsageError(
-                    f"stagger shortens our time limit, and {task.name} applies its own."
-                )
-            staggered = dataclasses.replace(task, stagger=bool(config.stagger))
-            self._envs, device = HostVectorize(staggered, config.num_envs), jax.local_devices()[0]
-            spec = Spec(
-                task.obs_shape,
-                task.action_space,
-                config.num_envs,
-                num_updates,
-                fuse=task.fuse,
-                one_hot=task.one_hot,
-                actuators=task.actuators,
-                older_inputs=task.older_inputs,
-            )
-        else:
-            device = devices.find(config.env_device)
-            self._envs = stepwise.Elsewhere(task, config.num_envs, device)
-            spec = loop.spec_of(Vectorize(task, config.num_envs), num_updates)
-        if isinstance(eval_task, HostTask):
-            self._eval_envs = stepwise.simulators(eval_task, episodes, config.num_envs)
-        else:
-            self._eval_envs = stepwise.Elsewhere(eval_task, episodes, device)
-        super().__init__(config, spec, eval_task)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        config = self.config
+        self._env_device = devices.find(config.env_device or self.devices[0])
+        batch = environments.vectorize(self.task, config.num_envs)
+        self._envs: Any = environments.for_python_loop(batch, self._env_device)
+        self._eval_envs = environments.for_episodes(
+            self.eval_task,
+            config.eval_episodes,
+            max_simulators=min(config.num_envs, environments.MAX_SIMULATORS),
+        )
         self.restorable = self._envs.restorable
         self._keys: jax.Array | None = None
-        self._place = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        self._agent = jax.device_put(self._agent, self._place)
-        structure, options = jax.tree.structure(self._agent), self._options.items()
-        self._act = stepwise.acting(spec, structure, *options)
-        self._learn: Any = _learning(spec, structure, self._curriculum, *options)
+        self._sharding = jax.sharding.SingleDeviceSharding(self.devices[0])
+        self._agent = jax.device_put(self._agent, self._sharding)
+        self._learn = _learning(
+            self.spec, jax.tree.structure(self._agent), config.curriculum, **self._compiler_options
+        )
 
-    @property
-    def stepping(self) -> str:
-        return self._envs.stepping
-
-    def _start(self, step: int, stage: Stage) -> LoopState:
+    def start(self, step: int, announce: Announce = lambda text: None) -> LoopState:
         def init(agent: Agent, seed: jax.Array) -> tuple[LoopState, jax.Array]:
             state, key = loop.init_agent(agent, self.spec, jax.random.key(seed))
             return state, jax.random.key_data(key)
 
-        for envs in (self._envs, self._eval_envs) if self.config.eval_every else (self._envs,):
-            if isinstance(envs, stepwise.Elsewhere):
-                envs.check_kernel()
-        stage("Compiling the training step")
-        state, key = jax.jit(init, out_shardings=self._place)(self._agent, self._seed)
-        if isinstance(self._envs, stepwise.Elsewhere):
-            curriculum_state = loop.init_curriculum(self._envs.env, self._values)
-            state = state._replace(
-                curriculum_state=jax.device_put(jax.device_get(curriculum_state), self._place)
-            )
-        self._adjust(state)
-        envs, obs = self._envs.reset(np.asarray(key), step)
-        if self.config.stagger and isinstance(self._envs, stepwise.Elsewhere):
-            envs = self._envs.stagger(envs)
+        self.stepping = self._envs.describe_stepping()
+        announce("Compiling the training step")
+        state, key = jax.jit(init, out_shardings=self._sharding)(self._agent, self._seed)
+        curriculum = jax.device_get(loop.init_curriculum(self._envs.values, self._values))
+        state = state._replace(curriculum_state=jax.device_put(curriculum, self._sharding))
+        self._envs.values = jax.tree.map(np.array, state.values)
+        envs, obs = self._envs.reset(np.asarray(key), step, stagger=bool(self.config.stagger))
         state = state._replace(envs=envs, obs=obs)
         self._compile(state)
         return state
 
-    def _adjust(self, state: LoopState) -> None:
-        if state.values:
-            self._envs.values = jax.tree.map(np.array, state.values)
-
     def _compile(self, state: LoopState) -> None:
-        """On blank steps, so that the first real ones are timed without compilation."""
-        key = np.asarray(_keys(self._agent, state.key, state.updates))[0]
+        """Compiles on blank steps, so that the first real ones are timed without compilation."""
+        key = np.asarray(_update_keys(self._agent, state.key, state.updates))[0]
         flag, length = np.zeros(self.spec.num_envs, bool), self.config.agent.rollout_length
-        leaves, tree = jax.tree.flatten(state.policy(self._agent))
-        acted = self._act(tree, True, leaves, key, state.carry, state.obs, flag)
-        episode: Any = getattr(state.envs, "episode", state.envs)  # all of a simulator's state
+        act = programs.acting(state.policy(self._agent), explore=True, **self._compiler_options)
+        acted = act(key, state.carry, state.obs, flag)
+        episode: Any = getattr(state.envs, "episode", state.envs)  # a simulator has no other state
         flags: Any = dict.fromkeys(("terminated", "truncated", "valid", "diverged"), flag)
-        transition = Transition(state.obs, state.obs, episode.reward, episode=episode, **flags)
-        carry = acted.carry
-        row = Interaction(state.obs, acted.action, acted.extras, transition._replace(obs=()))
-        steps = jax.tree.map(lambda a: np.zeros((length, *a.shape), a.dtype), row)
-        state = state._replace(envs=None, obs=None)
-        self._totals = self._learn.eval_shape(self._agent, state, None, key, steps, carry)[1]
-        lowered = self._learn.lower(self._agent, state, self.no_totals(), key, steps, carry)
+        transition = Transition(
+            obs=(), next_obs=state.obs, reward=episode.reward, episode=episode, **flags
+        )
+        step = Interaction(state.obs, acted.action, acted.extras, transition)
+        steps = jax.tree.map(lambda a: np.zeros((length, *a.shape), a.dtype), step)
+        state, carry = state._replace(envs=None, obs=None), acted.carry
+        self._totals_shape = self._learn.eval_shape(self._agent, state, None, key, steps, carry)[1]
+        lowered = self._learn.lower(self._agent, state, self.zero_totals(), key, steps, carry)
         self.budget.check_program(lowered.compile())
 
-    def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
+    def advance(
+        self, state: LoopState, totals: Totals, updates: int
+    ) -> tuple[LoopState, Totals, np.ndarray]:
         if self._keys is None:
-            self._keys = _keys(self._agent, state.key, state.updates)
+            self._keys = _update_keys(self._agent, state.key, state.updates)
         keys = np.asarray(self._keys)
-        self._adjust(state)
-        leaves, tree = jax.tree.flatten(state.policy(self._agent))
-        act = functools.partial(self._act, tree, True, leaves)
+        self._envs.values = jax.tree.map(np.array, state.values)
+        act = programs.acting(state.policy(self._agent), explore=True, **self._compiler_options)
         envs, obs, carry = state.envs, state.obs, state.carry
         done, rows = np.zeros(self.spec.num_envs, bool), []
         for act_key, step_key in keys[1:].reshape(-1, 2, 2):
             acted = act(act_key, carry, obs, done)
-            envs, transition = self._envs.step(step_key, envs, acted.sent)
+            envs, transition = self._envs.step(step_key, envs, acted.env_action)
             rows.append(Interaction(obs, acted.action, acted.extras, transition._replace(obs=())))
             carry, obs, done = acted.carry, transition.obs, transition.done
         steps, state = jax.tree.map(_stack, *rows), state._replace(envs=None, obs=None)
-        learned = self._learn(self._agent, state, totals, keys[0], steps, carry)
-        state, totals, finite, self._keys = learned
+        state, totals, finite, self._keys = self._learn(
+            self._agent, state, totals, keys[0], steps, carry
+        )
         return state._replace(envs=envs, obs=obs), totals, np.atleast_1d(finite)
 
-    def evaluate(self, state: LoopState) -> Evaluation:
-        key = programs.evaluation_key(self._seed, state.updates)
-        policy = state.policy(self._agent)
-        return stepwise.evaluate(policy, self._eval_envs, key, self.config.eval_episodes)
+    def evaluate(self, state: LoopState) -> list[Evaluation]:
+        with jax.default_device(self._env_device):
+            return super().evaluate(state)
 
     def close(self) -> None:
         self._envs.close()
-        self._eval_envs.close()
+        super().close()

@@ -7,7 +7,7 @@ devices, `vmap` over a population, and the loop over updates.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,25 +17,32 @@ from jax.typing import ArrayLike
 from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.core import loop
 from jaxrl_gpu.core.curriculum import Curriculum
-from jaxrl_gpu.core.evaluation import Evaluation, play_episodes
+from jaxrl_gpu.core.evaluation import Evaluation, run_episodes
 from jaxrl_gpu.core.loop import LoopState, Totals
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.engines.devices import AXIS
 from jaxrl_gpu.envs import Vectorize
 from jaxrl_gpu.envs.adjustable import Values
-from jaxrl_gpu.support.trees import all_finite
+from jaxrl_gpu.envs.host.base import HostVectorize
+from jaxrl_gpu.support.trees import Action, Carry, Key, Obs, Tree, all_finite, where
 
 F = TypeVar("F", bound=Callable[..., object])
 _Sums = tuple[LoopState, Totals]
 
 KEPT = 2
-"""The programs of this many latest runs stay compiled, for a next one of the same sizes."""
+"""The programs of this many recent runs stay compiled, for a later run of the same sizes."""
 _EVALUATION_STREAM = 2**32 - 1
 """Folded into the seed. Training splits the same key, which yields the streams from 0 up."""
 
 
+def spec_on(envs: Vectorize | HostVectorize, num_updates: int, num_devices: int) -> Spec:
+    """The spec of a run in which each device has the batch `envs`."""
+    axis_name = AXIS if num_devices > 1 else None
+    return loop.spec_of(envs, num_updates, axis_name=axis_name, num_devices=num_devices)
+
+
 class Layout(NamedTuple):
-    """All that fixes the programs besides the agent's sizes. Equal layouts share them.
+    """What fixes the programs, apart from the agent's sizes. Equal layouts share their programs.
 
     Attributes:
         envs: The environments of one member on one device.
@@ -51,9 +58,7 @@ class Layout(NamedTuple):
 
     @property
     def spec(self) -> Spec:
-        if self.mesh is None:
-            return loop.spec_of(self.envs, self.num_updates)
-        return loop.spec_of(self.envs, self.num_updates, AXIS, self.mesh.size)
+        return spec_on(self.envs, self.num_updates, 1 if self.mesh is None else self.mesh.size)
 
     def per_member(self, function: F) -> F:
         return jax.vmap(function) if self.population else function
@@ -65,15 +70,17 @@ class Layout(NamedTuple):
         return jax.shard_map(function, mesh=mesh, in_specs=ins, out_specs=outs, check_vma=False)
 
     def partition(self, agent: Agent) -> LoopState | None:
-        """How devices divide the state: by environment, and so does an agent's memory."""
+        """How the state is sharded: the environments and the replay buffer, by environment."""
         if self.mesh is None:
             return None
         spec, members = self.spec, (None,) * self.population
-        whole = dataclasses.replace(spec, num_envs=spec.num_envs * spec.num_devices, num_devices=1)
+        global_spec = dataclasses.replace(
+            spec, num_envs=spec.num_envs * spec.num_devices, num_devices=1
+        )
         member = jax.tree.map(lambda _: jax.ShapeDtypeStruct((), jnp.float32), agent)
         part, entire = (
             jax.eval_shape(lambda agent, s=s: agent.init(jax.random.key(0), s)[1], member)
-            for s in (spec, whole)
+            for s in (spec, global_spec)
         )
 
         def divided(a: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct) -> jax.P:
@@ -89,7 +96,7 @@ class Layout(NamedTuple):
 
 
 class Programs:
-    """A layout's jitted functions. JAX frees their machine code when this object goes."""
+    """A layout's jitted functions. JAX frees their machine code along with this object."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -105,9 +112,14 @@ class Programs:
         layout = self.layout
 
         def one(agent: Agent, seed: jax.Array, values: Values) -> LoopState:
-            key, axis_name = jax.random.key(seed), layout.spec.axis_name
             return loop.init(
-                agent, layout.envs, key, layout.num_updates, axis_name, values, layout.stagger
+                agent,
+                layout.envs,
+                jax.random.key(seed),
+                layout.num_updates,
+                axis_name=layout.spec.axis_name,
+                values=values,
+                stagger=layout.stagger,
             )
 
         sharded = layout.per_device(layout.per_member(one), jax.P(), layout.partition(agent))
@@ -121,10 +133,10 @@ class Programs:
     def _chunk(
         self, agent: Agent, state: LoopState, totals: Totals, updates: jax.Array | None
     ) -> _Sums:
-        """The count is a value, so chunks of any length share one program and one order of sums.
+        """The training loop. `updates` is traced, so chunks of any length share one program.
 
-        None is one update with no loop around it, for a GPU: there the host would have to fetch that
-        loop's counter after every update. It queues a chunk's updates one by one and does not wait.
+        None runs one update with no loop around it, for a GPU, where the host would have to fetch the
+        loop's counter after every update. The host then queues the updates without waiting.
         """
 
         def run(agent: Agent, start: _Sums, updates: jax.Array | None) -> _Sums:
@@ -140,16 +152,16 @@ class Programs:
         return sharded(agent, (state, totals), updates)
 
     def _finite(self, weights: object) -> jax.Array:
-        """For each member, whether its weights are."""
+        """Whether each member's weights are finite."""
         return jnp.atleast_1d(self.layout.per_member(all_finite)(weights))
 
     def _evaluation(self, envs: Vectorize) -> jax.stages.Wrapped:
-        """It closes over `envs`: JAX's caches would keep a static argument alive for good."""
+        """Closes over `envs`, since JAX's caches would keep a static argument alive forever."""
 
         def one(policy: Policy, seed: jax.Array, updates: jax.Array) -> Evaluation:
             # A failed member would otherwise force a reset in every step.
             policy = jax.tree.map(jnp.nan_to_num, policy) if self.layout.population else policy
-            return play_episodes(policy, envs, evaluation_key(seed, updates), 1)
+            return run_episodes(policy, envs, evaluation_key(seed, updates), quota=1)
 
         return jax.jit(self.layout.per_member(one))
 
@@ -162,3 +174,31 @@ def programs_for(layout: Layout, agent_structure: object) -> Programs:
 def evaluation_key(seed: ArrayLike, updates: ArrayLike) -> jax.Array:
     stream = jax.random.fold_in(jax.random.key(seed), np.uint32(_EVALUATION_STREAM))
     return jax.random.fold_in(stream, updates)
+
+
+class Acted(NamedTuple):
+    """The result of `Agent.act`, and its action in the environment's units."""
+
+    carry: Carry
+    action: Action
+    extras: Tree | None
+    env_action: Action
+
+
+def acting(policy: Policy, explore: bool, **options: Any) -> Callable[..., Acted]:
+    """A function of `(key data, carry, obs, done)`, for a Python loop to call at every step."""
+    leaves, structure = jax.tree.flatten(policy)  # which cost less to pass than the tree does
+    return functools.partial(_acting(structure, explore, **options), leaves)
+
+
+@functools.lru_cache(2 * KEPT)
+def _acting(structure: Any, explore: bool, **options: Any) -> Callable[..., Acted]:
+    def act(leaves: list, key: Key, carry: Carry, obs: Obs, done: jax.Array) -> Acted:
+        policy: Policy = structure.unflatten(leaves)
+        agent = policy.agent
+        first = agent.exploring_carry(policy.spec) if explore else agent.initial_carry(len(done))
+        carry = where(done, first, carry)
+        carry, action, extras = policy.act(jax.random.wrap_key_data(key), carry, obs, explore)
+        return Acted(carry, action, extras, loop.to_env_action(policy.spec, action))
+
+    return jax.jit(act, compiler_options=options)

@@ -196,6 +196,10 @@ class Task(Env[State]):
     """As in `Spec`, for a run that continues from the weights of an older format."""
     cache: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
+    # What a run also asks of a `HostTask`, where these are described.
+    on_host, default_num_envs, can_stagger = False, 1024, True
+    num_envs, actor_keys, one_hot = None, None, ()
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "action_space", self.action_space or self.env.action_space)
         object.__setattr__(self, "env", _with_action_repeat(self.env, self.action_repeat))
@@ -216,6 +220,10 @@ class Task(Env[State]):
                     f"{self.name}.{name} has changed from {then} to {now} since the environment was "
                     "given to make or to a wrapper. Change it before that, or do that again."
                 )
+
+    @property
+    def time_limit(self) -> int | None:
+        return self.episode_length
 
     @property
     def period(self) -> float | None:

@@ -48,6 +48,12 @@ class Vectorize:
         """The object that decides between the kernel and XLA."""
         return self._episodes.choice
 
+    def is_fused(self) -> bool:
+        return self.fused
+
+    def describe_stepping(self) -> str:
+        return self.stepping
+
     @property
     def fused(self) -> bool:
         """Whether the step runs as a kernel on the default device."""
@@ -103,6 +109,9 @@ class Vectorize:
     def pose(self, state: EnvState) -> Tree:
         """Each environment's pose, for `env.render`."""
         return jax.vmap(self._episodes.traced.pose, axis_size=self.num_envs)(state.state)
+
+    def close(self) -> None:
+        """Does nothing. A batch of simulators has processes to end."""
 
     def _index(self) -> jax.Array:
         return jnp.arange(self.num_envs, dtype=jnp.uint32)

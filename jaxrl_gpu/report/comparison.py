@@ -140,7 +140,7 @@ def _tasks(runs: Sequence[RunData]) -> list[_Identity]:
         env, given, resolved = config["eval_env"], config["eval_env_options"], {}
         if env is None:
             env, given = config["env"], config["env_options"] | given
-            resolved = run.settings.record["environment"].get("traits", {})
+            resolved = run.settings.entries["environment"].get("traits", {})
             resolved = resolved | {"episode_length": config["episode_length"]}
         name, facts = short_name(env), dict(as_text(resolved | given))
         found.append((name, facts, dict(as_text(given)).keys() - {"episode_length"}))

@@ -1,23 +1,16 @@
 """Config files, and the project of `agents/` and `envs/` around them."""
 
-import ast
-import contextlib
-import dataclasses
-import difflib
 import importlib
 import json
 import os
-import re
 import sys
 import traceback
 import types
-from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from jaxrl_gpu.agents import PPO, Agent
+from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.config import Config, belongs_to_the_agent
-from jaxrl_gpu.envs.base import Env
-from jaxrl_gpu.errors import UsageError, choose
+from jaxrl_gpu.errors import UnknownArgument, UsageError, choose
 from jaxrl_gpu.support import diagnostics
 from jaxrl_gpu.support.files import absolute
 
@@ -89,32 +82,15 @@ def load_config(name: str | os.PathLike[str]) -> Config:
     return config
 
 
+def last_loaded() -> Path | None:
+    """The config file whose classes can be found under `CONFIG_MODULE`."""
+    file = getattr(sys.modules.get(CONFIG_MODULE), "__file__", None)
+    return Path(file) if file else None
+
+
 def _source(path: Path) -> str:
     data = path.read_bytes()
     return data.decode(json.detect_encoding(data))  # any UTF, with or without its mark
-
-
-@contextlib.contextmanager
-def pointing_into(path: Path | None, overridden: Collection[str]) -> Iterator[None]:
-    """Adds the line of a config file to a complaint about a setting that it spells.
-
-    A complaint starts with the setting's name, or quotes its value.
-    """
-    try:
-        yield
-    except UsageError as error:
-        if path is None or ", line " in str(error):
-            raise
-        subject = re.split(r"\W", str(error).removeprefix("The "))[0]
-        quoted = re.findall(r"^Unknown .*?'(.*?)'", str(error))
-        for node in ast.walk(ast.parse(_source(path))):
-            named = (
-                isinstance(node, ast.keyword) and node.arg == subject and subject not in overridden
-            )
-            if named or (isinstance(node, ast.Constant) and node.value in quoted):
-                error.args = (f"{error} See {path}, line {node.lineno}.",)  # type: ignore[attr-defined]
-                break
-        raise
 
 
 def _explain(error: Exception, path: Path) -> str:
@@ -122,41 +98,10 @@ def _explain(error: Exception, path: Path) -> str:
     if isinstance(error, UnicodeDecodeError) and not raised_at:
         return f": {error}. Save it as UTF-8."
     lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-    place = f" at line {_line_of(error, path, lines[-1] or 0)}" if lines else ""
-    kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
-    inner = "" if str(path) in raised_at else raised_at
-    return f"{place}: {kind}{error}{inner}{_mend(str(error))}"
-
-
-def _line_of(error: Exception, path: Path, line: int) -> int:
-    """Python blames a call's first line for a wrong keyword, which may stand far below."""
-    keyword = re.findall(r"unexpected keyword argument '(\w+)'", str(error))
-    nodes = ast.walk(ast.parse(_source(path)))
-    places = [n.lineno for n in nodes if isinstance(n, ast.keyword) and n.arg in keyword]
-    return min((place for place in places if place >= line), default=line)
-
-
-def _mend(complaint: str) -> str:
-    """For what Python says of a call of `Config`, an agent's class or an environment's."""
-    classes: list[type] = [Config, Agent, Env]
-    for cls in classes:
-        classes += cls.__subclasses__()
-    # A config that was run before may have left classes of the same names.
-    by_name = {cls.__name__: cls for cls in classes}
-    by_name |= {k: v for k, v in vars(sys.modules[CONFIG_MODULE]).items() if isinstance(v, type)}
-    found = re.match(r"Can't instantiate abstract class (\w+)", complaint)
-    if found and found[1] in by_name:
-        return f". {diagnostics.missing_methods(by_name[found[1]])}"
-    found = re.match(r"(\w+)\.__init__\(\) (takes 1 positional|got an unexp.*?'(\w+)')", complaint)
-    if not found or not dataclasses.is_dataclass(cls := by_name.get(found[1], object)):
-        return ""
-    names, keyword = [field.name for field in dataclasses.fields(cls)], found[3]
-    if keyword is None:
-        return f". Name each setting, as in {cls.__name__}({names[0]}=...)."
-    if cls is Config and keyword in vars(PPO()):
-        return f". {belongs_to_the_agent(keyword, PPO())}"
-    if issubclass(cls, Agent) and keyword in vars(Config(env=None)):
-        return f". {keyword} is a setting of the run. Write Config({keyword}=...)."
-    initials = {"".join(word[0] for word in name.split("_") if word): name for name in names}
-    nearest = difflib.get_close_matches(initials.get(keyword, keyword), names, 1)  # lr, for one
-    return f". Did you mean '{nearest[0]}'?" if nearest and "Did you mean" not in complaint else ""
+    place = f" at line {lines[-1]}" if lines else ""
+    cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, UnknownArgument) and error.owner is Config and error.name in vars(PPO()):
+        cause = belongs_to_the_agent(error.name, PPO())
+    elif isinstance(error, UnknownArgument) and error.name in vars(Config(env=None)):
+        cause = f"{error.name} is a setting of the run. Write Config({error.name}=...)."
+    return f"{place}: {cause}{'' if str(path) in raised_at else raised_at}"

@@ -17,15 +17,18 @@ from jaxrl_gpu.support.files import absolute, accessing, why_unwritable, write_w
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = absolute(path)
-        self._settings, self.rows = self.path / "config.json", RowFile(self.path / "metrics.jsonl")
+        self._record_file, self.rows = (
+            self.path / "config.json",
+            RowFile(self.path / "metrics.jsonl"),
+        )
 
     def holds_run(self) -> bool:
-        """Whether there is anything to lose. A start that failed leaves only its settings."""
+        """Whether there is anything to lose. A start that failed leaves only its record."""
         with accessing(self.path, "read"):
             if any(self.path.glob("checkpoints/[!.]*")) or not self.rows.is_empty():
                 return True
             try:
-                return self._settings.exists() and not self.read_record()
+                return self._record_file.exists() and not self.read_record()
             except UsageError:  # it may be some other program's
                 return True
 
@@ -73,21 +76,27 @@ class RunDirectory:
             yield
 
     def read_record(self) -> RunRecord:
-        if not os.path.isfile(self._settings):
+        if not os.path.isfile(self._record_file):
             raise UsageError(
                 f"{self.path} is not a run directory: it has no config.json. Check the path."
             )
-        with accessing(self._settings, "read"):
-            content = self._settings.read_bytes()
-        with blamed(self._settings):
-            record = json.loads(content)
-            version = check_int("format", record.pop("format"))
-        check_format(version, self._settings)
-        with blamed(self._settings):
-            settings = RunRecord(upgrade_settings(record, version), self._settings)
-            settings.validate()
-        return settings
+        with accessing(self._record_file, "read"):
+            content = self._record_file.read_bytes()
+        with blamed(self._record_file):
+            entries = json.loads(content)
+            version = check_int("format", entries.pop("format"))
+        check_format(version, self._record_file)
+        with blamed(self._record_file):
+            record = RunRecord(upgrade_settings(entries, version), self._record_file)
+            record.validate()
+        return record
 
-    def write_record(self, settings: RunRecord) -> None:
-        text = json.dumps({"format": FORMAT, **settings.record}, indent=2, allow_nan=False)
-        write_whole(self._settings, text + "\n")
+    def read_run_record(self) -> RunRecord:
+        """`read_record`, which also refuses a folder that holds a policy alone."""
+        record = self.read_record()
+        record.require_run()
+        return record
+
+    def write_record(self, record: RunRecord) -> None:
+        text = json.dumps({"format": FORMAT, **record.entries}, indent=2, allow_nan=False)
+        write_whole(self._record_file, text + "\n")

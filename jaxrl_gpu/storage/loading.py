@@ -1,4 +1,4 @@
-"""Reads policies and weights from a run directory, also while its run is going on."""
+"""Reads policies and weights from a run directory, also while its run is training."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ import jax
 from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.agents.parts import ActorCritic
 from jaxrl_gpu.config import Config, make_evaluation_task, make_task
-from jaxrl_gpu.core.evaluation import as_trained, check_playable
+from jaxrl_gpu.core.evaluation import as_trained, playable
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.core.population import checked_member
 from jaxrl_gpu.engines import devices
@@ -33,11 +33,13 @@ from jaxrl_gpu.storage.record.run_record import RunRecord, blamed
 from jaxrl_gpu.support.files import absolute
 from jaxrl_gpu.support.trees import take
 
-Which = int | str
+CheckpointName = int | str
 _RETRIES = 100
 
 
-def locate(path: str | os.PathLike[str], which: Which = "newest") -> tuple[RunDirectory, Which]:
+def locate(
+    path: str | os.PathLike[str], which: CheckpointName = "newest"
+) -> tuple[RunDirectory, CheckpointName]:
     """Accepts the folder of one checkpoint in place of its run directory."""
     path = absolute(path)
     numbered = path.parent.name == "checkpoints" and path.name.isdecimal()
@@ -46,7 +48,7 @@ def locate(path: str | os.PathLike[str], which: Which = "newest") -> tuple[RunDi
     return RunDirectory(path), which
 
 
-def _open(run_dir: Path, which: Which) -> Checkpoint:
+def _open(run_dir: Path, which: CheckpointName) -> Checkpoint:
     checkpoints = Checkpoints(run_dir)
     if not (steps := checkpoints.steps()):
         raise UsageError(f"{run_dir} has no checkpoint yet.")
@@ -65,7 +67,9 @@ def _shapes(agent: Agent, spec: Spec) -> object:
     return jax.eval_shape(lambda: agent.init(jax.random.key(0), spec)[0])
 
 
-def _read_weights(run_dir: Path, which: Which, like: Any, size: int) -> tuple[Progress, object]:
+def _read_weights(
+    run_dir: Path, which: CheckpointName, like: Any, size: int
+) -> tuple[Progress, object]:
     """The state of `size` members. A live run may prune as this reads."""
     if size > 1:
         like = jax.tree.map(lambda a: jax.ShapeDtypeStruct((size, *a.shape), a.dtype), like)
@@ -89,35 +93,35 @@ def _read_weights(run_dir: Path, which: Which, like: Any, size: int) -> tuple[Pr
 class Members(NamedTuple):
     """All of a run's members at one checkpoint."""
 
-    settings: RunRecord
+    record: RunRecord
     progress: Progress
     agent: Agent
     weights: object
 
     def policy(self, member: int) -> Policy:
-        members = self.settings.members
+        members = self.record.members
         state = take(self.weights, member) if len(members) > 1 else self.weights
         agent = self.agent.replace(**members[member].agent_settings)
-        return Policy(agent, state, self.settings.spec)
+        return Policy(agent, state, self.record.spec)
 
 
 def load_members(
-    run_dir: str | os.PathLike[str], which: Which, trust: bool, agent: Agent | None
+    run_dir: str | os.PathLike[str], which: CheckpointName, trust: bool, agent: Agent | None
 ) -> Members:
     devices.start()
     directory, which = locate(run_dir, which)
-    settings = directory.read_record()
-    agent = agent or settings.acting_agent(trust)
-    with blamed(settings.path) if type(agent) in BUILT_IN.values() else contextlib.nullcontext():
-        like = _shapes(agent, settings.spec)
-    progress, weights = _read_weights(directory.path, which, like, len(settings.members))
-    return Members(settings, progress, agent, weights)
+    record = directory.read_record()
+    agent = agent or record.acting_agent(trust)
+    with blamed(record.path) if type(agent) in BUILT_IN.values() else contextlib.nullcontext():
+        like = _shapes(agent, record.spec)
+    progress, weights = _read_weights(directory.path, which, like, len(record.members))
+    return Members(record, progress, agent, weights)
 
 
 def load_policy(
     run_dir: str | os.PathLike[str],
     *,
-    checkpoint: Which = "newest",
+    checkpoint: CheckpointName = "newest",
     member: int | None = None,
     trust: bool = False,
     agent: Agent | None = None,
@@ -125,16 +129,16 @@ def load_policy(
     """The policy of a run, or one that `Policy.save` wrote. It builds no environment.
 
     Args:
-        run_dir: Its folder.
+        run_dir: The run directory.
         checkpoint: "newest", "best" by evaluation, or a step.
-        member: Which of a population. By default, the one with the best last evaluation.
+        member: The index of a member of a population. By default, the one with the best last evaluation.
         trust: Import the agent's class if it is not a built-in one, which runs its code.
-        agent: The run's agent, in place of the recorded one. For a class that cannot be imported.
+        agent: The run's agent, in place of a recorded class that cannot be imported.
     """
     loaded = load_members(run_dir, checkpoint, trust, agent)
     if member is None:
         return loaded.policy(loaded.progress.best_member)
-    size = len(loaded.settings.members)
+    size = len(loaded.record.members)
     return loaded.policy(checked_member(member, size, loaded.progress.failed))
 
 
@@ -145,52 +149,46 @@ def load_task(
     options: Mapping[str, object] | None = None,
 ) -> Task | HostTask:
     """The environment that a run is evaluated on, or else `env`, with further `options`."""
-    settings = locate(run_dir)[0].read_record()
+    record = locate(run_dir)[0].read_record()
     given: dict[str, Any] = {"agent": None, "curriculum": None}
     if env is not None:
         given |= {"eval_env": env, "eval_env_options": {}}
-    if given.get("eval_env", settings.config["eval_env"]) is not None:  # no need of the other
+    if (
+        given.get("eval_env", record.config["eval_env"]) is not None
+    ):  # the training one is not needed
         given |= {"env": None, "env_options": {}}
-    config = settings.to_config(trust, **given)
+    config = record.to_config(trust, **given)
     config = config.replace(eval_env_options={**config.eval_env_options, **(options or {})})
-    task = task_again(config, settings, make_evaluation_task)
+    task = remake_task(config, record, make_evaluation_task)
     try:
-        check_playable(settings.spec, task)
+        return playable(record.spec, task)
     except UsageError as error:
-        raise UsageError(f"{error} See {settings.path}.") from error
-    return task
+        raise UsageError(f"{error} See {record.path}.") from error
 
 
-def task_again(
-    config: Config, before: RunRecord, make: Callable[[Config], Task | HostTask] = make_task
+def remake_task(
+    config: Config, trained: RunRecord, make: Callable[[Config], Task | HostTask] = make_task
 ) -> Task | HostTask:
-    """An environment of `config`, for the weights of the run that `before` describes."""
+    """The environment of `config`, as the weights of the run `trained` expect it."""
     try:
         task = make(config)
     except UsageError as error:
-        raise UsageError(f"The environment of {before.path} cannot be built. {error}") from error
-    return as_trained(before.spec, task)
-
-
-def playable(spec: Spec, task: Task | HostTask) -> Task | HostTask:
-    """`task`, for a policy that was trained for `spec`. Refuses one that does not fit."""
-    task = as_trained(spec, task)
-    check_playable(spec, task)
-    return task
+        raise UsageError(f"The environment of {trained.path} cannot be built. {error}") from error
+    return as_trained(trained.spec, task)
 
 
 def weights_for(config: Config, spec: Spec) -> object:
     """The agent's state in the run that `init_from` names."""
     directory, which = locate(config.init_from or "")
-    settings = directory.read_record()
-    agent, size = config.agent, len(settings.members)
+    record = directory.read_record()
+    agent, size = config.agent, len(record.members)
     place = f"this run, which starts from {directory.path},"
-    settings.spec.check_actions(spec.action_space, spec.actuators, place)
+    record.spec.check_actions(spec.action_space, spec.actuators, place)
     if config.init_actor_only:
-        agent, spec = _with_its_own_critic(agent, spec, settings), settings.spec
+        agent, spec = _with_its_own_critic(agent, spec, record), record.spec
     for name in ("activation", "actor_keys", "critic_keys", "squash"):  # these change no shape
         now = encoding.encode(getattr(agent, name, None))
-        if (before := settings.config["agent"].get(name, now)) != now:
+        if (before := record.config["agent"].get(name, now)) != now:
             raise UsageError(
                 f"The weights in {directory.path} are for agent.{name} {before!r}, not {now!r}."
             )
@@ -200,11 +198,11 @@ def weights_for(config: Config, spec: Spec) -> object:
     return take(weights, progress.best_member) if size > 1 else weights
 
 
-def _with_its_own_critic(agent: Agent, spec: Spec, settings: RunRecord) -> Agent:
-    """`agent` with the critic of the run that `settings` describe, so that its weights fit."""
+def _with_its_own_critic(agent: Agent, spec: Spec, record: RunRecord) -> Agent:
+    """`agent` with the critic of the run that `record` describes, so that its weights fit."""
     if not isinstance(agent, ActorCritic) or not hasattr(agent, "transfer_actor"):
         raise UsageError(f"init_actor_only needs {type(agent).__name__}.transfer_actor.")
-    recorded, critic = settings.config["agent"], {}
+    recorded, critic = record.config["agent"], {}
     for name in ("critic_keys", "critic_hidden_sizes", "critic_network"):
         now = getattr(agent, name)
         unchanged = recorded.get(name) == encoding.encode(now)
@@ -212,10 +210,10 @@ def _with_its_own_critic(agent: Agent, spec: Spec, settings: RunRecord) -> Agent
     if agent.actor_keys is not None and recorded.get("actor_keys") is None:
         critic["actor_keys"] = None  # which may stand for the same entries
     trained = agent.replace(**critic)
-    then, here = trained.actor_inputs(settings.spec), agent.actor_inputs(spec)
+    then, here = trained.actor_inputs(record.spec), agent.actor_inputs(spec)
     if then != here:
         raise UsageError(
-            f"The actor of {settings.path} reads {then}. Here it would read {here}. Give it the "
+            f"The actor of {record.path} reads {then}. Here it would read {here}. Give it the "
             "same, with actor_keys if need be."
         )
     return trained

@@ -30,7 +30,7 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
         raise UsageError(f"{directory.path} already holds a run. Save the policy somewhere else.")
     with directory.locked(), accessing(directory.path, "written"):
         staging = Path(tempfile.mkdtemp(prefix=".partial-", dir=directory.path))
-        try:  # an earlier policy stays until this one is whole
+        try:  # an earlier policy stays until this one is complete
             RunDirectory(staging).write_record(RunRecord.of_policy(policy))
             checkpoints = Checkpoints(staging)
             checkpoints.save({"agent": snapshot.stored(policy.state)}, _NO_PROGRESS)

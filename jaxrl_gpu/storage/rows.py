@@ -21,7 +21,7 @@ class RowFile:
             return not (self.path.exists() and self.path.stat().st_size)
 
     def read(self) -> list[MetricsRow]:
-        """The whole rows. A last line with no end is being written, or was torn by a crash."""
+        """The complete rows. A last line with no end is being written, or was torn by a crash."""
         rows, unreadable = self._parse()
         if numbers := [n for n, line in unreadable.items() if line.endswith(b"\n")]:
             warnings.warn(f"{self._naming(numbers)} Correct or remove that.", stacklevel=2)
@@ -46,10 +46,6 @@ class RowFile:
         write_whole(self.path, _lines(rows))
         return rows
 
-    def discard_after(self, step: int) -> None:
-        """For rows that this process has just written, and knows to be wrong."""
-        write_whole(self.path, _lines([row for row in self.read() if row["step"] <= step]))
-
     def append(self, rows: Sequence[MetricsRow]) -> None:
         with accessing(self.path, "written", TrainingError), self.path.open("ab") as file:
             file.write(_lines(rows))
@@ -71,10 +67,10 @@ def _row(line: bytes) -> MetricsRow | None:
     try:
         row = json.loads(line)
         counts = row["step"], row.get("member", 0)
-        sound = "seconds" in row and all(map(math.isfinite, row.values()))
+        is_valid = "seconds" in row and all(map(math.isfinite, row.values()))
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return None
-    return row if sound and all(type(n) is int and n >= 0 for n in counts) else None
+    return row if is_valid and all(type(n) is int and n >= 0 for n in counts) else None
 
 
 def _lines(rows: Sequence[MetricsRow]) -> bytes:

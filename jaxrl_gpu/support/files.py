@@ -1,4 +1,4 @@
-"""Paths that users give, and files that a crash leaves whole."""
+"""Paths that users give, and atomic writes."""
 
 import contextlib
 import errno
@@ -40,10 +40,10 @@ def output_file(name: str | os.PathLike[str], suffixes: Sequence[str]) -> Path:
 
 
 def explain(error: OSError) -> str:
-    """The cause and the mend."""
+    """The cause and the fix."""
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    mend = "Make room on the disk" if full else "Check the disk and the permissions"
-    return f"{str(error.strerror or error).rstrip('.')}. {mend}, and try again."
+    fix = "Make room on the disk" if full else "Check the disk and the permissions"
+    return f"{str(error.strerror or error).rstrip('.')}. {fix}, and try again."
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""The host's loop around the compiled step: it sets a run up, logs, evaluates and saves."""
+"""A run from its config to its result: `resolve` decides every setting, and `train` runs it."""

@@ -1,4 +1,4 @@
-"""Where rows of metrics go. A logger that fails is dropped, and the run goes on."""
+"""The log formats. A logger that fails is dropped, and the run continues."""
 
 import contextlib
 import functools
@@ -21,7 +21,10 @@ from jaxrl_gpu.training.progress import Monitor
 
 
 class Logger(Protocol):
-    """A log format. `Log.write_to` starts those that a run's config asks for."""
+    """A log format. A new one needs a field in `Config`, and an entry in `LOGGERS`."""
+
+    def __init__(self, run_dir: Path, record: RunRecord, step: int) -> None:
+        """Starts at `step`, which is 0 unless the run is resumed."""
 
     def log(self, rows: list[MetricsRow]) -> None:
         """Takes one row for each member."""
@@ -38,24 +41,22 @@ def check(config: Config) -> None:
 
 
 class Log(contextlib.ExitStack):
-    """The history of a run, and the copies of it."""
+    """The history of a run, which it passes on to the monitor, `metrics.jsonl` and the loggers."""
 
     def __init__(self, monitor: Monitor) -> None:
         super().__init__()
         self.monitor, self.history = monitor, list[MetricsRow]()
         self._sinks: list[Callable[[list[MetricsRow]], None]] = [self.history.extend, monitor.log]
 
-    def write_to(self, run: RunDirectory, step: int, config: Config, settings: RunRecord) -> None:
-        """Goes on from the rows up to `step` that the directory holds."""
-        self.history.extend(run.rows.go_back_to(step))
-        self._sinks.append(run.rows.append)
-        starts: dict[str, Callable[[], Logger]] = {}
-        if config.tensorboard:
-            starts["TensorBoard"] = functools.partial(TensorBoard, run.path, step)
-        if (project := config.wandb) is not None:
-            starts["Weights & Biases"] = functools.partial(WandB, run.path, project, settings)
-        for name, start in starts.items():
-            self._sinks.append(self.enter_context(contextlib.closing(Guarded(name, start))).log)
+    def write_to(self, directory: RunDirectory, record: RunRecord, step: int) -> None:
+        """Continues from the rows up to `step` that the directory holds."""
+        self.history.extend(directory.rows.go_back_to(step))
+        self._sinks.append(directory.rows.append)
+        for setting, logger in LOGGERS.items():
+            if record.config[setting]:
+                start = functools.partial(logger, directory.path, record, step)
+                guarded = self.enter_context(contextlib.closing(_Guarded(logger.__name__, start)))
+                self._sinks.append(guarded.log)
 
     def add(self, rows: list[MetricsRow]) -> None:
         for sink in self._sinks:
@@ -78,7 +79,7 @@ def _values(rows: list[MetricsRow]) -> dict[str, float]:
 class TensorBoard:
     """Writes events as they come, so a failure shows at once and a crash loses none."""
 
-    def __init__(self, run_dir: Path, step: int) -> None:
+    def __init__(self, run_dir: Path, record: RunRecord, step: int) -> None:
         with without("torch", "boto3", "google.cloud", "comet_ml"):
             from tensorboardX.event_file_writer import EventsWriter
             from tensorboardX.proto import event_pb2
@@ -101,20 +102,20 @@ class TensorBoard:
 
 
 class WandB:
-    """A resumed run goes on under the same id. Steps are a metric, since they can go back."""
+    """A resumed run continues under the same id. Steps are a metric, since they can go back."""
 
-    def __init__(self, run_dir: Path, project: str, settings: RunRecord) -> None:
+    def __init__(self, run_dir: Path, record: RunRecord, step: int) -> None:
         import wandb
 
         name = run_dir / "wandb-id"
         if not name.exists():
             name.write_text(secrets.token_hex(6))
         self._run = wandb.init(
-            project=project,
+            project=record.config["wandb"],
             dir=run_dir,
             id=name.read_text().strip(),
             name=run_dir.name,
-            config=settings.config,
+            config=record.config,
             resume="allow",
             reinit="create_new",
             settings=wandb.Settings(console="off", silent=True),
@@ -128,7 +129,11 @@ class WandB:
         self._run.finish()
 
 
-class Guarded:
+LOGGERS: dict[str, type[Logger]] = {"tensorboard": TensorBoard, "wandb": WandB}
+"""By the setting that turns each on."""
+
+
+class _Guarded:
     """A logger that starts with its first row, and after a failure only warns once."""
 
     def __init__(self, name: str, start: Callable[[], Logger]) -> None:
@@ -143,7 +148,7 @@ class Guarded:
             self._logger.log(rows)
         except Exception as error:
             self._failed = True
-            message = f"Logging to {self._name} failed, and the run goes on without it: {error}"
+            message = f"Logging to {self._name} failed, and the run continues without it: {error}"
             warnings.warn(message, stacklevel=2)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""From the sums that the device keeps to rows of `metrics.jsonl`."""
+"""Turns the sums that the device keeps into rows of `metrics.jsonl`."""
 
 import math
 
@@ -43,5 +43,5 @@ def evaluation_row(evaluation: Evaluation) -> MetricsRow:
 
 
 def _finite(row: MetricsRow) -> MetricsRow:
-    """JSON has no NaN."""
+    """Drops non-finite values, which JSON cannot hold."""
     return {name: value for name, value in row.items() if math.isfinite(value)}

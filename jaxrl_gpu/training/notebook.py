@@ -2,6 +2,7 @@
 
 import time
 from html import escape
+from typing import Self
 
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.core import population
@@ -11,11 +12,11 @@ from jaxrl_gpu.training.progress import Tracker
 
 _REDRAW_SECONDS = 0.5
 _DRAWING_SHARE = 0.02
-"""A large population's curves are redrawn so rarely that they take only this share of the time."""
+"""The curves are redrawn so rarely that they take only this share of the time."""
 
 
-class Cell(Tracker):
-    """One output of a cell, which is redrawn as the run goes on."""
+class NotebookMonitor(Tracker):
+    """One output of a cell, which is redrawn as the run trains."""
 
     keeps_result = True
 
@@ -24,7 +25,8 @@ class Cell(Tracker):
 
         super().__init__()
         self._output = display({"text/plain": "Starting"}, raw=True, display_id=True)
-        self._next_drawing = 0.0
+        self._next_text = self._next_curves = 0.0
+        self._curves, self._rows = "", list[MetricsRow]()
 
     def stage(self, text: str) -> None:
         self._draw(text)
@@ -32,27 +34,33 @@ class Cell(Tracker):
     def begin(self, config: Config, stepping: str, step: int, total: int) -> None:
         super().begin(config, stepping, step, total)
         self._members = population.members_of(config.seed, config.num_seeds, config.sweep)
-        self._rows: list[MetricsRow] = []
         self._draw("Training")
 
     def advance(self, step: int) -> None:
         super().advance(step)
-        if time.monotonic() >= self._next_drawing:
+        if time.monotonic() >= self._next_text:
             self._draw(self.status())
 
     def log(self, rows: list[MetricsRow]) -> None:
         super().log(rows)
         self._rows += rows
 
-    def end(self, how: str) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *details: object) -> None:
+        how = "Failed" if error_type else "Finished" if self.step >= self.total else "Stopped"
+        self._next_curves = 0.0
         self._draw(f"{how} at step {self.step:,} of {self.total:,}." if self.total else f"{how}.")
 
     def _draw(self, text: str) -> None:
         started = time.monotonic()
+        if self._rows and started >= self._next_curves:
+            self._curves = learning_curves(self._members, self._rows)
+            spent = time.monotonic() - started
+            # The first drawing also imports Matplotlib, so it says little about the next.
+            self._next_curves = started + (spent / _DRAWING_SHARE if self._next_curves else 1)
         bar = f'<progress value="{self.step}" max="{self.total or 1}"></progress>'
-        html = f"<div>{escape(self.headline)}</div><div>{bar} {escape(text)}</div>"
-        if self.total:
-            html += learning_curves(self._members, self._rows)
+        html = f"<div>{escape(self.headline)}</div><div>{bar} {escape(text)}</div>{self._curves}"
         self._output.update({"text/html": html, "text/plain": text}, raw=True)
-        spent = time.monotonic() - started
-        self._next_drawing = started + max(_REDRAW_SECONDS, spent / _DRAWING_SHARE)
+        self._next_text = started + _REDRAW_SECONDS

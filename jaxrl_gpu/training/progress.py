@@ -1,4 +1,4 @@
-"""The hooks through which a run shows its progress, and the words that it is shown in."""
+"""The hooks through which a run shows its progress, and the text that every display shares."""
 
 from __future__ import annotations
 
@@ -13,16 +13,19 @@ if TYPE_CHECKING:
 
 
 class Monitor:
-    """Is told how a run is going. This one shows nothing.
+    """Receives a run's progress. This base class shows nothing.
 
     Attributes:
-        keeps_result: An interrupt ends the run as if it had finished, and goes no further.
+        keeps_result: An interrupt ends the run as if it had finished, and is not raised.
     """
 
     keeps_result = False
 
     def stage(self, text: str) -> None:
         """Something that takes a while has begun."""
+
+    def line(self, text: str) -> None:
+        """A line for the user to keep."""
 
     def begin(self, config: Config, stepping: str, step: int, total: int) -> None:
         """Training begins."""
@@ -32,6 +35,9 @@ class Monitor:
 
     def log(self, rows: list[MetricsRow]) -> None:
         """There is a new row of metrics for each member."""
+
+
+SILENT = Monitor()
 
 
 class Tracker(Monitor):
@@ -66,22 +72,22 @@ class Tracker(Monitor):
         self.latest = {k: v for k, v in self.latest.items() if k != "eval/return"} | row
 
     def status(self) -> str:
-        parts = [f"{short(self.step)}/{short(self.total)} steps"]
+        parts = [f"{format_count(self.step)}/{format_count(self.total)} steps"]
         if "train/return" in self.latest:
-            parts.append(f"return {score(self.latest['train/return'])}")
+            parts.append(f"return {format_return(self.latest['train/return'])}")
         began_at, first_step = self._first
         pace = (time.monotonic() - began_at) / max(self.step - first_step, 1)
-        parts.append(f"{short(self.latest.get('steps_per_second', 1 / pace))} steps/s")
+        parts.append(f"{format_count(self.latest.get('steps_per_second', 1 / pace))} steps/s")
         parts.append(f"{datetime.timedelta(seconds=round(pace * (self.total - self.step)))} left")
         return "  ".join(parts)
 
 
-def short(number: float) -> str:
+def format_count(number: float) -> str:
     for scale, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
         if number >= 0.9995 * scale:
             return f"{number / scale:.3g}{suffix}"
     return f"{number:.0f}"
 
 
-def score(value: float) -> str:
+def format_return(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -1,22 +1,28 @@
-"""Checks and builds all that a run needs. It compiles nothing and writes nothing."""
+"""`resolve`: from a config to a frozen run with nothing left undecided."""
 
 import dataclasses
 import functools
+import math
 import warnings
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import jax
 
 from jaxrl_gpu.agents import Agent, Spec, parts
-from jaxrl_gpu.config import Config, checked, evaluates_apart, make_evaluation_task, make_task
+from jaxrl_gpu.config import Config, checked, make_evaluation_task, make_task
 from jaxrl_gpu.core import loop, population
 from jaxrl_gpu.core.curriculum import check_curriculum
-from jaxrl_gpu.core.evaluation import as_trained
-from jaxrl_gpu.engines import devices
-from jaxrl_gpu.engines.base import Engine
+from jaxrl_gpu.core.evaluation import as_trained, playable
+from jaxrl_gpu.engines import devices, programs
+from jaxrl_gpu.engines.base import Engine, diagnosing_agent, naming_action_space
+from jaxrl_gpu.engines.budget import Budget
 from jaxrl_gpu.engines.compiled import CompiledEngine
-from jaxrl_gpu.engines.host import HostEngine
-from jaxrl_gpu.envs.adjustable import never_read, values_of
+from jaxrl_gpu.engines.environments import Envs, vectorize
+from jaxrl_gpu.engines.host import HostEngine, check_host_settings
+from jaxrl_gpu.envs.adjustable import never_read
 from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import Episodes
 from jaxrl_gpu.envs.host.base import HostTask
@@ -25,202 +31,273 @@ from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.storage import loading
 from jaxrl_gpu.storage.checkpoints.store import Checkpoints
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.storage.record import resuming, trust
+from jaxrl_gpu.storage.record import resuming
+from jaxrl_gpu.storage.record.overrides import merge
 from jaxrl_gpu.storage.record.run_record import RunRecord
+from jaxrl_gpu.storage.teachers import with_teacher
+from jaxrl_gpu.support import diagnostics
 from jaxrl_gpu.training import loggers
-from jaxrl_gpu.training.progress import Monitor
-from jaxrl_gpu.training.request import Request
-from jaxrl_gpu.training.teaching import with_teacher
+from jaxrl_gpu.training.progress import SILENT, Monitor
 
-_MOST_UPDATES_PER_ROW = 10_000
-"""The device sums a row's values in float32, which many more terms would blur."""
+_MAX_UPDATES_PER_ROW = 10_000
+"""The device sums a row's metrics in float32, which loses precision over many more terms."""
 
 
-class Launch(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Run:
     """A run that is ready to train.
 
     Attributes:
-        before: The settings that it had, if it is resumed.
-        is_own: All code that its settings name was chosen by the user, and not by a foreign record.
+        config: The settings, with every default filled in.
+        members: One for each seed of each point of the sweep.
+        spec: What the agent knows of the run, on each of the `devices`.
+        engine: The kind of training loop.
+        initial_weights: The agent's state in `init_from`, unless a checkpoint supersedes it.
+        record: What `config.json` will hold.
+        previous: The record so far, if the run is resumed.
+        is_own: The user chose all the code that `record` names, so a later resume may import it.
     """
 
-    engine: Engine
-    settings: RunRecord
+    config: Config
+    task: Task | HostTask
+    eval_task: Task | HostTask
+    members: list[population.Member]
+    devices: list[jax.Device]
+    spec: Spec
+    engine: type[Engine]
+    budget: Budget
+    initial_weights: object | None
     directory: RunDirectory | None
-    before: RunRecord | None
+    record: RunRecord
+    previous: RunRecord | None
     is_own: bool
 
 
-def launch(request: Request, monitor: Monitor) -> Launch:
-    config = checked(request.config)
+def resolve(
+    config: Config | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    resume: bool = False,
+    trust: bool = False,
+    config_file: Path | None = None,
+    monitor: Monitor = SILENT,
+) -> Run:
+    """Checks the settings, builds the environments and fills in every default.
+
+    Nothing is compiled or written, so bad input fails here, early and with nothing lost.
+
+    Args:
+        config: A config, or some of its settings by name.
+        overrides: Settings from flags or keyword arguments, which take precedence.
+        resume: Continue the run in `run_dir`, whose record supplies what is not given.
+        trust: Let that record import code from outside the user's project.
+        config_file: The file that defined `config`.
+    """
+    given, overrides = vars(config) if isinstance(config, Config) else config, overrides or {}
+    run_dir = overrides.get("run_dir", given.get("run_dir"))
+    directory = None if run_dir is None else RunDirectory(run_dir)
+    previous = directory.read_run_record() if directory and resume else None
+    merged, overridden = merge(given, overrides, previous, trust)
+    config = checked(merged.replace(run_dir=run_dir))
     loop.check_settings(config.agent)
     loggers.check(config)
-    devices.provide(config.num_devices or 1)
-    devices.start()
+    devices.start(config.num_devices or 1)
+
     with devices.failing_together():
-        return _prepare(request._replace(config=config), monitor)
+        if directory and devices.is_leader():
+            directory.check_writable(fresh=not resume)
+        has_checkpoint = bool(directory and resume and Checkpoints(directory.path).steps())
+        agent = with_teacher(config.agent, previous if has_checkpoint else None)
+
+        monitor.stage("Building the environment")
+        task, trained = _make_task(config, previous)
+        config = _with_defaults(config.replace(agent=agent), task, previous, trained)
+        config, eval_task = _make_evaluation_task(config, task)
+
+        monitor.stage("Tracing the environment")
+        engine: type[Engine] = CompiledEngine
+        if task.on_host or config.env_device is not None:
+            engine = HostEngine
+            check_host_settings(config, task, eval_task)
+            used = jax.local_devices()[:1]
+        else:
+            used = devices.for_training(config.num_devices, config.num_envs)
+        envs = vectorize(task, config.num_envs // len(used))
+        spec = programs.spec_on(envs, _num_updates(config), num_devices=len(used))
+        eval_task = playable(spec, eval_task)
+
+        sweep = population.checked_sweep(config.sweep, config.agent, envs.values)
+        config = config.replace(sweep=sweep)
+        members = population.members_of(config.seed, config.num_seeds, sweep)
+        _check_adjustable_values(config, envs)
+        budget = _check_agent(config, spec, members, engine)
+        _warn_of_older_inputs(config.agent, spec, task)
+
+        record = RunRecord.of(config, spec, config_file, task, eval_task).with_entries(**overridden)
+        is_own = previous is None or config_file is not None or previous.is_own()
+        if previous:
+            resuming.check_resumable(previous, record, config.agent)
+            record = record.continuing(previous)
+        starts_from_weights = config.init_from is not None and not has_checkpoint
+        weights = loading.weights_for(config, spec) if starts_from_weights else None
+
+    # As a new function, or a cached program would keep what it closed over in an earlier run.
+    curriculum = config.curriculum and functools.partial(config.curriculum)
+    return Run(
+        config=config.replace(curriculum=curriculum),
+        task=task,
+        eval_task=eval_task,
+        members=members,
+        devices=used,
+        spec=spec,
+        engine=engine,
+        budget=budget,
+        initial_weights=weights,
+        directory=directory,
+        record=record,
+        previous=previous,
+        is_own=is_own,
+    )
 
 
-def _prepare(request: Request, monitor: Monitor) -> Launch:
-    config, config_file, is_own = request.config, request.config_file, True
-    directory = None if config.run_dir is None else RunDirectory(config.run_dir)
-    before = directory.read_record() if directory and request.resume else None
-    if before:
-        before.require_run()
-    if directory and devices.is_leader():
-        directory.check_writable(fresh=not request.resume)
-
-    saved_once = directory and before and Checkpoints(directory.path).steps()
-    config = config.replace(agent=with_teacher(config.agent, before if saved_once else None))
-    task, engine = build(config, before, monitor)
-    settings = RunRecord.of(engine.config, engine.spec, task, config_file)
-    settings.record |= request.overrides._asdict()
-    if config.eval_env is not None:
-        settings.note_evaluation(engine.eval_task)
-    if directory and before:
-        resuming.check_resumable(before, settings, config.agent)
-        settings.keep_commits(before)
-        if changed := "; ".join(resuming.changes_to("environment", before.record, settings.record)):
-            warnings.warn(f"The run goes on in a changed environment: {changed}.", stacklevel=2)
-        if config_file is None:
-            settings.keep_source(before)
-            is_own = trust.is_own(directory.path, before.naming_code)
-    return Launch(engine, settings, directory, before, is_own)
+def _make_task(
+    config: Config, previous: RunRecord | None
+) -> tuple[Task | HostTask, RunRecord | None]:
+    """The task, and the record of the run whose weights it starts from, if any."""
+    if previous is not None:
+        return loading.remake_task(config, previous), previous
+    task = make_task(config)
+    if config.init_from is None:
+        return task, None
+    trained = loading.locate(config.init_from)[0].read_record()
+    return as_trained(trained.spec, task), trained
 
 
-def build(
-    config: Config, before: RunRecord | None, monitor: Monitor
-) -> tuple[Task | HostTask, Engine]:
-    monitor.stage("Building the environment")
-    task, trained = loading.task_again(config, before) if before else make_task(config), before
-    if before is None and config.init_from is not None:
-        trained = loading.locate(config.init_from)[0].read_record()
-        task = as_trained(trained.spec, task)
-    config, num_updates = _resolved(_describing(config, task), before)
-    config = _with_actor_keys(_with_stagger(config, task), task, trained)
-    values = values_of(task.env) if isinstance(task, Task) else {}
-    config = config.replace(sweep=population.checked_sweep(config.sweep, config.agent, values))
-    config, eval_task = _with_evaluation(config, task)
-    if trained is not None and eval_task is not task:
-        eval_task = as_trained(trained.spec, eval_task)
-    monitor.stage("Tracing the environment")
-    _check_adjustments(config, task)
-    engine: Engine
-    if isinstance(task, HostTask) or config.env_device is not None:
-        engine = HostEngine(config, task, eval_task, num_updates)
-    else:
-        engine = CompiledEngine(config, task, eval_task, num_updates)
-    _warn_of_older_inputs(config.agent, engine.spec, task)
-    return task, engine
-
-
-def _warn_of_older_inputs(agent: Agent, spec: Spec, task: Task | HostTask) -> None:
-    """Weights of formats 1 and 2 must act as they did, so they go on reading what they learned by."""
-    if spec.older_inputs and isinstance(task, HostTask) and task.bare is not None:
-        warnings.warn(
-            f"These weights were trained to ignore the action mask of {task.name}, and still do. "
-            "An agent that is trained afresh would obey it.",
-            stacklevel=2,
-        )
-    if spec.older_inputs and isinstance(agent, parts.ActorCritic):
-        public = agent.actor_inputs(dataclasses.replace(spec, older_inputs=False))
-        if read := [name for name in agent.actor_inputs(spec) if name not in public]:
-            warnings.warn(
-                f"These weights were trained to read the privileged {', '.join(read)}, and still "
-                "do. An actor that is trained afresh would not.",
-                stacklevel=2,
-            )
-
-
-def _with_evaluation(config: Config, task: Task | HostTask) -> tuple[Config, Task | HostTask]:
-    """The task to evaluate on, and `config` with it spelled as the data that builds it again."""
-    if not evaluates_apart(config):
-        return config, task
-    try:
-        other = make_evaluation_task(config)
-    except UsageError as error:
-        raise UsageError(f"The environment for evaluation cannot be built. {error}") from error
-    if isinstance(config.eval_env, Task | HostTask):
-        source, options = recipe(other)
-        options |= {"episode_length": other.episode_length}
-        config = config.replace(eval_env=source, eval_env_options=options)
-    return config, other
-
-
-def _check_adjustments(config: Config, task: Task | HostTask) -> None:
-    """That a curriculum works, and that what it or a sweep changes is read."""
-    unread = Episodes.of(task).traced.unread if isinstance(task, Task) else []
-    if swept := [name for name in unread if f"env.{name}" in config.sweep]:
-        raise UsageError(f"{task.name} {never_read(swept)}")
-    if config.curriculum is not None:
-        curriculum_state = loop.init_curriculum(task) if isinstance(task, Task) else None
-        curriculum_state = check_curriculum(config.curriculum, curriculum_state)
-        assert isinstance(task, Task)
-        # A mistake in it then shows before anything is compiled or written.
-        metrics = Episodes.of(task).traced.outcome.metrics or ()
-        sums = dict.fromkeys([*metrics, "return", "length"], curriculum_state.progress)
-        follow = functools.partial(
-            curriculum_state.update, config.curriculum, num_envs=config.num_envs
-        )
-        jax.eval_shape(follow, curriculum_state.progress, sums, curriculum_state.progress)
-        if unread:
-            warnings.warn(f"{task.name} {never_read(unread)}", stacklevel=2)
-
-
-def _describing(config: Config, task: Task | HostTask) -> Config:
-    """`config` with the environment spelled as the data that builds it again."""
-    built = task.num_envs if isinstance(task, HostTask) else None
-    only_one = built and config.eval_env is None
+def _with_defaults(
+    config: Config, task: Task | HostTask, previous: RunRecord | None, trained: RunRecord | None
+) -> Config:
+    """Fills in the defaults, and spells the environment as the data that builds it again."""
     source, options = recipe(task)
-    return config.replace(
-        num_envs=config.num_envs or built or (8 if isinstance(task, HostTask) else 1024),
-        eval_every=0 if only_one and config.eval_every is None else config.eval_every,
+    config = config.replace(
         env=source,
         env_options=options,
         episode_length=task.episode_length,
         action_repeat=task.action_repeat,
         fuse=task.fuse,
+        num_envs=config.num_envs or task.num_envs or task.default_num_envs,
+        agent=_with_actor_keys(config.agent, task, trained),
     )
+    defaults = previous.config if previous else _default_intervals(config)
+    defaults = defaults | {"stagger": _needs_stagger(config.agent, task)}
+    if task.num_envs and config.eval_env is None:  # the user's one batch is needed for training
+        defaults["eval_every"] = 0
+    unset = [k for k in ("log_every", "eval_every", "stagger") if getattr(config, k) is None]
+    return config.replace(**{name: defaults[name] for name in unset})
 
 
-def _with_stagger(config: Config, task: Task | HostTask) -> Config:
-    """Episodes that begin together and outlast a rollout would show it one phase of the task alone.
-
-    A replay buffer holds every phase anyway.
-    """
-    if config.stagger is not None:
-        return config
-    limit = task.time_limit if isinstance(task, HostTask) else task.episode_length
-    outlasts = (limit or 0) > config.agent.rollout_length * task.action_repeat
-    possible = isinstance(task, Task) or task.can_stagger
-    return config.replace(
-        stagger=outlasts and possible and not isinstance(config.agent, parts.OffPolicy)
-    )
-
-
-def _with_actor_keys(config: Config, task: Task | HostTask, trained: RunRecord | None) -> Config:
-    """Records the simulator's own `actor_keys`, unless the run has weights that read other ones."""
-    keys = task.actor_keys if isinstance(task, HostTask) else None
-    if keys is None or getattr(config.agent, "actor_keys", ()) is not None:
-        return config
-    if trained is not None and trained.config["agent"].get("actor_keys") is None:
-        return config
-    return config.replace(agent=config.agent.replace(actor_keys=keys))
-
-
-def _resolved(config: Config, before: RunRecord | None) -> tuple[Config, int]:
-    """`config` with its intervals decided, and the number of updates that its budget buys."""
-    per_update = config.num_envs * config.agent.rollout_length
-    updates = -(-config.total_steps // per_update)
+def _num_updates(config: Config) -> int:
+    updates = -(-config.total_steps // config.steps_per_update)
     if updates >= 2**31:
         raise UsageError(
             f"total_steps ({config.total_steps:,}) takes {updates:,} updates, and 2**31 - 1 is the "
             "most. Lower it, or raise num_envs or rollout_length."
         )
-    per_row = min(-(-updates // 100), _MOST_UPDATES_PER_ROW)
-    rows_per_evaluation = max(updates // per_row // 10, 1)
-    log_every = per_row * per_update
-    usual = {"log_every": log_every, "eval_every": rows_per_evaluation * log_every}
-    defaults = before.config if before else usual
-    unset = [name for name in usual if getattr(config, name) is None]
-    return config.replace(**{name: defaults[name] for name in unset}), updates
+    return updates
+
+
+def _default_intervals(config: Config) -> dict[str, Any]:
+    """About 100 rows of metrics, and an evaluation in every tenth."""
+    updates = _num_updates(config)
+    updates_per_row = min(math.ceil(updates / 100), _MAX_UPDATES_PER_ROW)
+    rows_per_evaluation = max(updates // updates_per_row // 10, 1)
+    log_every = updates_per_row * config.steps_per_update
+    return {"log_every": log_every, "eval_every": rows_per_evaluation * log_every}
+
+
+def _needs_stagger(agent: Agent, task: Task | HostTask) -> bool:
+    """Episodes that begin together and outlast a rollout would fill it with one phase of the task.
+
+    A replay buffer holds every phase anyway.
+    """
+    outlasts_rollout = (task.time_limit or 0) > agent.rollout_length * task.action_repeat
+    return outlasts_rollout and task.can_stagger and not isinstance(agent, parts.OffPolicy)
+
+
+def _with_actor_keys(agent: Agent, task: Task | HostTask, trained: RunRecord | None) -> Agent:
+    """Adopts the simulator's own `actor_keys`, unless the weights were trained on other entries."""
+    if task.actor_keys is None or getattr(agent, "actor_keys", ()) is not None:
+        return agent
+    if trained is not None and trained.config["agent"].get("actor_keys") is None:
+        return agent
+    return agent.replace(actor_keys=task.actor_keys)
+
+
+def _make_evaluation_task(config: Config, task: Task | HostTask) -> tuple[Config, Task | HostTask]:
+    """The task to evaluate on, and `config` with it spelled as the data that builds it again."""
+    if config.eval_env is None and not config.eval_env_options:
+        return config, task
+    try:
+        eval_task = make_evaluation_task(config)
+    except UsageError as error:
+        raise UsageError(f"The environment for evaluation cannot be built. {error}") from error
+    if isinstance(config.eval_env, Task | HostTask):
+        source, options = recipe(eval_task)
+        options |= {"episode_length": eval_task.episode_length}
+        config = config.replace(eval_env=source, eval_env_options=options)
+    return config, eval_task
+
+
+def _check_adjustable_values(config: Config, envs: Envs) -> None:
+    """Checks that the curriculum can be traced, and that what it or a sweep changes is read."""
+    state = loop.init_curriculum(envs.values)
+    if config.curriculum is not None:
+        check_curriculum(config.curriculum, state)
+    if state is None:
+        return
+    traced = Episodes.of(envs.env).traced  # type: ignore[arg-type]
+    if swept := [name for name in traced.unread if population.OF_ENV + name in config.sweep]:
+        raise UsageError(f"{envs.env.name} {never_read(swept)}")
+    if config.curriculum is not None:
+        scalar = state.progress
+        sums = dict.fromkeys([*(traced.outcome.metrics or ()), "return", "length"], scalar)
+        update = functools.partial(state.update, config.curriculum, num_envs=config.num_envs)
+        jax.eval_shape(update, progress=scalar, sums=sums, count=scalar)
+        if traced.unread:
+            warnings.warn(f"{envs.env.name} {never_read(traced.unread)}", stacklevel=2)
+
+
+def _check_agent(
+    config: Config, spec: Spec, members: list[population.Member], engine: type[Engine]
+) -> Budget:
+    """Checks the hyperparameters at each point of the sweep, and that the run fits in memory."""
+    with naming_action_space(config.agent, spec):
+        for member in members[:: config.num_seeds]:
+            config.agent.replace(**member.agent_settings).check(spec)
+    saves_replay = config.save_replay and config.run_dir is not None
+    with (
+        diagnosing_agent(config.agent, spec, engine.in_one_program),
+        diagnostics.explained("The agent's network"),
+    ):
+        budget = Budget(config.agent, spec, members=len(members), saves_replay=saves_replay)
+    budget.check()
+    return budget
+
+
+def _warn_of_older_inputs(agent: Agent, spec: Spec, task: Task | HostTask) -> None:
+    """Weights of formats 1 and 2 must act as they did, so they keep the inputs that they had."""
+    if not spec.older_inputs:
+        return
+    if isinstance(task, HostTask) and task.bare is not None:
+        warnings.warn(
+            f"These weights were trained to ignore the action mask of {task.name}, and still do. "
+            "An agent that is trained from scratch would obey it.",
+            stacklevel=2,
+        )
+    if isinstance(agent, parts.ActorCritic):
+        public = agent.actor_inputs(dataclasses.replace(spec, older_inputs=False))
+        if read := [name for name in agent.actor_inputs(spec) if name not in public]:
+            warnings.warn(
+                f"These weights were trained to read the privileged {', '.join(read)}, and still "
+                "do. An actor that is trained from scratch would not.",
+                stacklevel=2,
+            )

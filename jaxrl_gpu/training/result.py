@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.core import population
+from jaxrl_gpu.core.evaluation import playable
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.core.population import Member, MetricsRow, Rank
 from jaxrl_gpu.envs.base import Task
@@ -20,7 +21,6 @@ from jaxrl_gpu.report import notebook
 from jaxrl_gpu.report.notebook import Video
 from jaxrl_gpu.report.video import MOST_SECONDS, Film
 from jaxrl_gpu.storage import loading
-from jaxrl_gpu.training.train import Ending
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,11 +29,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedMember:
     """One member of a run.
 
     Attributes:
-        seed: Its own.
+        seed: Its random seed.
         settings: Its swept values.
         policy: None if its weights went non-finite.
         history: Its rows of metrics.
@@ -69,7 +69,7 @@ class Result:
     steps: int
     run_dir: Path | None
     stepping: str
-    members: list[Trained]
+    members: list[TrainedMember]
     ranking: list[Rank]
     _task: Task | HostTask | None = field(default=None, compare=False)
     _trust: bool = field(default=True, compare=False)
@@ -129,9 +129,9 @@ class Result:
 
         Args:
             seconds: How long to play. None: one episode.
-            member: Which of a population. By default the best.
+            member: The index of a member of a population. By default the best.
             env: Anything that `make` takes. By default, where the run evaluates.
-            seed: Decides the start.
+            seed: The random seed of the episode.
         """
         if seconds is not None:
             check_float("seconds", seconds, 0, MOST_SECONDS, above=True)
@@ -140,7 +140,7 @@ class Result:
             failed = [k for k, each in enumerate(self.members) if each.failed]
             number = population.checked_member(member, len(self.members), failed)
             policy = self.members[number].policy or policy
-        task = self._own_task() if env is None else loading.playable(policy.spec, make(env))
+        task = self._own_task() if env is None else playable(policy.spec, make(env))
         return Video(Film(policy, task, seconds, fps=25, seed=check_int("seed", seed, 0)))
 
     def _own_task(self) -> Task | HostTask:
@@ -151,48 +151,47 @@ class Result:
         return loading.load_task(self.run_dir, self._trust)
 
 
-def result_of(ending: Ending, run_dir: Path | None, task: Task | HostTask) -> Result:
-    members = _trained(ending.members, ending.policies, ending.history)
-    policy = members[population.best_member(ending.standing, len(members))].policy
-    assert policy is not None
-    ranking = population.ranking(ending.members, ending.standing)
-    progress = ending.history, ending.step, run_dir, ending.stepping
-    return Result(policy, *progress, members, ranking, _task=task)
-
-
 def load_run(
     run_dir: str | os.PathLike[str], *, trust: bool = False, agent: Agent | None = None
 ) -> Result:
     """What `train` returned for a run, of this release or an earlier one. It builds no environment.
 
-    The run may still be going on, or have been killed. Then the policies, `steps` and `ranking` are
+    The run may still be training, or have been killed. Then the policies, `steps` and `ranking` are
     those of its newest checkpoint, while `history` has every row.
 
     Args:
         run_dir: The run, or the folder of one of its checkpoints.
         trust: Import the run's own agent, and for `video` its environment, which runs their code.
-        agent: The run's agent, in place of the recorded one. For a class that cannot be imported.
+        agent: The run's agent, in place of a recorded class that cannot be imported.
     """
     directory, _ = loading.locate(run_dir)
-    directory.read_record().require_run()
+    directory.read_run_record()
     loaded = loading.load_members(run_dir, "newest", trust, agent)
-    settings, progress, history = loaded.settings, loaded.progress, directory.rows.read()
-    numbers = range(len(settings.members))
+    record, progress, history = loaded.record, loaded.progress, directory.rows.read()
+    numbers = range(len(record.members))
     policies = [None if k in progress.failed else loaded.policy(k) for k in numbers]
-    members = _trained(settings.members, policies, history)
+    members = trained_members(record.members, policies, history)
     policy = members[progress.best_member].policy
     assert policy is not None
     standing = [row for row in history if row["step"] <= progress.step]
-    ranking = population.ranking(settings.members, standing)
-    about = history, progress.step, directory.path, settings.stepping
-    return Result(policy, *about, members, ranking, _trust=trust)
+    ranking = population.ranking(record.members, standing)
+    return Result(
+        policy=policy,
+        history=history,
+        steps=progress.step,
+        run_dir=directory.path,
+        stepping=record.stepping,
+        members=members,
+        ranking=ranking,
+        _trust=trust,
+    )
 
 
-def _trained(
+def trained_members(
     members: Sequence[Member], policies: Sequence[Policy | None], rows: Sequence[MetricsRow]
-) -> list[Trained]:
+) -> list[TrainedMember]:
     histories = population.histories(rows, len(members))
     return [
-        Trained(member.seed, member.settings, policy, history)
+        TrainedMember(member.seed, member.settings, policy, history)
         for member, policy, history in zip(members, policies, histories, strict=True)
     ]

@@ -2,22 +2,23 @@
 
 import contextlib
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
+from jaxrl_gpu.core.evaluation import playable
 from jaxrl_gpu.core.policy import Policy
-from jaxrl_gpu.engines import stepwise
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.engines import environments
+from jaxrl_gpu.engines.evaluation import EpisodeStep, episode_steps
 from jaxrl_gpu.envs.registry import make
 from jaxrl_gpu.errors import UsageError, check_int
-from jaxrl_gpu.storage import loading
 from jaxrl_gpu.support.trees import Action, Obs
 
-_MOST_ENVS = 256
+_MAX_ENVS = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -25,10 +26,10 @@ class Trajectories(Mapping[str, Any]):
     """One row for each step, episode after episode, with no padding. It is also a mapping by name.
 
     Attributes:
-        obs: What the policy saw. An array, or a nest of them.
-        action: What it did, in the environment's own units.
-        reward: What that earned.
-        next_obs: What it led to, also where the episode ended.
+        obs: The observation: an array, or a pytree of them.
+        action: The action, in the environment's own units.
+        reward: The reward for it.
+        next_obs: The true next observation, also where the episode ended.
         terminated: The task ended in this step.
         truncated: The episode ended for another reason.
         episode: Which episode the row belongs to, from 0.
@@ -69,54 +70,41 @@ class Trajectories(Mapping[str, Any]):
         return f"Trajectories({size}: {', '.join(self)})"
 
 
-class _Steps(NamedTuple):
-    """`[time, env, ...]`. `round` is how many episodes the environment had finished before."""
-
-    obs: Obs
-    action: Action
-    transition: Any
-    round: np.ndarray
-
-
 def rollout(policy: Policy, env: object, *, episodes: int = 1, seed: int = 0) -> Trajectories:
-    """Plays whole episodes with a deterministic policy, and returns every step.
+    """Runs whole episodes with a deterministic policy, and returns every step.
 
     If the physics diverges, that step is left out and its episode ends there, with a warning.
 
     Args:
         policy: From `train` or `load_policy`.
         env: Anything that `make` takes or returns, on the host too.
-        episodes: How many to play.
-        seed: Decides their starts.
+        episodes: How many to run.
+        seed: The random seed of the episodes.
     """
     if not isinstance(policy, Policy):
         raise UsageError(f"rollout takes a policy, such as result.policy, not {policy!r}.")
     episodes, key = check_int("episodes", episodes), jax.random.key(check_int("seed", seed, 0))
-    task = loading.playable(policy.spec, make(env))
-    envs: stepwise.Envs
-    if isinstance(task, HostTask):
-        envs = stepwise.simulators(task, episodes)
-    else:
-        envs = stepwise.Elsewhere(task, min(episodes, _MOST_ENVS), jax.local_devices()[0])
+    task = playable(policy.spec, make(env))
+    batch = environments.for_episodes(task, min(episodes, _MAX_ENVS))
+    envs = environments.for_python_loop(batch, jax.local_devices()[0])
     with contextlib.closing(envs):
-        rows = [
-            jax.tree.map(np.array, _Steps(now.obs, now.action, now.transition, now.played))
-            for now in stepwise.steps(policy, envs, key, episodes)
-        ]
+        steps = episode_steps(policy, envs, key, quota=math.ceil(episodes / envs.num_envs))
+        rows = [jax.tree.map(np.array, step) for step in steps]
     return _by_episode(jax.tree.map(lambda *each: np.stack(each), *rows), episodes)
 
 
-def _by_episode(steps: _Steps, episodes: int) -> Trajectories:
-    """Episodes are numbered by round and environment, so that short ones get no more say."""
-    num_envs = steps.round.shape[1]
-    numbers = steps.round * num_envs + np.arange(num_envs)
+def _by_episode(steps: EpisodeStep, episodes: int) -> Trajectories:
+    """Numbers episodes by round and environment, so that short ones are not over-represented."""
+    num_envs = steps.episodes_before.shape[1]
+    numbers = steps.episodes_before * num_envs + np.arange(num_envs)
     wanted = numbers < episodes
     if lost := (steps.transition.diverged & wanted).sum():
         warnings.warn(f"The physics diverged in {lost} episodes, which end early.", stacklevel=3)
     times, envs = np.nonzero(steps.transition.valid & wanted)
     order = np.argsort(numbers[times, envs], kind="stable")
     places = times[order], envs[order]
-    obs, action, transition, _ = jax.tree.map(lambda a: a[places], steps)
+    rows = jax.tree.map(lambda a: a[places], steps)
+    transition = rows.transition
 
     episode = numbers[places]
     step = np.arange(len(episode)) - np.searchsorted(episode, episode)
@@ -125,6 +113,15 @@ def _by_episode(steps: _Steps, episodes: int) -> Trajectories:
         name: np.where(step == 0, sums, np.diff(sums, prepend=sums[:1]))
         for name, sums in transition.episode.metrics.items()
     }
-    outcome = transition.reward, transition.next_obs, transition.terminated
-    truncated = is_last & ~transition.terminated
-    return Trajectories(obs, action, *outcome, truncated, episode, step, metrics, episodes)
+    return Trajectories(
+        obs=rows.obs,
+        action=rows.action,
+        reward=transition.reward,
+        next_obs=transition.next_obs,
+        terminated=transition.terminated,
+        truncated=is_last & ~transition.terminated,
+        episode=episode,
+        step=step,
+        metrics=metrics,
+        episodes=episodes,
+    )

@@ -1,111 +1,155 @@
-"""A run from its launch to its end: it takes the directory, compiles, restores and trains."""
+"""`train`, and the stages that every resolved run goes through."""
 
 import contextlib
-from typing import NamedTuple
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 
+from jaxrl_gpu import report
+from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.config import Config
-from jaxrl_gpu.core.policy import Policy
-from jaxrl_gpu.core.population import Member, MetricsRow
+from jaxrl_gpu.core.loop import LoopState, Totals
 from jaxrl_gpu.engines import devices
+from jaxrl_gpu.engines.base import Engine, diagnosing_agent
 from jaxrl_gpu.errors import NotFinite, UsageError
-from jaxrl_gpu.storage import loading
 from jaxrl_gpu.storage.checkpoints import snapshot
 from jaxrl_gpu.storage.checkpoints.store import Checkpoint, Checkpoints
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.storage.record import trust
+from jaxrl_gpu.storage.record.trust import note_as_own
+from jaxrl_gpu.support.imports import in_notebook
 from jaxrl_gpu.training.loggers import Log
-from jaxrl_gpu.training.progress import Monitor
-from jaxrl_gpu.training.resolve import Launch
+from jaxrl_gpu.training.notebook import NotebookMonitor
+from jaxrl_gpu.training.progress import SILENT, Monitor
+from jaxrl_gpu.training.resolve import Run, resolve
+from jaxrl_gpu.training.result import Result
 from jaxrl_gpu.training.session import Callback, Session
 
 
-class Ending(NamedTuple):
-    """Where a run finished or was stopped.
+def train(
+    agent: Agent | Config | None = None,
+    env: object = None,
+    *,
+    resume: bool | str | os.PathLike[str] = False,
+    callback: Callback | None = None,
+    trust: bool = False,
+    **settings: Any,
+) -> Result:
+    """Trains `agent` on `env`, or trains as a `Config` says.
 
-    Attributes:
-        policies: None for a member that failed.
-        standing: The rows to rank the members by.
+    In a notebook it shows its progress and a live curve, and an interrupt returns the result so far.
+
+    Args:
+        agent: An agent such as `PPO()`, or a whole `Config`.
+        env: Anything that `make` takes or returns.
+        resume: True continues the run in `run_dir`, or starts it if there is none yet. A path
+            continues the run there. What is not given again comes from the run's record.
+        callback: Called as `callback(row, policy)` with each row of metrics. If it returns True,
+            the run saves and stops.
+        trust: Lets a run that you did not start here import code from outside your project.
+        **settings: Any field of `Config`, such as `total_steps`, `num_envs`, `seed` and `run_dir`.
     """
+    started = time.monotonic()
+    if isinstance(agent, Config):
+        config = vars(agent)
+        settings |= {} if env is None else {"env": env}
+    else:
+        config = {k: v for k, v in (("agent", agent), ("env", env)) if v is not None}
+    if resume is True:
+        if (run_dir := settings.get("run_dir", config.get("run_dir"))) is None:
+            raise UsageError("resume=True needs the run_dir to continue.")
+        resume = RunDirectory(run_dir).holds_run()
+    elif resume:
+        settings["run_dir"] = resume
+    if not resume and "env" not in config:
+        raise UsageError("train needs an environment, as in train(PPO(), 'brax/ant').")
+    with NotebookMonitor() if in_notebook() else contextlib.nullcontext(SILENT) as monitor:
+        run = resolve(config, settings, resume=bool(resume), trust=trust, monitor=monitor)
+        return train_run(run, monitor, callback, started=started)
 
-    members: list[Member]
-    policies: list[Policy | None]
-    history: list[MetricsRow]
-    standing: list[MetricsRow]
-    step: int
-    stepping: str
+
+def train_run(
+    run: Run, monitor: Monitor = SILENT, callback: Callback | None = None, *, started: float
+) -> Result:
+    """Trains a resolved run to its end. Its `seconds` count from `started`, a `time.monotonic`."""
+    with open_session(run, monitor, callback, started=started) as session:
+        session.train()
+        result = session.result()
+    if run.directory and run.config.report and devices.is_leader():
+        monitor.stage("Writing the report")
+        report.write_final_report(run.directory.path, result.policy, run.eval_task)
+    return result
 
 
-def train(run: Launch, started: float, callback: Callback | None, monitor: Monitor) -> Ending:
-    """`started` is the reading of `time.monotonic` from which seconds count."""
-    engine, config, directory = run.engine, run.engine.config, run.directory
-    own = directory if devices.is_leader() else None
+@contextlib.contextmanager
+def open_session(
+    run: Run, monitor: Monitor = SILENT, callback: Callback | None = None, *, started: float
+) -> Iterator[Session]:
+    """The stages before the first update. The session holds the run directory until it ends."""
     with contextlib.ExitStack() as stack:
-        stack.callback(engine.close)
-        stack.enter_context(engine.budget.explaining())
-        checkpoints = Checkpoints(directory.path, config.keep_checkpoints) if directory else None
-        with devices.failing_together():
-            if own and run.before:  # what it holds must not change while it is read
-                stack.enter_context(own.locked())
-        checkpoint = _newest(checkpoints) if checkpoints and run.before else None
-        step, weights = _first_step(config, checkpoint), None
+        stack.enter_context(run.budget.explaining())
+        checkpoints = stack.enter_context(_lock_directory(run))
+        checkpoint = _newest_checkpoint(checkpoints)
+        step = _first_step(run.config, checkpoint)
+        engine = stack.enter_context(contextlib.closing(build_engine(run)))
+        state, totals = _initial_state(run, engine, checkpoint, monitor)
 
+        log = stack.enter_context(Log(monitor))
         with devices.failing_together():
-            if config.init_from is not None and checkpoint is None:
-                weights = loading.weights_for(config, engine.spec)
-            if own and not run.before:
-                stack.enter_context(own.locked())
-                own.check_fresh()
-                _write_settings(run, own)
-
-        monitor.stage("Compiling the environment's kernel")
-        state, totals = engine.start(step, monitor.stage), engine.no_totals()
-        if checkpoint is not None and run.before is not None:
-            monitor.stage("Restoring the checkpoint")
-            budget = run.before.spec.num_updates * config.num_envs * config.agent.rollout_length
-            state, totals = snapshot.restore(
-                checkpoint,
-                state,
-                totals,
-                episodes=engine.restorable,
-                curriculum_state=config.curriculum is not None,
-                progress=min(step / budget, 1),
-            )
-            started -= checkpoint.progress.seconds
-        elif weights is not None:
-            state = engine.transfer(state, weights)
-
-        log, stepping = stack.enter_context(Log(monitor)), engine.stepping
-        with devices.failing_together():
-            if own and checkpoints:  # only now is it certain that a resumed run can go on
+            if run.directory and checkpoints and devices.is_leader():
+                # Only now is it certain that a resume works, so what came after `step` may go.
                 checkpoints.clear_after(step)
-                log.write_to(own, step, config, run.settings)
-                run.settings.note_stepping(stepping)
-                _write_settings(run, own)
+                log.write_to(run.directory, run.record, step)
+                _write_record(run, path=engine.stepping)
 
-        session = Session(engine, state, totals, step, checkpoints, started, log, callback)
-        del state  # the session owns it now
-        monitor.begin(config, stepping, session.step, session.total)
+        session = Session(
+            run=run,
+            engine=engine,
+            state=state,
+            totals=totals,
+            step=step,
+            checkpoints=checkpoints,
+            origin=started - (checkpoint.progress.seconds if checkpoint else 0),
+            log=log,
+            callback=callback,
+        )
+        del state  # the session donates it
+        monitor.begin(run.config, engine.stepping, step, session.total_steps)
         try:
-            session.run()
+            yield session
         except NotFinite:  # a report must not take the run for one that is merely behind
-            if own:
-                run.settings.note_failure(session.step)
-                _write_settings(run, own)
+            _write_record(run, path=engine.stepping, failed_after=session.step)
             raise
-        rows = log.history, session.standing()
-        return Ending(engine.members, session.policies(), *rows, session.step, stepping)
 
 
-def _write_settings(run: Launch, directory: RunDirectory) -> None:
-    directory.write_record(run.settings)
-    if run.is_own:
-        trust.note_as_own(directory.path, run.settings.naming_code)
+@contextlib.contextmanager
+def _lock_directory(run: Run) -> Iterator[Checkpoints | None]:
+    if run.directory is None:
+        yield None
+        return
+    with contextlib.ExitStack() as stack:
+        with devices.failing_together():
+            if devices.is_leader():
+                stack.enter_context(run.directory.locked())
+            if devices.is_leader() and run.previous is None:
+                run.directory.check_fresh()  # again, since another process may have come first
+                _write_record(run)
+        yield Checkpoints(run.directory.path, keep=run.config.keep_checkpoints)
 
 
-def _newest(checkpoints: Checkpoints) -> Checkpoint | None:
-    """The leader chooses, and every other process checks that it too sees that one whole."""
+def _write_record(run: Run, **entries: object) -> None:
+    if run.directory and devices.is_leader():
+        run.directory.write_record(run.record.with_entries(**entries))
+        if run.is_own:
+            note_as_own(run.directory.path, run.record.naming_code)
+
+
+def _newest_checkpoint(checkpoints: Checkpoints | None) -> Checkpoint | None:
+    """The leader chooses, and every other process checks that it too sees that one intact."""
+    if checkpoints is None:
+        return None
     with devices.failing_together():
         found = checkpoints.newest() if devices.is_leader() else None
     name = devices.from_leader(found.path.name if found else "")
@@ -123,9 +167,45 @@ def _newest(checkpoints: Checkpoints) -> Checkpoint | None:
 
 def _first_step(config: Config, checkpoint: Checkpoint | None) -> int:
     step = checkpoint.progress.step if checkpoint else 0
-    if config.total_steps <= step - config.num_envs * config.agent.rollout_length:
+    if config.total_steps <= step - config.steps_per_update:
         raise UsageError(
             f"total_steps is {config.total_steps:,}, but the run has already taken {step:,} steps. "
             "It counts from the start of the run, so raise it."
         )
     return step
+
+
+def build_engine(run: Run) -> Engine:
+    return run.engine(
+        config=run.config,
+        spec=run.spec,
+        task=run.task,
+        eval_task=run.eval_task,
+        members=run.members,
+        devices=run.devices,
+        budget=run.budget,
+    )
+
+
+def _initial_state(
+    run: Run, engine: Engine, checkpoint: Checkpoint | None, monitor: Monitor
+) -> tuple[LoopState, Totals]:
+    """Compiles, and then starts from the checkpoint, from another run's weights, or from scratch."""
+    step = checkpoint.progress.step if checkpoint else 0
+    monitor.stage("Compiling the environment's kernel")
+    with diagnosing_agent(run.config.agent, run.spec, engine.in_one_program):
+        state = engine.start(step, monitor.stage)
+    if checkpoint and run.previous:
+        monitor.stage("Restoring the checkpoint")
+        previous_budget = run.previous.spec.num_updates * run.config.steps_per_update
+        return snapshot.restore(
+            checkpoint,
+            state,
+            engine.zero_totals(),
+            episodes=engine.restorable,
+            curriculum=run.config.curriculum is not None,
+            progress=min(step / previous_budget, 1),
+        )
+    if run.initial_weights is not None:
+        state = engine.transfer(state, run.initial_weights)
+    return state, engine.zero_totals()

@@ -1,1 +1,1 @@
-"""`jaxrl-gpu tune`: what is searched, the bench that trials train on, the study, and its winner."""
+"""Hyperparameter search: the space, the batches that trials train in, the study and its winner."""

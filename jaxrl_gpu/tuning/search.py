@@ -4,58 +4,59 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+import jax
+import numpy as np
 
 from jaxrl_gpu.config import Config, checked
 from jaxrl_gpu.core.loop import check_settings
-from jaxrl_gpu.core.population import OF_ENV
-from jaxrl_gpu.errors import OutOfMemory, TooLarge, UsageError
-from jaxrl_gpu.tuning.batch import LEGS, Batch, InTurn, Population, launched
-from jaxrl_gpu.tuning.space import Dimension, Hyperparameters, Range, applied
+from jaxrl_gpu.core.population import OF_ENV, seeds_from
+from jaxrl_gpu.errors import OutOfMemory, TooLarge, UsageError, check_int
+from jaxrl_gpu.training.progress import Monitor
+from jaxrl_gpu.training.resolve import Run
+from jaxrl_gpu.tuning.batch import QUARTERS, resolve_trial, train_by_quarters, with_members
+from jaxrl_gpu.tuning.space import Dimension, Hyperparameters, Interval, applied
 from jaxrl_gpu.tuning.study import Study, Trial
 
+_TOGETHER_ON_A_CPU, _TOGETHER_ELSEWHERE = 1, 16
+"""A trial's seeds already fill a few cores, and one that trains alone saves time when it is pruned."""
 _FEWEST_DRAWS = 6
 """Sizes and choices are drawn at least so often in a study, and twice for each choice."""
 _MOST_UNEQUAL = 0.05
 """The share by which rounding to whole updates may move a trial's steps from the common budget."""
 
 
-@dataclass
 class Search:
-    """Making one checks its settings, and compiles and writes nothing.
+    """Building one checks its settings, and compiles and writes nothing.
 
-    Attributes:
+    Args:
         config: What the trials change. Its seeds are those of every trial.
-        together: The most trials in one batch.
+        together: The most trials in one batch. None chooses by the device.
     """
 
-    config: Config
-    space: Sequence[Dimension]
-    together: int
-
-    def __post_init__(self) -> None:
-        for name, values in self.config.sweep.items():
-            # One value of the environment's is how an earlier study's winner holds it.
+    def __init__(self, config: Config, space: Sequence[Dimension], together: int | None) -> None:
+        for name, values in checked(config).sweep.items():
+            # An earlier study's winner holds an environment's value as a sweep of one point.
             if len(values) > 1 or not name.lower().startswith(OF_ENV):
                 raise UsageError(f"A study takes the place of a sweep. Search {name}, or set it.")
-        floats = {each.name: each.extremes[0] for each in self.space if each.traced}
-        run = launched(applied(self.config, floats).replace(num_seeds=1))
-        with contextlib.closing(run.engine) as engine:
-            self.config = self.config.replace(num_envs=engine.config.num_envs)
-            self.in_one_program, self.settings = engine.in_one_program, run.settings
-            for each in self.space:
-                for value in each.extremes:
-                    config = checked(applied(engine.config, {each.name: value}))
-                    check_settings(config.agent)
-                    if each.traced:  # whether a size fits may depend on the others that are drawn
-                        config.agent.check(engine.spec)
+        floats = {each.name: each.extremes[0] for each in space if each.traced}
+        run = resolve_trial(applied(checked(config), floats).replace(num_seeds=1))
+        for each in space:
+            for value in each.extremes:
+                agent = checked(applied(run.config, {each.name: value})).agent
+                check_settings(agent)
+                if each.traced:  # whether a size fits may depend on the others that are drawn
+                    agent.check(run.spec)
+        self.config, self.space = checked(config).replace(num_envs=run.config.num_envs), space
+        self.record, self._in_one_program = run.record, run.engine.in_one_program
+        default = _TOGETHER_ON_A_CPU if jax.default_backend() == "cpu" else _TOGETHER_ELSEWHERE
+        self._together = default if together is None else check_int("together", together)
         self._budget = self._common_budget()
-        self._batch: Batch | None = None
-        self._compiled_for: object = None
+        self._resolved: tuple[object, Run] | None = None
 
-    def config_of(self, settings: Hyperparameters) -> Config:
-        """With the nearest budget to the common one at which every leg has as many updates."""
-        config = applied(self.config, settings)
+    def config_of(self, hyperparameters: Hyperparameters) -> Config:
+        """A trial's config, with the nearest budget to the common one that divides into quarters."""
+        config = applied(self.config, hyperparameters)
         unit = _unit(config)
         return config.replace(total_steps=max(round(self._budget / unit), 1) * unit)
 
@@ -64,7 +65,7 @@ class Search:
         sizes, units = self._sizes, self._units()
         budget = math.ceil(self.config.total_steps / max(units)) * max(units)
         errors = [abs(round(budget / unit) * unit - budget) for unit in units]
-        if any(isinstance(each.values, Range) for each in sizes):
+        if any(isinstance(each.values, Interval) for each in sizes):
             errors.append(max(units) // 2)
         if max(errors) > _MOST_UNEQUAL * budget:
             raise UsageError(
@@ -75,7 +76,7 @@ class Search:
         return budget
 
     def check_older_budgets(self) -> None:
-        """For a study of format 2, which rounded each trial's budget up by its own update's size."""
+        """A study of format 2 rounded each trial's budget up by the size of its own update."""
         least = min(math.ceil(self.config.total_steps / unit) * unit for unit in self._units())
         if least < (1 - _MOST_UNEQUAL) * self._budget:
             raise UsageError(
@@ -85,7 +86,7 @@ class Search:
 
     @property
     def _sizes(self) -> list[Dimension]:
-        """Those that decide the steps of an update."""
+        """The dimensions that decide the steps of an update."""
         return [each for each in self.space if each.name in ("num_envs", "rollout_length")]
 
     def _units(self) -> list[int]:
@@ -94,73 +95,73 @@ class Search:
         corners = [(), *itertools.product(*extremes)]
         return [_unit(applied(self.config, dict(corner))) for corner in corners]
 
-    def run(
-        self, study: Study, trials: int, show: Callable[[], None], stage: Callable[[str], None]
-    ) -> None:
-        """Until the study has that many ended trials, or has tried every setting.
+    def split_seeds(self, config: Config) -> list[Config]:
+        """One population, or for environments outside the agent's program, one run for each seed."""
+        if self._in_one_program:
+            return [config]
+        return [
+            config.replace(seed=seed, num_seeds=1, run_dir=f"{config.run_dir}-seed-{seed}")
+            for seed in seeds_from(config.seed, config.num_seeds)
+        ]
+
+    def run(self, study: Study, trials: int, show: Callable[[], None], monitor: Monitor) -> None:
+        """Trains until the study has that many ended trials, or has tried every setting.
 
         Args:
-            show: Is called whenever some may have ended.
-            stage: Is told when the batches have to shrink.
+            show: Is called whenever some trials may have ended.
         """
-        most = min(self.together, self._most_alike(trials))
-        try:
-            while batch := study.ask(min(most, trials - len(study.ended()))):
-                try:
-                    self._train(study, batch, show)
-                except (UsageError, OutOfMemory) as error:
-                    self._close()
-                    if isinstance(error, TooLarge | OutOfMemory) and len(batch) > 1:
-                        most = len(batch) // 2
-                        stage(
-                            f"{len(batch)} trials do not fit in memory together, so trying {most}"
-                        )
-                    else:  # sizes that do not go together
-                        study.fail(batch[0], str(error))
-                        show()
-                    study.requeue()
-        finally:
-            self._close()
+        size = min(self._together, self._largest_batch(trials))
+        while batch := study.ask(min(size, trials - len(study.ended()))):
+            try:
+                self._train(study, batch, show)
+            except (UsageError, OutOfMemory) as error:
+                if isinstance(error, TooLarge | OutOfMemory) and len(batch) > 1:
+                    size = len(batch) // 2
+                    monitor.stage(
+                        f"{len(batch)} trials do not fit in memory together, so trying {size}"
+                    )
+                else:  # sizes that are incompatible
+                    study.fail(batch[0], str(error))
+                    show()
+                study.requeue()
 
-    def _most_alike(self, trials: int) -> int:
+    def _largest_batch(self, trials: int) -> int:
         """The most trials that may share one draw of the sizes and choices."""
-        if not self.in_one_program or not any(each.traced for each in self.space):
+        if not self._in_one_program or not any(each.traced for each in self.space):
             return 1
         untraced = [len(each.extremes) for each in self.space if not each.traced]
         return max(trials // max(_FEWEST_DRAWS, 2 * max(untraced)), 1) if untraced else trials
 
     def _train(self, study: Study, trials: list[Trial], show: Callable[[], None]) -> None:
-        """Until each has finished or was stopped."""
-        batch, going = self._started(trials), dict(enumerate(trials))
-        for leg in range(1, LEGS + 1):
-            scores = batch.run_leg()
-            # The best first: the pruner judges each against those that it has heard of so far.
-            for k in sorted(going, key=lambda k: -scores[k]):
-                if not study.report(going[k], leg, scores[k]):
-                    del going[k]
-            show()
-            if not going:
-                return
+        """Trains a batch until each of its trials has finished or was pruned."""
+        running = dict(enumerate(trials))
+        with contextlib.closing(train_by_quarters(self._runs(trials))) as quarters:
+            for quarter, returns in enumerate(quarters, 1):
+                by_trial = np.reshape(returns, (len(trials), -1))
+                scores = study.scores(by_trial)
+                # The best first: the pruner judges each against those that it has seen so far.
+                for k in sorted(running, key=lambda k: -scores[k]):
+                    if not study.report(running[k], quarter, scores[k], by_trial[k]):
+                        del running[k]
+                show()
+                if not running:
+                    return
 
-    def _started(self, trials: list[Trial]) -> Batch:
-        """The last batch's program serves again if only floats have changed."""
+    def _runs(self, trials: list[Trial]) -> list[Run]:
+        """A batch's runs. The last one's programs serve again if only floats have changed."""
         traced = [each.name for each in self.space if each.traced]
-        floats = [{name: trial.settings[name] for name in traced} for trial in trials]
-        shared = {name: value for name, value in trials[0].settings.items() if name not in traced}
-        if self._batch is None or self._compiled_for != (shared, len(trials)):
-            self._close()
-            config = self.config_of(shared)
-            self._batch = Population(config, floats) if self.in_one_program else InTurn(config)
-            self._compiled_for = shared, len(trials)
-        self._batch.start(floats)
-        return self._batch
-
-    def _close(self) -> None:
-        batch, self._batch = self._batch, None
-        if batch is not None:
-            batch.close()
+        floats = [{name: trial.hyperparameters[name] for name in traced} for trial in trials]
+        shared = {k: v for k, v in trials[0].hyperparameters.items() if k not in traced}
+        seeds = seeds_from(self.config.seed, self.config.num_seeds)
+        if self._resolved is None or self._resolved[0] != (shared, len(trials)):
+            size = len(trials) * len(seeds) if self._in_one_program else 1
+            config = self.config_of(trials[0].hyperparameters).replace(num_seeds=size)
+            self._resolved = (shared, len(trials)), resolve_trial(config)
+        _, run = self._resolved
+        groups = [seeds] if self._in_one_program else [[seed] for seed in seeds]
+        return [with_members(run, floats, group) for group in groups]
 
 
 def _unit(config: Config) -> int:
-    """The steps of one update in every leg."""
-    return LEGS * config.num_envs * config.agent.rollout_length
+    """The steps of one update in every quarter."""
+    return QUARTERS * config.steps_per_update

@@ -1,4 +1,4 @@
-"""What a study searches, and how a trial's values change a config."""
+"""The search space, and how a trial's values change a config."""
 
 import math
 import re
@@ -18,11 +18,11 @@ _OF_RUN = "num_envs", "stagger"
 _HOW = "Write a range, as in 0.9:0.999 or 1e-4:1e-2:log, or two or more values to choose from."
 
 
-class Range(NamedTuple):
+class Interval(NamedTuple):
     low: float
     high: float
     log: bool
-    whole: bool
+    integer: bool
 
 
 class Dimension(NamedTuple):
@@ -34,28 +34,28 @@ class Dimension(NamedTuple):
     """
 
     name: str
-    values: Range | dict[str, object]
+    values: Interval | dict[str, object]
     traced: bool
 
     @property
     def extremes(self) -> list[object]:
         """Every choice, or both ends."""
-        if isinstance(self.values, Range):
-            return [int(end) if self.values.whole else end for end in self.values[:2]]
+        if isinstance(self.values, Interval):
+            return [int(end) if self.values.integer else end for end in self.values[:2]]
         return [*self.values.values()]
 
     @property
     def size(self) -> float:
         """How many values it has."""
-        if isinstance(self.values, Range):
-            return self.values.high - self.values.low + 1 if self.values.whole else math.inf
+        if isinstance(self.values, Interval):
+            return self.values.high - self.values.low + 1 if self.values.integer else math.inf
         return len(self.values)
 
 
 def space_of(
     search: Mapping[str, Sequence[str]], config: Config, read: Callable[[str], object]
 ) -> list[Dimension]:
-    """From the words after each `--search.NAME`. `read` gives a word's value."""
+    """Parses the words after each `--search.NAME`. `read` gives a word's value."""
     if not search:
         raise UsageError("Say what to search, as in --search.learning-rate 1e-4:1e-2:log.")
     space: dict[str, Dimension] = {}
@@ -82,7 +82,7 @@ def _dimension(
     if len(words) == 1 and ":" in words[0]:
         if not is_float and not re.search(r"^(<class ')?int\b", kind):
             raise UsageError(
-                f"{name} is no number, so it has no range. Give values to choose from."
+                f"{name} is not a number, so it has no range. Give values to choose from."
             )
         return Dimension(name, _range(name, words[0], not is_float, read), is_float)
 
@@ -108,27 +108,30 @@ def _as_tuple(word: str, read: Callable[[str], object]) -> object:
     return None if items == (None,) else items
 
 
-def _range(name: str, word: str, whole: bool, read: Callable[[str], object]) -> Range:
+def _range(name: str, word: str, integer: bool, read: Callable[[str], object]) -> Interval:
     low, high, *rest = map(read, word.lower().split(":"))
     if not (isinstance(low, int | float) and isinstance(high, int | float)) or rest not in (
         [],
         ["log"],
     ):
-        raise UsageError(f"'{word}' is no range for {name}. {_HOW}")
+        raise UsageError(f"'{word}' is not a range for {name}. {_HOW}")
     if not -math.inf < low < high < math.inf or (rest and low <= 0):
         raise UsageError(
             f"The range of {name} must rise, and with :log start above 0, unlike {word}."
         )
-    if whole and (low != int(low) or high != int(high)):
+    if integer and (low != int(low) or high != int(high)):
         raise UsageError(f"{name} is a whole number, so the ends of {word} must be too.")
-    return Range(low, high, bool(rest), whole)
+    return Interval(low, high, log=bool(rest), integer=integer)
 
 
-def applied(config: Config, settings: Hyperparameters) -> Config:
-    """An environment's value becomes a sweep of one point, which leaves evaluation as it is."""
-    sweep = {name: (value,) for name, value in settings.items() if name.startswith(OF_ENV)}
-    own = {name: value for name, value in settings.items() if name in _OF_RUN}
-    agent = {name: value for name, value in settings.items() if name not in sweep | own}
+def applied(config: Config, values: Hyperparameters) -> Config:
+    """`config` with a trial's values.
+
+    An environment's value becomes a sweep of one point, which leaves evaluation as it is.
+    """
+    sweep = {name: (value,) for name, value in values.items() if name.startswith(OF_ENV)}
+    own = {name: value for name, value in values.items() if name in _OF_RUN}
+    agent = {name: value for name, value in values.items() if name not in sweep | own}
     return config.replace(
         agent=config.agent.replace(**agent), sweep={**config.sweep, **sweep}, **own
     )

@@ -1,4 +1,4 @@
-"""Optuna's part: it proposes trials, says which to stop, and keeps them all in one file."""
+"""Optuna's part: it proposes trials, prunes them, and keeps them all in one file."""
 
 import contextlib
 import itertools
@@ -9,36 +9,39 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import TrainingError, UsageError
-from jaxrl_gpu.tuning.batch import LEGS
-from jaxrl_gpu.tuning.space import Dimension, Hyperparameters, Range
+from jaxrl_gpu.support.statistics import iqm, score_seeds
+from jaxrl_gpu.tuning.batch import QUARTERS
+from jaxrl_gpu.tuning.space import Dimension, Hyperparameters, Interval
 
 with needs("tune"):
     import optuna
     import sqlalchemy
     from optuna.trial import FrozenTrial, TrialState
 
-Params = dict[str, object]
-"""A trial's settings as Optuna has them, which knows a choice by its word."""
+OptunaParams = dict[str, object]
+"""A trial's settings as Optuna has them, with each choice as the word that was typed."""
 
 _NAME = "tune"
 _ATTEMPTS_OF_TPE = 3
-"""It keeps proposing the best of a few choices, so then random draws look for an untried one."""
+"""TPE keeps proposing the best of a few choices, so then random draws look for an untried one."""
 
 
 class Trial(NamedTuple):
-    """One that is going on."""
+    """A trial that is running."""
 
     handle: optuna.Trial
-    settings: Hyperparameters
+    hyperparameters: Hyperparameters
 
 
-class Ended(NamedTuple):
-    """`scores` has one for each leg that it ran. It is `finished` if that was all of them."""
+class EndedTrial(NamedTuple):
+    """A trial with a score for each quarter that it ran. It is `finished` if it ran all four."""
 
     number: int
-    settings: Hyperparameters
+    hyperparameters: Hyperparameters
     scores: list[float]
     finished: bool
     note: str
@@ -49,14 +52,14 @@ class Ended(NamedTuple):
 
 
 def pruner(prune: bool) -> optuna.pruners.BasePruner:
-    """After a quarter and after half of the budget, only the better half of the trials go on."""
+    """After a quarter and after half of the budget, only the better half of the trials continue."""
     if not prune:
         return optuna.pruners.NopPruner()
     return optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2)
 
 
 class Study:
-    """Opening it queues again the trials that were going on when its process ended."""
+    """Opening it queues again the trials that were running when its process ended."""
 
     def __init__(self, file: Path, space: Sequence[Dimension], seed: int, prune: bool) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -71,7 +74,7 @@ class Study:
         self.requeue()
 
     def requeue(self) -> None:
-        """Those that are going on will be asked for again, with their numbers and their settings."""
+        """Makes `ask` return the running trials again, with their numbers and their values."""
         study = self._storage.get_study_id_from_name(_NAME)
         for trial in self._study.get_trials(False, states=[TrialState.RUNNING]):
             stored = self._storage.get_trial_id_from_study_id_trial_number(study, trial.number)
@@ -80,7 +83,7 @@ class Study:
     def ask(self, most: int) -> list[Trial]:
         """Up to so many trials that share their untraced settings. None once all have been tried."""
         trials: list[Trial] = []
-        shared: Params = {}
+        shared: OptunaParams = {}
         while len(trials) < most:
             queued = self._study.get_trials(False, states=[TrialState.WAITING])
             params = _params_of(queued[0]) if queued else self._proposal(shared)
@@ -90,11 +93,11 @@ class Study:
                 self._study.enqueue_trial(params)
             handle = self._study.ask()
             params = {each.name: _suggest(handle, each) for each in self._space}
-            trials.append(Trial(handle, self._settings(params)))
+            trials.append(Trial(handle, self._values(params)))
             shared = {each.name: params[each.name] for each in self._space if not each.traced}
         return trials
 
-    def _proposal(self, shared: Params) -> Params | None:
+    def _proposal(self, shared: OptunaParams) -> OptunaParams | None:
         """Settings that no trial has had, since with the same seeds it would score the same again."""
         states = TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING
         known = self._study.get_trials(False, states=states)
@@ -121,25 +124,37 @@ class Study:
             scratch.tell(handle, state=TrialState.FAIL)
         return params
 
-    def _untried_choices(self, trials: Sequence[FrozenTrial]) -> Params:
+    def _untried_choices(self, trials: Sequence[FrozenTrial]) -> OptunaParams:
         """Untraced choices are drawn too seldom to leave it to chance that each is tried."""
         tried = {item for trial in trials for item in trial.params.items()}
         choices = [
             (name, word)
             for name, values, traced in self._space
-            if not traced and not isinstance(values, Range)
+            if not traced and not isinstance(values, Interval)
             for word in reversed(values)
         ]
         return dict(choice for choice in choices if choice not in tried)
 
-    def report(self, trial: Trial, leg: int, score: float) -> bool:
-        """Takes its score after that many legs, and says whether it goes on."""
+    def scores(self, returns: np.ndarray) -> list[float]:
+        """The interquartile mean of each row of `[trial, seed]`, or -∞ if all its seeds failed."""
+        trials = self._study.get_trials(False)
+        seen = [*returns.flat, *(v for trial in trials for v in trial.intermediate_values.values())]
+        return [
+            float(iqm(score_seeds(own, seen))) if np.isfinite(own).any() else -math.inf
+            for own in returns
+        ]
+
+    def report(self, trial: Trial, quarter: int, score: float, returns: np.ndarray) -> bool:
+        """Takes a trial's score and its seeds' returns after a quarter. Returns whether to go on."""
+        if failed := np.sum(~np.isfinite(returns)):
+            note = f"The weights or the physics of {failed} of its seeds became NaN or infinite."
+            trial.handle.set_user_attr("note", note)
         if score == -math.inf:
-            self.fail(trial, "The weights or the physics of a seed became NaN or infinite.")
+            self._study.tell(trial.handle, state=TrialState.PRUNED)
             return False
         with warnings.catch_warnings(action="ignore"):  # that it had reported before a restart
-            trial.handle.report(score, leg)
-        if leg == LEGS:
+            trial.handle.report(score, quarter)
+        if quarter == QUARTERS:
             self._study.tell(trial.handle, score)
         elif trial.handle.should_prune():
             self._study.tell(trial.handle, state=TrialState.PRUNED)
@@ -148,16 +163,16 @@ class Study:
         return False
 
     def fail(self, trial: Trial, why: str) -> None:
-        """As pruned, since the sampler learns nothing from what Optuna calls failed."""
+        """Marks it as pruned, since the sampler learns nothing from what Optuna calls failed."""
         trial.handle.set_user_attr("note", why)
         self._study.tell(trial.handle, state=TrialState.PRUNED)
 
-    def ended(self) -> list[Ended]:
+    def ended(self) -> list[EndedTrial]:
         trials = self._study.get_trials(False, states=[TrialState.COMPLETE, TrialState.PRUNED])
         return [
-            Ended(
+            EndedTrial(
                 number=trial.number,
-                settings=self._settings(trial.params),
+                hyperparameters=self._values(trial.params),
                 scores=[score for _, score in sorted(trial.intermediate_values.items())],
                 finished=trial.state == TrialState.COMPLETE,
                 note=trial.user_attrs.get("note", ""),
@@ -165,22 +180,22 @@ class Study:
             for trial in trials
         ]
 
-    def _settings(self, params: Params) -> Hyperparameters:
+    def _values(self, params: OptunaParams) -> Hyperparameters:
         return {
-            name: params[name] if isinstance(values, Range) else values[str(params[name])]
+            name: params[name] if isinstance(values, Interval) else values[str(params[name])]
             for name, values, _ in self._space
         }
 
 
-def check_whole(file: Path) -> None:
-    """For a study that continues. Optuna would take a missing or empty file for a new one."""
+def check_intact(file: Path) -> None:
+    """Checks a resumed study's file. Optuna would take a missing or empty one for a new study."""
     if not file.is_file() or not file.stat().st_size:
         raise _damaged(file, "it is missing or empty")
     with explaining(file), contextlib.closing(sqlite3.connect(file)) as database:
         (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
         studies = database.execute("SELECT study_name FROM studies").fetchall()
     if verdict != "ok" or (_NAME,) not in studies:
-        raise _damaged(file, "it holds no whole study")
+        raise _damaged(file, "it holds no complete study")
     try:  # SQLite's check does not look into the values
         with explaining(file):
             optuna.load_study(study_name=_NAME, storage=_url(file)).get_trials(deepcopy=False)
@@ -196,7 +211,7 @@ def _url(file: Path) -> str:
 
 @contextlib.contextmanager
 def explaining(file: Path) -> Iterator[None]:
-    """Around all use of a study. SQLite's errors reach us wrapped in SQLAlchemy's and Optuna's."""
+    """Wraps all use of a study. SQLite's errors reach us wrapped in SQLAlchemy's and Optuna's."""
     try:
         yield
     except Exception as raised:
@@ -220,14 +235,14 @@ def _damaged(file: Path, cause: str) -> UsageError:
     )
 
 
-def _params_of(queued: FrozenTrial) -> Params:
+def _params_of(queued: FrozenTrial) -> OptunaParams:
     return queued.system_attrs.get("fixed_params", {}) | queued.params
 
 
 def _suggest(handle: optuna.Trial, dimension: Dimension) -> object:
     name, values, _ = dimension
-    if not isinstance(values, Range):
+    if not isinstance(values, Interval):
         return handle.suggest_categorical(name, list(values))
-    if values.whole:
+    if values.integer:
         return handle.suggest_int(name, int(values.low), int(values.high), log=values.log)
     return handle.suggest_float(name, values.low, values.high, log=values.log)

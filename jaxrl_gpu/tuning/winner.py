@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import os
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,55 +16,39 @@ from jaxrl_gpu.storage import config_files
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.support import statistics
 from jaxrl_gpu.support.files import absolute
-from jaxrl_gpu.training import train as training
-from jaxrl_gpu.training.progress import Monitor, score
-from jaxrl_gpu.training.request import Overrides, Request
-from jaxrl_gpu.training.resolve import launch
+from jaxrl_gpu.training.progress import format_return
+from jaxrl_gpu.training.resolve import resolve
+from jaxrl_gpu.training.train import train_run
 
 
-def returns_on_seeds(
-    config: Config, base: Request, folder: Path, as_population: bool, started: float
-) -> list[float]:
-    """Each seed's last evaluation return, or -∞, from ordinary runs that continue if they are there.
-
-    `base` is what the study's command asked for.
-    """
-    runs = [config.replace(run_dir=folder)]
-    if not as_population:
-        seeds = population.seeds_from(config.seed, config.num_seeds)
-        runs = [config.replace(seed=s, num_seeds=1, run_dir=f"{folder}-seed-{s}") for s in seeds]
+def final_returns(configs: Sequence[Config], base: Config, config_file: Path | None) -> list[float]:
+    """Each seed's last evaluation return, or -∞, from ordinary runs that resume if they exist."""
     found = []
-    for run in runs:
-        run = run.replace(eval_every=run.eval_every or None)
-        resume = RunDirectory(str(run.run_dir)).holds_run()
-        overridden = (
-            Overrides.between(vars(base.config), run).overridden | base.overrides.overridden
-        )
-        launched = launch(Request(run, base.config_file, resume, Overrides(overridden)), Monitor())
+    for config in configs:
+        overrides = vars(config) | {"eval_every": config.eval_every or None, "report": False}
+        resume = RunDirectory(str(config.run_dir)).holds_run()
+        run = resolve(base, overrides, resume=resume, config_file=config_file)
         try:
-            returns = population.last_returns(
-                training.train(launched, started, None, Monitor()).standing
-            )
+            returns = population.last_returns(train_run(run, started=time.monotonic()).history)
         except NotFinite:
             returns = {}
-        found += [returns.get(k, -math.inf) for k in range(run.num_seeds)]
+        found += [returns.get(k, -math.inf) for k in range(config.num_seeds)]
     return found
 
 
 def verdict(tuned: list[float], untuned: list[float]) -> str:
-    """Both returns in words. A seed that failed has none, and counts against its config."""
+    """Both configs' returns in words, and whether their confidence intervals are apart."""
 
-    def judged(returns: list[float]) -> tuple[statistics.Estimate | None, str]:
-        if not (finite := [value for value in returns if value > -math.inf]):
+    def judge(returns: list[float]) -> tuple[statistics.Estimate | None, str]:
+        if (failed := returns.count(-math.inf)) == len(returns):
             return None, "failed on every one"
-        found = statistics.estimate([finite])
-        iqm, low, high = (score(float(value)) for value in found)
-        spread = f" ({low} to {high})" * (len(finite) > 1)
-        if failed := len(returns) - len(finite):
-            return None, f"failed on {failed}, and has {iqm}{spread} on the others"
-        return found, f"has a return of {iqm}{spread}"
+        estimate = statistics.estimate([statistics.score_seeds(returns, tuned + untuned)])
+        iqm, low, high = (format_return(float(value)) for value in estimate)
+        interval = f" ({low} to {high})" if len(returns) > 1 else ""
+        failures = f", with {failed} failed and scored as the worst" if failed else ""
+        return estimate, f"has a return of {iqm}{interval}{failures}"
 
-    (ours, our_words), (theirs, their_words) = judged(tuned), judged(untuned)
+    (ours, our_words), (theirs, their_words) = judge(tuned), judge(untuned)
     judgement = ""
     if ours is not None and theirs is not None and len(tuned) > 1:
         better = "winner" if ours.iqm > theirs.iqm else "untuned config"
@@ -74,21 +60,18 @@ def verdict(tuned: list[float], untuned: list[float]) -> str:
     )
 
 
-def source(config: Config, base_file: Path | None, path: Path, about: str) -> str:
-    """A file at `path` that defines `config`, as changes to the file that it came from."""
-    lines, base = [f'"""{about}"""', ""], Config(env=None)
+def source(config: Config, base: Config, base_file: Path | None, path: Path, about: str) -> str:
+    """A file at `path` that defines `config`, as changes to `base`, which `base_file` defines."""
+    lines = [f'"""{about}"""', ""]
+    is_bundled = base_file in config_files.bundled_configs().values()
     if base_file is None:
         lines += ["import jaxrl_gpu as jrl", "", "base = jrl.Config(env=None)"]
-    elif base_file in config_files.bundled_configs().values() and base_file.parent != absolute(
-        "configs"
-    ):
+    elif is_bundled and base_file.parent != absolute("configs"):
         lines += ["import jaxrl_gpu as jrl", "", f"base = jrl.load_config({base_file.stem!r})"]
     else:
         relative = os.path.relpath(base_file, path.parent)
         lines += ["from pathlib import Path", "", "import jaxrl_gpu as jrl", ""]
         lines.append(f"base = jrl.load_config(Path(__file__).parent / {relative!r})")
-    if base_file is not None:
-        base = config_files.load_config(base_file)
 
     kind = type(config.agent)
     if kind.__name__ == type(base.agent).__name__:
@@ -121,7 +104,7 @@ def _changes(before: object, after: object) -> list[str]:
 
 
 def _literal(value: object) -> str | None:
-    """Python's own spelling, or None for what is no plain data."""
+    """Python's own spelling, or None for what is not plain data."""
     if isinstance(value, os.PathLike | np.generic):
         value = os.fspath(value) if isinstance(value, os.PathLike) else value.item()
     if isinstance(value, float) and not math.isfinite(value):

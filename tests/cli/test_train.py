@@ -8,10 +8,9 @@ import time
 import pytest
 
 import jaxrl_gpu as jrl
-from jaxrl_gpu.cli import train
 from jaxrl_gpu.cli.common import display, flags
 from jaxrl_gpu.storage.config_files import bundled_configs
-from tests.commands import ROOT, TINY, elsewhere, here, rows, spawn
+from tests.commands import ROOT, TINY, elsewhere, here, parsed, rows, spawn
 
 CONFIG = """\
 from jaxrl_gpu import Config
@@ -29,22 +28,23 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def parse(text):
-    return train.parse(flags.split(text.split() if isinstance(text, str) else text))[0]
+    return parsed(*text.split() if isinstance(text, str) else text)
 
 
-@pytest.mark.parametrize(
-    "text", ["1000000", "1e6", "1_000_000", "1M", "1m", "1,000,000", "1000k", "0.001B"]
-)
-def test_counts_as_people_type_them(text):
-    assert parse(f"--config ant_ppo --total-steps {text}").total_steps == 10**6
+def test_counts_as_people_type_them():
+    for text in ("1000000", "1e6", "1_000_000", "1M", "1m", "1,000,000", "1000k", "0.001B"):
+        assert flags.count(text) == 10**6
 
 
 def test_overrides():
     config = parse(
         "--config ANT-PPO --num_envs=64 --seed 0 --agent.learning-rate 1e-3 --agent.hidden_sizes 32,16 "
-        "--fuse false --agent.no-normalize-obs --env-options.backend mjx --eval-every none"
+        "--fuse false --agent.no-normalize-obs --env-options.backend mjx --eval-every none "
+        "--total-steps 1M --no-stagger --sweep.gamma 0.5,0.6 0.7"
     )
     assert (config.num_envs, config.fuse, config.eval_every) == (64, False, None)
+    assert (config.total_steps, config.stagger) == (10**6, False)
+    assert config.sweep == {"gamma": [0.5, 0.6, 0.7]} and parse("--config ant_ppo").stagger is None
     assert config.env_options == {"backend": "mjx"}
     expected = parse("--config ant_ppo").agent
     assert config.agent == expected.replace(
@@ -61,9 +61,9 @@ def test_config_files_from_windows_in_awkward_folders(tmp_path, monkeypatch, enc
         assert parse(["--config", path]).agent.gamma == 0.5
 
 
-@pytest.mark.parametrize("name", bundled_configs())
-def test_a_bundled_config_loads_by_name(name):
-    assert isinstance(parse(["--config", name]), jrl.Config)
+def test_every_bundled_config_loads_by_name():
+    for name in bundled_configs():
+        assert isinstance(jrl.load_config(name), jrl.Config)
 
 
 def test_help_shows_each_setting_with_its_meaning_and_the_configs_value():
@@ -71,7 +71,7 @@ def test_help_shows_each_setting_with_its_meaning_and_the_configs_value():
     text = " ".join(re.sub(r"[^ -~]", " ", out).split())
     assert status == 0
     assert "or 8 on the host. (default: 8192)" in text
-    assert "--agent.gamma FLOAT The discount." in text
+    assert "--agent.gamma FLOAT The discount" in text
     assert "--resume DIR" in text
 
 
@@ -110,6 +110,10 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, args, message):
         ("x = 1", "must define config"),
         ("\nimport nothing_like_it", "line 2: ModuleNotFoundError"),
         (CONFIG.replace("gamma", "gama"), "line 5.*Did you mean 'gamma'"),
+        (CONFIG.replace("gamma", "lr"), "line 5.*Did you mean 'learning_rate'"),
+        (CONFIG.replace("gamma", "seed"), r"line 5.*Config\(seed=\.\.\.\)"),
+        (CONFIG.replace("total_steps", "gamma"), r"line 5.*agent=PPO\(gamma=\.\.\.\)"),
+        (CONFIG.replace("env=", ""), r"line 5.*Config\(env=\.\.\.\)"),
     ],
 )
 def test_a_broken_config_is_explained(tmp_path, source, message):
@@ -119,6 +123,7 @@ def test_a_broken_config_is_explained(tmp_path, source, message):
     assert re.search(message, err) and err.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_clean_run_prints_plain_lines_and_no_warning(tmp_path):
     status, out, err = elsewhere(*TINY, "--total-steps", "1k")
     assert (status, err) == (0, "")
@@ -169,7 +174,8 @@ def test_a_config_names_classes_of_its_project_and_the_run_resumes_from_anywhere
     )
     first = "--config", "project/configs/mine.py", "--run-dir", "run", "--eval-every", 0
     assert elsewhere(*first, "--total-steps", 128)[::2] == (0, "")
-    assert elsewhere("--resume", "run", "--total-steps", 256)[::2] == (0, "")
+    (other := tmp_path / "other").mkdir()
+    assert elsewhere("--resume", tmp_path / "run", "--total-steps", 256, cwd=other)[::2] == (0, "")
     assert [row["step"] for row in rows(tmp_path / "run")] == [128, 256]
     saved = json.loads((tmp_path / "run/config.json").read_text())["config"]
     assert saved["env"] == {"$class": "envs.slow:Slow", "gravity": 2.0}
@@ -179,14 +185,14 @@ def test_an_options_name_keeps_its_letter_case():
     words = flags.split(
         ["--Env_Options.Kp=5", "--env-options.kp", "A_b", "--env-options.Fuse", "false"]
     )
-    assert flags.take_options(words) == {"Kp": 5, "kp": "A_b", "fuse": False}
+    assert flags.take_options(words, "--env-options.") == {"Kp": 5, "kp": "A_b", "fuse": False}
     assert jrl.make("gymnasium/FrozenLake-v1", Map_Name="8x8").obs_shape.shape == (64,)
 
 
 def test_a_long_silence_is_broken_with_what_is_going_on(monkeypatch, capsys):
     monkeypatch.setattr(display, "_SILENT_SECONDS", 0)
     shown, printed = display.Display(time.monotonic()), ""
-    with shown.beating("Starting"):
+    with shown.heartbeat("Starting"):
         shown.stage("Compiling")
         for _ in range(6000):
             if (printed := printed + capsys.readouterr().out).count("Compiling ...") > 1:

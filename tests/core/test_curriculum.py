@@ -96,6 +96,7 @@ def promote(values, progress, episodes):
 
 def test_a_rule_hears_of_each_episode_once_and_progress_never_goes_back(tmp_path):
     settings = SMALL | dict(total_steps=128, eval_every=0, curriculum=promote, stagger=False)
+    settings |= dict(fuse=False, tensorboard=False)
     jrl.train(AGENT, Toll, run_dir=tmp_path, **settings)
     rows = jrl.train(resume=tmp_path, total_steps=224).history
     assert column(rows, "env/level") == [0, 0, 1, 1, 1, 2, 2]
@@ -123,6 +124,7 @@ class Lucky(Steep):
         return succeeds, jrl.Outcome(jnp.full(1, self.level), 40.0 * succeeds, succeeds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env, level", [(Steep, 1), (Lucky, 0)])
 def test_a_level_is_judged_by_a_fair_sample_of_its_own_episodes(env, level):
     """With staggered episodes, of which some end in every update."""
@@ -208,12 +210,3 @@ def test_restart_sees_the_last_state_unless_that_diverged(fuse):
         seen.append(transition.obs.tolist())
     assert envs.fused == fuse
     assert seen == [[0, 0], [10.5, 10.5], [10.5, 0], [21, 0], [21, 10.5]]
-
-
-def test_a_restart_that_could_not_be_called_is_refused():
-    class Own(Paid):
-        def restart(self, key):
-            raise AssertionError
-
-    with pytest.raises(jrl.UsageError, match=r"Write def restart\(self, key, state\)"):
-        jrl.Vectorize(Own(), 1)

@@ -103,8 +103,9 @@ def test_actions_that_would_mean_something_else_are_refused(changes, message, mo
 
 
 def test_an_episode_that_never_ends_is_cut_off():
-    result = run(Fixed(), batch(Counter(), 1))
-    assert (result.lengths, result.valid) == (evaluation.ENDLESS, True)
+    with pytest.warns(UserWarning, match="had not ended after 100,000 steps"):
+        result = run(Fixed(), batch(Counter(), 1))
+    assert (result.lengths, result.valid) == (evaluation.MAX_STEPS, True)
 
 
 def test_a_population_of_policies_is_a_vmap():
@@ -114,6 +115,14 @@ def test_a_population_of_policies_is_a_vmap():
         return evaluate(untrained(Fixed(action=action), envs), envs, KEY).returns
 
     assert_array_equal(jax.jit(jax.vmap(returns))(np.float32([0, 1])), [[20, 20], [52, 52]])
+
+
+def test_a_simulator_on_the_host_is_evaluated_like_a_jax_environment():
+    gymnasium = pytest.importorskip("gymnasium")
+    policy = untrained(Fixed(), batch("classic/CartPole-v1", 1))  # it always pushes left
+    for env in ("classic/CartPole-v1", "gymnasium/CartPole-v1", gymnasium.make_vec("CartPole-v1")):
+        result = evaluate(policy, env, KEY, episodes_per_env=5)
+        assert len(result.returns) == 5 and set(np.asarray(result.returns)) <= {8, 9, 10, 11}
 
 
 def test_no_episodes_are_refused():

@@ -62,6 +62,7 @@ def test_noise_differs_across_environments_steps_updates_and_seeds():
     assert len(set(draws)) == len(draws) == 192
 
 
+@pytest.mark.slow
 def test_over_a_named_axis_noise_differs_but_weights_stay_equal():
     envs = batch(Aim, 8)
 
@@ -121,6 +122,7 @@ def test_one_trace_serves_chunks_seeds_restores_and_other_floats_and_chunks_chan
     chunk(AGENT, envs, start(AGENT, envs, seed=1))
 
 
+@pytest.mark.slow
 def test_a_sweep_is_a_vmap_whose_members_equal_single_runs(envs):
     def run(rate, key):
         agent = AGENT.replace(learning_rate=rate)

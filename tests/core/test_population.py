@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -7,7 +6,6 @@ import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO, SAC
 from jaxrl_gpu.core import population
 from jaxrl_gpu.engines import programs
-from jaxrl_gpu.support import statistics
 from tests import probes
 from tests.commands import TINY, here, rows, saved_arrays, untimed, weights
 
@@ -24,9 +22,9 @@ SIZES = dict(
 SWEEP = dict(num_seeds=2, seed=5, sweep={"learning_rate": [0.0, 0.02, 1e30]})
 
 
-@pytest.fixture(scope="module", params=AGENTS)
+@pytest.fixture(scope="module", params=["PPO", pytest.param("SAC", marks=pytest.mark.slow)])
 def run(request, tmp_path_factory):
-    with pytest.warns(UserWarning, match="member [45] became NaN.*others go on"):
+    with pytest.warns(UserWarning, match="member [45] became NaN.*others continue"):
         return jrl.train(
             AGENTS[request.param], ENV, run_dir=tmp_path_factory.mktemp("sweep"), **SIZES, **SWEEP
         )
@@ -98,22 +96,17 @@ def test_a_populations_buffers_are_written_in_place():
     assert temporary(10**6) < 10**6
 
 
-def test_the_interquartile_mean_and_its_interval():
-    assert statistics.iqm(np.array([100, 1, 2, 3, 4, -50, 0, 9.0])) == 2.5
-    _, low, high = statistics.estimate([jax.random.normal(jax.random.key(0), (400,))])
-    assert high - low == pytest.approx(2 * 1.96 * 1.09 / 20, rel=0.2)
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--sweep.num-minibatches 2 4", "num_minibatches fixes a shape"),
-        ("--sweep num_envs=8,16", "num_envs fixes a shape"),
+        ("--sweep.num_envs 8,16", "num_envs fixes a shape"),
         ("--sweep.gama 0.9", "Did you mean 'gamma'"),
         ("--sweep.gamma 0.9 2", "gamma must be a number"),
         ("--sweep.gamma high low", "needs distinct numbers"),
         ("--num-seeds 1B", "num_seeds is 1,000,000,000, and can be at most 100,000"),
         ("--num-seeds 100k --sweep.gamma 0.9 1", "num_seeds × the points of the sweep is 200,000"),
+        ("--sweep gamma=0.5,0.9", "A sweep is written as"),
         ("--sweep.gamma", "A sweep is written as"),
     ],
 )
@@ -125,7 +118,7 @@ def test_a_sweep_that_cannot_work_is_refused_by_name(tmp_path, flags, message):
 @pytest.mark.slow
 def test_the_command_prints_the_ranking(tmp_path):
     flags = (
-        "--total-steps 256 --num-seeds 2 --sweep.gamma 0.5 0.9 --sweep clip=0.1,0.3 --deterministic"
+        "--total-steps 256 --num-seeds 2 --sweep.gamma 0.5 0.9 --sweep.clip 0.1,0.3 --deterministic"
     )
     status, out, _ = here("train", *TINY, "--run-dir", tmp_path, *flags.split())
     assert status == 0 and "8 × PPO" in out and "6-7      gamma=0.9, clip=0.3" in out

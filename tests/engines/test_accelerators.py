@@ -30,7 +30,7 @@ def calls_out(text):
     return set(re.findall(r'custom_call @"?([\w.$]+)', text))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("platform", [pytest.param("cuda", marks=pytest.mark.slow), "tpu"])
 @pytest.mark.parametrize("agent", AGENTS, ids=lambda agent: type(agent).__name__)
 def test_the_whole_step_stays_on_the_device(ants, agent, platform):
     state = jax.eval_shape(lambda: jrl.init(agent, ants, jax.random.key(0), 10))
@@ -40,8 +40,9 @@ def test_the_whole_step_stays_on_the_device(ants, agent, platform):
     assert not re.search(r"stablehlo\.(send|recv|infeed|outfeed)\b", text)
 
 
-def test_the_same_search_finds_the_kernel_on_a_cpu(ants):
-    assert calls_out(jax.jit(ants.reset).lower(jax.random.key(0)).as_text())
+def test_the_same_search_finds_the_kernel_on_a_cpu():
+    envs = jrl.Vectorize("classic/Pendulum-v1", 4)
+    assert calls_out(jax.jit(envs.reset).lower(jax.random.key(0)).as_text())
 
 
 def test_physics_multiplies_at_full_precision_whatever_the_networks_use(ants):
@@ -49,6 +50,6 @@ def test_physics_multiplies_at_full_precision_whatever_the_networks_use(ants):
         return ants.step(key, ants.reset(key)[0], ants.action_space.sample(key, (ants.num_envs,)))
 
     with jax.default_matmul_precision("bfloat16"):
-        text = lower(step, "cuda", jax.random.key(0))
+        text = lower(step, "tpu", jax.random.key(0))
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)

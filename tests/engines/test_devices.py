@@ -49,6 +49,7 @@ def test_nothing_needs_a_cpu_device_unless_it_is_asked_for(monkeypatch):
     assert status == 2 and "add cpu to JAX_PLATFORMS" in err
 
 
+@pytest.mark.slow
 def test_a_platform_that_cannot_start_gets_one_message(monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_PLATFORMS", "cuda")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -109,7 +109,7 @@ def test_running_out_of_memory_names_the_setting(monkeypatch):
         jrl.train(SAC(buffer_size=100), probes.batch(probes.Aim(), 1).env, num_envs=4, num_seeds=2)
 
 
-def test_doctor_reports_and_finds_a_card_that_jax_does_not_see(tmp_path, monkeypatch):
+def test_doctor_reports_and_finds_a_gpu_that_jax_does_not_see(tmp_path, monkeypatch):
     status, out, _ = here("doctor")
     assert status == 0 and f"jax {jax.__version__}" in out and "vector width of" in out
     if jax.default_backend() == "cpu":
@@ -132,4 +132,4 @@ def test_two_hosts_resume_from_one_checkpoint_or_stop_with_one_message(tmp_path)
         manifest.write_text("{")
     statuses, outputs = finish(cluster("--resume", tmp_path))
     first, second = ([line for line in err.splitlines() if "Error" in line] for _, err in outputs)
-    assert statuses == [2, 2] and first == second and "No whole one is left" in first[0]
+    assert statuses == [2, 2] and first == second and "No intact one is left" in first[0]

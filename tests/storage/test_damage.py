@@ -19,9 +19,7 @@ from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.storage import loading
 from jaxrl_gpu.storage.checkpoints import store
 from jaxrl_gpu.storage.checkpoints.store import Checkpoints, Progress
-from jaxrl_gpu.training.progress import Monitor
-from jaxrl_gpu.training.request import Request
-from jaxrl_gpu.training.resolve import launch
+from jaxrl_gpu.training.resolve import resolve
 from tests import probes
 from tests.commands import here, rows, weights
 
@@ -206,12 +204,11 @@ class Paying(probes.Echo):
 @pytest.mark.parametrize("change", ["pay from 1.0 to 2.0", "its code or its data", None])
 def test_a_resume_notices_a_changed_environment_object(tmp_path, change):
     config = jrl.Config(env=Paying(1.0), agent=AGENT, run_dir=tmp_path, **SIZES)
-    monitor = Monitor()
-    first = launch(Request(config), monitor)
-    first.directory.write_record(first.settings)
+    first = resolve(config)
+    first.directory.write_record(first.record)
     env = Paying(2.0 if "pay" in str(change) else 1.0)
     env.hidden[0] += "code" in str(change)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        launch(Request(config.replace(env=env), resume=True), monitor)
-    expected = [f"The run goes on in a changed environment: {change}."] if change else []
+        resolve(config.replace(env=env), resume=True)
+    expected = [f"The run continues in a changed environment: {change}."] if change else []
     assert [str(warning.message) for warning in caught] == expected

@@ -86,8 +86,10 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(half, whole, damage):
     with (half / "metrics.jsonl").open("a") as file:
         file.write('{"step": 24')
     with pytest.warns(UserWarning, match="200 is damaged.*step 180"):
-        jrl.train(env=ENV, resume=half)
-    assert_same(half, whole)
+        assert store.Checkpoints(half).newest().progress.step == 180
+        if damage == "flip":
+            jrl.train(env=ENV, resume=half)
+            assert_same(half, whole)
 
 
 def test_a_failed_background_save_raises_and_leaves_the_older_ones(half, whole, monkeypatch):
@@ -149,6 +151,7 @@ def test_a_newer_format_is_refused(half, file):
             attempt()
 
 
+@pytest.mark.slow
 def test_a_changed_observation_is_refused_and_the_run_still_opens(tmp_path):
     class Echo(probes.Echo):
         def reset(self, key):

@@ -37,8 +37,8 @@ def test_ppo_learns_the_same(gru_size):
 
     def learned():
         state = jrl.init(agent, envs, jax.random.key(0), 10)
-        # Unsound environments give rows that are not valid, which the shares must weigh rightly.
-        state = state._replace(envs=state.envs._replace(sound=np.arange(12) > 4))
+        # Diverged environments give rows that are not valid, which the shares must weigh rightly.
+        state = state._replace(envs=state.envs._replace(finite=np.arange(12) > 4))
         return jrl.train_step(agent, envs, state)
 
     with gpu_forms():
@@ -87,7 +87,9 @@ def test_a_callback_in_a_scan_still_runs_under_vmap():
 def test_replay_draws_valid_rows_uniformly():
     replay = Replay.create(NUMBER, NUMBER, 6, 2).add(steps([[1, 2], [3, 4]], invalid=[2]))
     with gpu_forms():
-        sample = jax.device_get(replay.sample(jax.random.key(0), 3000, 0.5))
+        sample = jax.device_get(
+            jax.jit(lambda key: replay.sample(key, 3000, 0.5))(jax.random.key(0))
+        )
     drawn, counts = np.unique(sample.obs, return_counts=True)
     assert sample.valid.all() and drawn.tolist() == [1, 3, 4]
     assert counts == pytest.approx(1000, abs=100)

@@ -7,9 +7,7 @@ from gymnasium.wrappers import TimeLimit
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO, SAC
-from jaxrl_gpu.training.progress import Monitor
-from jaxrl_gpu.training.request import Request
-from jaxrl_gpu.training.resolve import launch
+from jaxrl_gpu.training.resolve import resolve
 from tests import probes
 from tests.envs.host import simulators
 from tests.envs.host.test_simulators import watch
@@ -28,7 +26,7 @@ from tests.envs.host.test_simulators import watch
 )
 def test_the_default(settings, expected):
     config = jrl.Config(env="classic/Pendulum-v1", agent=PPO(rollout_length=16), num_envs=8)
-    assert launch(Request(config.replace(**settings)), Monitor()).engine.config.stagger is expected
+    assert resolve(config, settings).config.stagger is expected
 
 
 @pytest.mark.parametrize(

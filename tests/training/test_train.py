@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import json
 import os
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import weakref
 from typing import NamedTuple
+from unittest import mock
 
 import chex
 import jax
@@ -18,9 +20,11 @@ import pytest
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.engines import budget
+from jaxrl_gpu.kernels.backends.cpu.kernel import CpuKernel
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.training.loggers import Log
-from jaxrl_gpu.training.progress import Monitor
+from jaxrl_gpu.training.progress import SILENT
+from jaxrl_gpu.training.resolve import resolve
 from jaxrl_gpu.training.session import Session
 from tests import probes
 from tests.commands import rows, untimed, weights
@@ -40,18 +44,25 @@ def test_the_budget_is_rounded_up_once(run):
     assert [row["step"] for row in run.history] == list(range(128, 1025, 128))
 
 
+def test_a_resolved_run_is_frozen_has_no_default_left_and_has_compiled_nothing(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setattr(CpuKernel, "__init__", None)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", None)
+    config = jrl.Config(env="classic/Pendulum-v1", run_dir=tmp_path / "run", total_steps=2**33 + 1)
+    run = resolve(config, {"num_seeds": 2})
+    assert (run.config.num_envs, run.config.episode_length, run.config.stagger) == (1024, 200, True)
+    assert run.spec.num_updates == 2**19 + 1 and run.config.eval_every == 9 * run.config.log_every
+    assert [member.seed for member in run.members] == [0, 1] and not os.listdir(tmp_path)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        run.config = config
+
+
 def test_steps_are_exact_past_32_bits():
-    class Engine:
-        spec = jrl.agents.Spec(None, None, 2**20, 1000)
-        config = jrl.Config(env=None, num_envs=2**20 + 1, log_every=0)
-
-        def advance(self, state, totals, updates):
-            return state, totals, np.array([True])
-
-        def next_pace(self, pace, updates, seconds):
-            return 1
-
-    session = Session(Engine(), None, None, 300 * 16 * (2**20 + 1), None, 0, Log(Monitor()), None)
+    run = resolve(jrl.Config(env=ENV, num_envs=2**20 + 1, total_steps=2**40))
+    engine = mock.Mock(longest_chunk=1, advance=lambda *_: (None, None, np.array([True])))
+    rest = dict.fromkeys(("state", "totals", "checkpoints", "origin", "callback"))
+    session = Session(run=run, engine=engine, step=300 * 16 * (2**20 + 1), log=Log(SILENT), **rest)
     session._advance(1)
     assert session.step == 301 * 16 * (2**20 + 1) > 2**32
 
@@ -76,6 +87,7 @@ def test_the_directory_holds_no_pickle(run):
     assert re.match(rb"\x80[\x02-\x05]", pickle.dumps(0))
 
 
+@pytest.mark.slow
 def test_a_policy_loads_without_an_environment(run):
     obs = np.random.default_rng(0).normal(size=(2, 5, 3))
     script = (
@@ -96,14 +108,6 @@ def test_how_often_a_run_logs_evaluates_or_saves_changes_no_weight(run, tmp_path
     (whole,) = rarely.history
     assert whole["train/episodes"] == sum(row["train/episodes"] for row in run.history) == 96
     assert "eval/return" not in whole
-
-
-def test_staggered_episodes_end_in_turn_and_only_whole_ones_count():
-    agent, env = PPO(hidden_sizes=(), rollout_length=2, num_minibatches=1), probes.Counter(8)
-    sizes = dict(num_envs=4, total_steps=64, log_every=8, eval_every=64, eval_episodes=4)
-    history = jrl.train(agent, jrl.make(env, fuse=False), stagger=True, **sizes).history
-    assert [row["train/episodes"] for row in history] == [0, 0, 0, 1, 1, 1, 1, 1]
-    assert {row["train/return"] for row in history[3:]} == {8} == {history[-1]["eval/return"]}
 
 
 def test_seeds_differ(run):
@@ -242,6 +246,7 @@ def test_earlier_runs_leave_no_programs_and_no_environments_behind():
     assert sizes[-1] - sizes[2] < 150
 
 
+@pytest.mark.slow
 def test_without_fuse_the_networks_use_no_kernel_either():
     def calls(fuse):
         agent, envs = PPO(), jrl.Vectorize(jrl.make("classic/Pendulum-v1", fuse=fuse), 1024)

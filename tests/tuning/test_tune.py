@@ -3,15 +3,18 @@
 import csv
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.engines.compiled import CompiledEngine
+from jaxrl_gpu.engines.programs import Programs
 from jaxrl_gpu.errors import OutOfMemory
 from jaxrl_gpu.tuning import batch, winner
 from tests.commands import here, wait_for
@@ -58,18 +61,18 @@ class Climber(Agent):
 config = Config(env=Paying, agent=Climber(), num_envs=2, total_steps=32, eval_episodes=2, fuse=False)
 """
 RATE = "--search.rate", "0:1"
-STUCK_IN_THE_FIFTH_LEG = """
+STUCK_IN_THE_FIFTH_QUARTER = """
 import itertools, pathlib, sys, time
 from jaxrl_gpu import cli
 from jaxrl_gpu.tuning import batch
 
-def leg(*args, original=batch._leg, count=itertools.count()):
+def quarter(*args, original=batch._train_to, count=itertools.count()):
     if next(count) == 4:
         pathlib.Path("stuck").touch()
         time.sleep(999)
     return original(*args)
 
-batch._leg = leg
+batch._train_to = quarter
 cli.main(sys.argv[1:])
 """
 
@@ -101,14 +104,14 @@ def assert_each_scored_as_it_would_alone(rows):
 
 @pytest.mark.slow
 def test_a_study_compiles_once_stops_bad_trials_and_writes_its_winner(project, monkeypatch):
-    starts, start = [], CompiledEngine.start
+    sizes, initial = [], Programs.__init__
     monkeypatch.setattr(
-        CompiledEngine, "start", lambda *a: starts.append(len(a[0].members)) or start(*a)
+        Programs, "__init__", lambda *a: sizes.append(a[1].population) or initial(*a)
     )
     status, out, err = tune(
         *"--search.Rate 0:1.2 --trials 20 --together 4 --confirm-seeds 3 --seed 4".split()
     )
-    assert (status, err) == (0, "") and starts == [8, 3, 3]
+    assert (status, err) == (0, "") and len(sizes) == 3  # the search, and the two confirmations
     assert_each_scored_as_it_would_alone(rows := trials(project))
     assert len(rows) == 20 and sum(row["state"] == "stopped" for row in rows) >= 5
     assert all((row["state"] == "failed") == (float(row["rate"]) > 1) for row in rows)
@@ -135,13 +138,16 @@ def write_as_format_2(project, stagger):
     record = json.loads((file := project / "my study?/study.json").read_text())
     del record["task"]
     record["settings"]["stagger"] = stagger
-    file.write_text(json.dumps(record | {"format": 2}))
+    text = json.dumps(record | {"format": 2})
+    file.write_text(text.replace('"--sweep.env.bonus", "1"', '"--sweep", "env.bonus=1"'))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stagger", ["false", "true"])
 def test_no_setting_is_tried_twice_and_a_study_of_format_2_goes_on(project, stagger):
-    status, _, err = tune("--search.rate", 0.1, 0.5, 0.9, "--trials", 2, "--confirm-seeds", 0)
+    status, _, err = tune(
+        *"--search.rate 0.1 0.5 0.9 --trials 2 --confirm-seeds 0 --sweep.env.bonus 1".split()
+    )
     assert (status, err) == (0, "")
     write_as_format_2(project, stagger)
     assert "only 3 settings" in here("tune", "--resume", "my study?", "--trials", 9)[1]
@@ -158,10 +164,10 @@ def test_a_study_of_format_2_with_unequal_budgets_is_not_ranked(project):
 
 @pytest.mark.slow
 def test_a_batch_that_does_not_fit_is_halved_and_no_trial_is_lost(project, monkeypatch):
-    def start(engine, step, original=CompiledEngine.start):
+    def start(engine, *args, original=CompiledEngine.start):
         if len(engine.members) > 4:
             raise OutOfMemory("The device ran out of memory.")
-        return original(engine, step)
+        return original(engine, *args)
 
     monkeypatch.setattr(CompiledEngine, "start", start)
     status, out, _ = tune(*RATE, *"--trials 8 --together 8 --confirm-seeds 0 --no-prune".split())
@@ -194,7 +200,14 @@ def test_a_full_disk_and_a_damaged_database_each_get_one_message(project):
         assert (database.read_bytes(), trials(project)) == (damaged, table)
 
 
-def test_a_config_that_fails_gets_no_return():
+def test_a_failed_seed_scores_the_worst_return_in_the_search_and_in_the_verdict(tmp_path):
+    from jaxrl_gpu.tuning.study import Study
+
+    returns = np.array([[9, 6, -np.inf], [3, 4, 5], [-np.inf] * 3])
+    assert Study(tmp_path / "study.db", [], 0, prune=True).scores(returns) == [6, 4, -np.inf]
+    assert re.search(
+        "winner has a return of 6 .*1 failed", winner.verdict([9, 6, -np.inf], [3, 4, 5])
+    )
     said = winner.verdict([1.0, 2.0], [-math.inf] * 2)
     assert "untuned config failed on every one" in said and "no difference" not in said
 
@@ -225,7 +238,15 @@ def test_a_study_that_is_killed_continues_with_the_trials_that_it_had_begun(proj
 
     flags = "--config climb.py --search.rate 0:1 --trials 20 --together 4 --confirm-seeds 0".split()
     process = subprocess.Popen(
-        [sys.executable, "-c", STUCK_IN_THE_FIFTH_LEG, "tune", *flags, "--study-dir", "my study?"]
+        [
+            sys.executable,
+            "-c",
+            STUCK_IN_THE_FIFTH_QUARTER,
+            "tune",
+            *flags,
+            "--study-dir",
+            "my study?",
+        ]
     )
     try:
         wait_for((project / "stuck").exists, process)
@@ -250,11 +271,10 @@ def test_ppo_in_a_later_batch_learns_as_it_does_in_a_run_of_its_own():
     first, second = (
         [{"learning_rate": rate} for rate in pair] for pair in ((0.1, 0.2), (0.003, 0.01))
     )
-    population = batch.Population(config, first)
-    population.start(first)
-    population.run_leg()
-    population.start(second)
-    *_, last = [population.run_leg() for _ in range(4)]
+    run = batch.resolve_trial(config.replace(num_seeds=4))
+    next(batch.train_by_quarters([batch.with_members(run, first, [0, 1])]))
+    *_, returns = batch.train_by_quarters([batch.with_members(run, second, [0, 1])])
+    last = [sum(returns[:2]) / 2, sum(returns[2:]) / 2]
     alone = jrl.train(config, sweep={"learning_rate": [0.003, 0.01]}).ranking
     expected = {rank.settings["learning_rate"]: rank.iqm for rank in alone}
     assert {0.003: last[0], 0.01: last[1]} == pytest.approx(expected, rel=1e-4)
@@ -282,7 +302,7 @@ def test_a_simulator_on_the_host_is_tuned_one_seed_after_another(project):
         (("--search.rat", "0:1"), "Did you mean 'rate'"),
         (("--search.rate", "1:0"), "must rise"),
         (("--search.rate", "0:1:log"), "start above 0"),
-        (("--search.rate", "0:high"), "is no range"),
+        (("--search.rate", "0:high"), "is not a range"),
         (("--search.rate", "0.5"), "nothing to search"),
         (("--search.rate", "-1:1"), "nor rate negative"),
         (("--search.size", "1:2.5"), "whole number"),

@@ -8,16 +8,19 @@ import sys
 import traceback
 from collections.abc import Iterator
 
+import jax
+
+from jaxrl_gpu.engines import devices
 from jaxrl_gpu.errors import TrainingError, UsageError, check_int
 
 _BY_HAND = "--coordinator HOST:PORT --num-processes N --process-id I"
 _SILENCE_SECONDS = 60
-"""A process that gives no sign of life for this long ends the others."""
+"""A process that sends no heartbeat for this long ends the others."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Cluster:
-    """The flags that describe it. They are a process's, so no run records them."""
+    """The flags for multi-node training. They differ by process, so no run records them."""
 
     distributed: bool = False
     coordinator: str | None = None
@@ -32,9 +35,6 @@ class Cluster:
             raise UsageError(f"Give all of {_BY_HAND}.")
         if not 0 <= self.process_id < check_int("num_processes", self.num_processes):
             raise UsageError(f"--process-id must be from 0 to {self.num_processes - 1}.")
-
-    def __bool__(self) -> bool:
-        return self.distributed or self.coordinator is not None
 
 
 def slurm_gpus() -> list[int] | None:
@@ -56,13 +56,11 @@ def slurm_gpus() -> list[int] | None:
 
 @contextlib.contextmanager
 def joined(cluster: Cluster, num_devices: int | None) -> Iterator[None]:
-    if not cluster:
+    """Starts JAX, as one process of the cluster if the flags describe one."""
+    if not cluster.distributed and cluster.coordinator is None:
+        devices.start(num_devices or 1)
         yield
         return
-    import jax
-
-    from jaxrl_gpu.engines import devices
-
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
     try:
         jax.distributed.initialize(
@@ -77,15 +75,17 @@ def joined(cluster: Cluster, num_devices: int | None) -> Iterator[None]:
             f"No cluster was detected ({str(error).rstrip('.')}). Give each process {_BY_HAND}."
         ) from error
     # Asking JAX for the number of processes would fix the number of CPU devices.
-    devices.provide((num_devices or 1) // jax._src.distributed.global_state.num_processes)  # type: ignore[attr-defined]
+    processes = jax._src.distributed.global_state.num_processes  # type: ignore[attr-defined]
     try:
-        devices.start()
+        devices.start((num_devices or 1) // processes)
         yield
     except (UsageError, TrainingError) as error:
         _leave(str(error), 2 if isinstance(error, UsageError) else 1)
-    except Exception as error:
-        if re.search("gloo|nccl|coordination|barrier|unavailable|deadline", str(error).lower()):
-            _leave(f"Another process has failed, so this one stops. Resume them all. {error}", 1)
+    except jax.errors.JaxRuntimeError as error:
+        _leave(
+            f"This process stops, as it does when another has failed. Resume them all. {error}", 1
+        )
+    except Exception:
         traceback.print_exc()
         _leave("This process failed as shown above.", 1)
 

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from jaxrl_gpu.training.progress import Tracker, score
+from jaxrl_gpu.training.progress import Tracker, format_return
 
 if TYPE_CHECKING:
     from jaxrl_gpu.config import Config
-    from jaxrl_gpu.core.population import MetricsRow, Rank
+    from jaxrl_gpu.core.population import MetricsRow
 
 _LINE_SECONDS = 5.0
 """Off a terminal, rows without an evaluation are shown at most this often."""
 _SILENT_SECONDS = 6.0
-"""After so long without a line, it says what it is still doing."""
+"""After this long without output, the display repeats what the command is doing."""
 
 
 class Display(Tracker):
-    """With `stderr`, it leaves the standard output to a command's result."""
+    """The command's monitor. With `stderr`, it leaves the standard output to a command's result."""
 
     def __init__(self, started: float, stderr: bool = False) -> None:
         super().__init__()
@@ -37,11 +37,9 @@ class Display(Tracker):
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
         self._task = self._bar.add_task("", total=None)
         self._doing, self._silenced = "", threading.Event()
-        self.run_dir: str | None = None
-        """Set once training has begun."""
 
     @contextlib.contextmanager
-    def beating(self, doing: str) -> Iterator[None]:
+    def heartbeat(self, doing: str) -> Iterator[None]:
         """Within the block, a thread breaks any long silence, such as a compilation's."""
 
         def beat() -> None:
@@ -61,8 +59,8 @@ class Display(Tracker):
     def fall_silent(self) -> None:
         self._silenced.set()
 
-    def showing(self) -> contextlib.AbstractContextManager[object]:
-        return self._bar if self._live else contextlib.nullcontext()
+    def showing(self, is_leader: bool = True) -> contextlib.AbstractContextManager[object]:
+        return self._bar if self._live and is_leader else contextlib.nullcontext()
 
     def line(self, text: str) -> None:
         self._shown_at = time.monotonic()
@@ -81,7 +79,6 @@ class Display(Tracker):
         super().begin(config, stepping, step, total)
         self.line(self.headline)
         self.line(f"Training from step {step:,} to {total:,} in {config.run_dir}")
-        self.run_dir = str(config.run_dir)
 
     def advance(self, step: int) -> None:
         super().advance(step)
@@ -93,20 +90,6 @@ class Display(Tracker):
             self.line(f"The physics diverged {diverged:,} times; those episodes restarted")
         due = not self._live and time.monotonic() - self._shown_at > _LINE_SECONDS
         if "eval/return" in self.latest:
-            self.line(f"{self.status()}  eval {score(self.latest['eval/return'])}")
+            self.line(f"{self.status()}  eval {format_return(self.latest['eval/return'])}")
         elif due or self.step == self.total:
             self.line(self.status())
-
-
-def ranking_lines(ranking: list[Rank]) -> list[str]:
-    from jaxrl_gpu.core.population import label
-
-    lines = [f"{'IQM':>9}  {'95% interval':<22}Members"]
-    for rank in ranking:
-        spread = f"{score(rank.low)} to {score(rank.high)}"
-        first, last = rank.members[0], rank.members[-1]
-        members = f"{first}-{last}" if last > first else str(first)
-        failed = f" (failed: {', '.join(map(str, rank.failed))})" if rank.failed else ""
-        about = f"{members:<9}{label(rank.settings)}{failed}".rstrip()
-        lines.append(f"{score(rank.iqm):>9}  {spread:<22}{about}")
-    return lines

@@ -49,7 +49,7 @@ def as_command() -> Iterator[None]:
 
 
 def cache_compilations() -> None:
-    """Puts JAX's and the GPU driver's caches beside ours, unless the user has set them up."""
+    """Puts JAX's and the GPU driver's caches next to ours, unless the user has set them up."""
     import jax
 
     from jaxrl_gpu.kernels.backends.cache import cache_dir

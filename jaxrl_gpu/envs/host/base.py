@@ -107,8 +107,11 @@ class HostTask:
     source: object = field(default=None, repr=False)
     options: Mapping[str, object] = field(default_factory=dict, repr=False)
 
+    on_host, default_num_envs, period = True, 8, None
+
     @property
     def num_envs(self) -> int | None:
+        """The size of the batch that the user built, if there is one."""
         return None if self.built is None else getattr(self.built, "unwrapped", self.built).num_envs
 
     @property
@@ -144,17 +147,24 @@ class HostVectorize:
             raise UsageError(f"{task.name} is already built: set its time limit and repeat in it.")
         if task.action_repeat > 1 and not task.can_repeat:
             raise UsageError(f"{task.name} repeats actions itself. Use its option frame_skip.")
-        self.env, self.num_envs, self.stepping = task, num_envs, "simulator on the host"
+        self.env, self.num_envs = task, num_envs
+        self.values: dict[str, Any] = {}
         self.obs_shape, self.action_space = task.obs_shape, task.action_space
         self._simulator: Simulator | None = None
 
-    def reset(self, key: np.ndarray, step: int | None = None) -> tuple[Episode, Obs]:
+    def describe_stepping(self) -> str:
+        return "simulator on the host"
+
+    def reset(
+        self, key: np.ndarray, step: int | None = None, stagger: bool = False
+    ) -> tuple[Episode, Obs]:
         """Returns `(state, obs)`. A resumed run passes its `step`, so as to get new episodes."""
         entropy = key.tolist() + ([] if step is None else [*divmod(step, 2**32)])
         # Simulators count up from one seed, so seeds 0 and 1 would share all streams except one.
         seeds = np.random.SeedSequence(entropy).generate_state(self.num_envs) >> 1
         with self._blamed():
-            self._simulator = self._simulator or self.env.open(self.env, self.num_envs)
+            task = replace(self.env, stagger=stagger)
+            self._simulator = self._simulator or task.open(task, self.num_envs)
             obs = self._simulator.reset(seeds.tolist())
         obs = self.env.as_older(obs) if self.env.older_inputs else obs
         zeros: Any = np.zeros(self.num_envs, np.int32)

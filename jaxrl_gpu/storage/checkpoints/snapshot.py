@@ -1,4 +1,4 @@
-"""Between the training state and a checkpoint's flat items."""
+"""Converts between the training state and a checkpoint's flat items."""
 
 import functools
 import warnings
@@ -42,14 +42,14 @@ def _parts(state: LoopState, totals: Totals) -> dict[str, Any]:
 
 
 def items(state: LoopState, totals: Totals, replay: bool, episodes: bool) -> dict[str, Arrays]:
-    """With or without the `replay` buffer and the running `episodes`."""
+    """A checkpoint's items, with or without the `replay` buffer and the running `episodes`."""
     wanted = {"memory": replay, "episodes": episodes, "course": state.curriculum_state is not None}
     parts = {item: part for item, part in _parts(state, totals).items() if wanted.get(item, True)}
     return {item: stored(part) for item, part in parts.items()}
 
 
 def stored(part: object) -> Arrays:
-    """One item."""
+    """The arrays of one item, by their stored names."""
     return jax.tree.map(as_words, _filled(part))
 
 
@@ -71,7 +71,7 @@ def read_agent(checkpoint: Checkpoint, like: T, weights_only: bool = False) -> T
 
 
 def _placed(item: str, arrays: JsonObject, like: T) -> T:
-    """From NumPy's arrays."""
+    """Fills `like` from NumPy arrays, with its shardings."""
     _check_fit(item, described(arrays), like)
     for name, leaf in _filled(like).items():
         if leaf.sharding is not None:  # every process has read all of it
@@ -81,7 +81,7 @@ def _placed(item: str, arrays: JsonObject, like: T) -> T:
 
 
 def _read(checkpoint: Checkpoint, like: T, item: str) -> T:
-    """Another item. It may be large, so each device reads its own part."""
+    """Reads any other item. It may be large, so each device reads its own part."""
     _check_fit(item, checkpoint.shapes[item], like)
     shardings = {name: leaf.sharding for name, leaf in _filled(like).items()}
     return _assemble(like, checkpoint.read(item, shardings))
@@ -103,8 +103,10 @@ def _read_older_episodes(checkpoint: Checkpoint, like: T, fresh: T) -> T:
     return _assemble(like, arrays | added)
 
 
-def _read_course(checkpoint: Checkpoint, like: CurriculumState, progress: float) -> CurriculumState:
-    """Beside the values, format 2 kept recent episodes, and not the `progress`."""
+def _read_curriculum(
+    checkpoint: Checkpoint, like: CurriculumState, progress: float
+) -> CurriculumState:
+    """Format 2 stored recent episodes with the values, and not the `progress`."""
     saved = checkpoint.read("course", dict.fromkeys(checkpoint.shapes["course"]))
     arrays = {name: array for name, array in saved.items() if name.startswith("values/")}
     for name, default in (("progress", progress), ("at_level", 0)):
@@ -142,7 +144,7 @@ def _assemble(like: T, arrays: Arrays) -> T:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def interrupted(memory: T) -> T:
-    """Tells every replay buffer that its episodes will not go on."""
+    """Tells every replay buffer that its episodes will not continue."""
 
     def is_replay(node: object) -> bool:
         return isinstance(node, Replay)
@@ -164,22 +166,24 @@ def restore(
     state: LoopState,
     totals: Totals,
     episodes: bool,
-    curriculum_state: bool,
+    curriculum: bool,
     progress: float,
 ) -> tuple[LoopState, Totals]:
-    """Overwrites a fresh state with all that the checkpoint holds, and uses the fresh one up.
+    """Overwrites a fresh state with all that the checkpoint holds, and donates the fresh one.
 
     Args:
-        episodes: Whether they can go on.
-        course: Whether there is a curriculum. Without one, the fresh adjustable values stay.
+        episodes: Whether the running episodes can continue.
+        curriculum: Whether there is a curriculum. Without one, the fresh adjustable values stay.
         progress: The share of the budget that the checkpoint had reached, before any extension.
     """
     parts, restarted = _parts(state, totals), not episodes
     if restarted:
-        warnings.warn("All is restored but the simulator, so the episodes restart.", stacklevel=2)
+        warnings.warn(
+            "Everything is restored except the simulator, so the episodes restart.", stacklevel=2
+        )
     if "memory" not in checkpoint.shapes and _filled(state.memory):
         warnings.warn("The checkpoint holds no replay buffer, so it fills again.", stacklevel=2)
-    for item in [name for name in checkpoint.shapes if curriculum_state or name != "course"]:
+    for item in [name for name in checkpoint.shapes if curriculum or name != "course"]:
         like = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=getattr(a, "sharding", None)),
             parts[item],
@@ -193,7 +197,7 @@ def restore(
             elif item == "episodes" and checkpoint.format < migrations.FORMAT:
                 parts[item] = _read_older_episodes(checkpoint, like, fresh=parts[item])
             elif item == "course":
-                parts[item] = _read_course(checkpoint, like, progress)
+                parts[item] = _read_curriculum(checkpoint, like, progress)
             else:
                 parts[item] = _read(checkpoint, like, item)
         except Misfit as error:

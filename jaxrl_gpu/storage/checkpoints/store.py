@@ -1,4 +1,4 @@
-"""`checkpoints/<step>/`: arrays through Orbax, and a manifest that vouches for every file.
+"""`checkpoints/<step>/`: arrays through Orbax, and a manifest with every file's checksum.
 
 A checkpoint has items, each a flat dict from name to array, so its layout depends on no class.
 """
@@ -36,7 +36,7 @@ _PIECE = 32 * 2**20
 
 
 class Progress(NamedTuple):
-    """Where a run stood at a checkpoint.
+    """A run's progress at a checkpoint.
 
     Attributes:
         score: Its evaluation return at that step, if it was evaluated there.
@@ -108,7 +108,7 @@ class Checkpoint:
         self.path = path
         with self._reading(path / _MANIFEST) as file:
             content = file.read_bytes()
-        try:  # the seal comes first, since it vouches for the format's number too
+        try:  # the seal comes first, since it covers the format's number too
             manifest = json.loads(content)
             if manifest.pop("checksum") != _seal(manifest):
                 raise ValueError("The seal is broken.")
@@ -120,7 +120,7 @@ class Checkpoint:
         self._files: dict[str, int] = manifest["files"]
 
     def verify(self, skip: Sequence[str] = ()) -> None:
-        """Compares every file with its checksum, but for those of the items in `skip`."""
+        """Compares every file with its checksum, except those of the items in `skip`."""
         for name, checksum in self._files.items():
             if Path(name).parts[1] not in skip:
                 with self._reading(self.path / name) as file:
@@ -129,7 +129,7 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def _reading(self, file: Path) -> Iterator[Path]:
-        """Tells a missing file from an error that may pass, which shows nothing about the file."""
+        """Tells a missing file from a transient error, which shows nothing about the file."""
         with accessing(file, "read"):
             try:
                 yield file
@@ -151,17 +151,17 @@ class Checkpoint:
         folder = self.path / "arrays" / item
         try:
             return handler.restore(ocp.utils.epath.Path(folder), args=restore)
-        except Exception as error:  # Orbax has no one kind for a file that fails
-            if "RESOURCE_EXHAUSTED" in str(error):
+        except Exception as error:  # Orbax has no single exception type for a bad file
+            if devices.is_out_of_memory(error):
                 raise
-            raise UsageError(f"{folder} cannot be read: {_cause(error)}. Try again.") from error
+            raise UsageError(f"{folder} cannot be read: {error}. Try again.") from error
         finally:
             if not self.path.exists():  # then what was read may be only a part
                 raise Pruned(self.path)
 
 
 class Checkpoints:
-    """The checkpoints of a run. Saves go on in the background, one at a time.
+    """The checkpoints of a run. Saves run in the background, one at a time.
 
     Attributes:
         seconds: How long the last save took, from start to end.
@@ -172,13 +172,13 @@ class Checkpoints:
         self._saving: Future[None] | None = None
 
     def steps(self) -> list[int]:
-        """Newest first."""
+        """The saved steps, newest first."""
         with accessing(self.path, "read"):
             names = os.listdir(self.path) if self.path.exists() else []
         return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
     def _opened(self, damage: list[Damaged]) -> Iterator[Checkpoint]:
-        """Newest first. Those whose manifest is damaged are noted and left out."""
+        """Opens them newest first. A damaged manifest is noted in `damage`, and skipped."""
         for step in self.steps():
             try:
                 yield Checkpoint(self.path / str(step))
@@ -188,21 +188,21 @@ class Checkpoints:
     def _best(self, damage: list[Damaged]) -> Checkpoint | None:
         scored = [c for c in self._opened(damage) if c.progress.score is not None]
         scored.sort(key=lambda checkpoint: -(checkpoint.progress.score or 0))
-        return _first_whole(scored, ONLY_FOR_RESUMING, damage)
+        return _first_intact(scored, ONLY_FOR_RESUMING, damage)
 
     def best_score(self) -> float | None:
         best = self._best([])
         return best.progress.score if best else None
 
     def best(self) -> Checkpoint | None:
-        """Of those whose policy is whole, the one with the highest evaluation return."""
+        """The intact checkpoint with the highest evaluation return."""
         damage: list[Damaged] = []
         return _reported(self._best(damage), damage)
 
     def newest(self, skip: Sequence[str] = ()) -> Checkpoint | None:
-        """The newest one that is whole, but for the items in `skip`. None if there is none at all."""
+        """The newest one that is intact, apart from the items in `skip`. None if there is none at all."""
         damage: list[Damaged] = []
-        return _reported(_first_whole(self._opened(damage), skip, damage), damage)
+        return _reported(_first_intact(self._opened(damage), skip, damage), damage)
 
     def clear_after(self, step: int) -> None:
         """Removes unfinished saves, and sets damaged checkpoints past `step` aside."""
@@ -239,7 +239,7 @@ class Checkpoints:
                 shutil.rmtree(partial, ignore_errors=True)
                 raise TrainingError(
                     f"The checkpoint at step {step} could not be saved in {self.path}: "
-                    f"{_cause(error)}. Earlier ones are whole. If the disk is full, make room and resume."
+                    f"{error}. Earlier ones are intact. If the disk is full, make room and resume."
                 ) from error
             with contextlib.suppress(UsageError, OSError):  # then the next save prunes
                 self._prune()
@@ -279,7 +279,7 @@ class Checkpoints:
                 shutil.rmtree(doomed, ignore_errors=True)
 
 
-def _first_whole(
+def _first_intact(
     candidates: Iterable[Checkpoint], skip: Sequence[str], damage: list[Damaged]
 ) -> Checkpoint | None:
     for checkpoint in candidates:
@@ -292,16 +292,12 @@ def _first_whole(
 
 
 def _reported(found: Checkpoint | None, damage: list[Damaged]) -> Checkpoint | None:
-    """`found`, after a warning for each checkpoint that was passed over."""
+    """`found`, after a warning for each checkpoint that was skipped."""
     for error in damage:
         if found is None:
-            raise UsageError(f"{error.cause} No whole one is left. Restore one from a backup.")
+            raise UsageError(f"{error.cause} No intact one is left. Restore one from a backup.")
         warnings.warn(f"{error.cause} Using the one at step {found.progress.step}.", stacklevel=3)
     return found
-
-
-def _cause(error: Exception) -> str:
-    return str(error).split(" [source locations")[0].rstrip(".")
 
 
 def _start_writing(path: Path, items: Mapping[str, Arrays]) -> ocp.AsyncCheckpointer:

@@ -1,5 +1,6 @@
-"""Which settings a resumed run may change, and which changes it is told of."""
+"""Which settings a resumed run may change, and which changes get a warning."""
 
+import warnings
 from typing import Literal
 
 from jaxrl_gpu.agents import Agent
@@ -12,7 +13,7 @@ _FIXED = (
     *("env", "env_options", "episode_length", "action_repeat", "eval_env", "eval_env_options"),
     *("num_envs", "seed", "num_seeds"),
 )
-"""With the agent's settings other than floats, these cannot change in a resumed run."""
+"""A resumed run cannot change these, nor any hyperparameter that is not a float."""
 _NAMING_CODE = "agent", "$class", "$import", "$opaque"
 
 
@@ -27,12 +28,14 @@ def check_resumable(before: RunRecord, now: RunRecord, agent: Agent) -> None:
                 f"{name} was {value!r} and is now {current.get(name)!r}, which a resumed run "
                 f"cannot change. Set it back as in {before.path}, or start a new run with init_from."
             )
-    if changed := "; ".join(changes_to("evaluation", before.record, now.record)):
+    if changed := "; ".join(changes_to("evaluation", before.entries, now.entries)):
         raise UsageError(
             f"eval_env has changed ({changed}), so its returns could not be compared with the "
             "earlier ones. Set it back, or start a new run with init_from."
         )
     before.spec.check_actions(now.spec.action_space, now.spec.actuators, "the environment")
+    if changed := "; ".join(changes_to("environment", before.entries, now.entries)):
+        warnings.warn(f"The run continues in a changed environment: {changed}.", stacklevel=2)
 
 
 def changes_to(
@@ -53,8 +56,8 @@ def _differences(before: JsonObject, now: JsonObject) -> list[str]:
     return [f"{name} from {before[name]} to {now[name]}" for name in changed]
 
 
-def _fixed(settings: RunRecord, floats: list[str]) -> JsonObject:
-    config, spec = settings.config, settings.record["spec"]
+def _fixed(record: RunRecord, floats: list[str]) -> JsonObject:
+    config, spec = record.config, record.entries["spec"]
     agent = {
         f"agent.{name}": value for name, value in config["agent"].items() if name not in floats
     }

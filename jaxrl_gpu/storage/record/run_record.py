@@ -1,4 +1,4 @@
-"""What `config.json` records."""
+"""`config.json`: a run's resolved settings, shapes, versions and commits."""
 
 import contextlib
 import dataclasses
@@ -32,7 +32,7 @@ from jaxrl_gpu.storage.format import encoding
 from jaxrl_gpu.storage.format.encoding import Json, JsonObject
 from jaxrl_gpu.storage.format.names import BUILT_IN
 from jaxrl_gpu.storage.record import git
-from jaxrl_gpu.storage.record.trust import OwnProject
+from jaxrl_gpu.storage.record.trust import OwnProject, is_own
 
 _LIBRARIES = "jax jaxlib flax optax orbax-checkpoint llvmlite numpy brax mujoco mujoco-mjx"
 
@@ -51,8 +51,8 @@ def versions() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def blamed(path: Path | None) -> Iterator[None]:
-    """Around code that can fail only if that file is not what a run wrote."""
+def blamed(path: Path) -> Iterator[None]:
+    """Wraps code that can fail only if the record at `path` is damaged."""
     try:
         yield
     except (
@@ -71,68 +71,84 @@ def blamed(path: Path | None) -> Iterator[None]:
 
 
 class RunRecord:
-    """A run's settings, as recorded.
+    """The content of a run's `config.json`.
 
     Attributes:
-        config: The fields of its `Config`, as JSON.
-        path: The file that they were read from.
+        entries: All of it, as JSON.
+        config: The entry with the fields of its `Config`.
+        path: The file that it was read from.
     """
 
-    def __init__(self, record: JsonObject, path: Path | None = None) -> None:
-        self.record, self.config, self._spec = record, record["config"], record["spec"]
-        self.path = path
+    def __init__(self, entries: JsonObject, path: Path = Path("config.json")) -> None:
+        self.entries, self.config = entries, entries["config"]
+        self.path, self.folder = path, path.parent
 
     @classmethod
     def of(
-        cls, config: Config, spec: Spec, task: Task | HostTask | None, config_file: Path | None
+        cls,
+        config: Config,
+        spec: Spec,
+        config_file: Path | None,
+        task: Task | HostTask | None = None,
+        eval_task: Task | HostTask | None = None,
     ) -> Self:
-        folder = (
+        project = (
             config_files.project_of(config_file) if config_file else Path(sys.path[0]).absolute()
         )
-        record = {
+        entries = {
             "config": {k: encoding.encode(v) for k, v in vars(config).items() if k != "run_dir"},
             "config_file": encoding.encode(config_file),
-            "project": str(folder),
-            "git": git.versions_of(folder),
+            "project": str(project),
+            "git": git.versions_of(project),
             "spec": encoding.encode_spec(spec),
-            "environment": {} if task is None or isinstance(config.env, str) else _described(task),
-            "evaluation": {},
+            "environment": _fingerprint(config.env, task),
+            "evaluation": _fingerprint(config.eval_env, eval_task),
             "overridden": {},
             "overridden_known": True,
             "device": jax.local_devices()[0].device_kind,
             "physics_precision": PHYSICS_PRECISION,
             "versions": versions(),
         }
-        return cls(record)
+        return cls(entries)
 
     @classmethod
     def of_policy(cls, policy: Policy) -> Self:
-        """With no environment. Its networks may be classes of the config file that was run last."""
+        """A record with no environment. Its networks may be classes of the last config file."""
         spec, agent = policy.spec, policy.agent
         config = Config(env=None, agent=agent, num_envs=spec.num_envs, fuse=spec.fuse)
-        needed = f"{config_files.CONFIG_MODULE}:" in str(encoding.encode(agent))
-        source = getattr(sys.modules.get(config_files.CONFIG_MODULE), "__file__", None)
-        return cls.of(config, spec, None, Path(source) if needed and source else None)
+        needs_file = _names_config_file(encoding.encode(agent))
+        return cls.of(config, spec, config_files.last_loaded() if needs_file else None)
+
+    def with_entries(self, **entries: object) -> Self:
+        return type(self)(self.entries | entries, self.path)
+
+    def continuing(self, previous: Self) -> Self:
+        """A resumed run lists every commit that has trained it, and keeps its config file."""
+        commits = previous.entries.get("git", [])
+        entries = {"git": commits + [v for v in self.entries["git"] if [v] != commits[-1:]]}
+        if self.entries["config_file"] is None:  # its classes may still need that file
+            entries |= {name: previous.entries[name] for name in ("config_file", "project")}
+        return self.with_entries(**entries)
 
     @property
     def is_policy_alone(self) -> bool:
         return self.config["env"] is None
 
     def require_run(self) -> None:
-        if self.is_policy_alone and self.path is not None:
+        if self.is_policy_alone:
             raise UsageError(
                 f"{self.path} names no environment, so its folder holds a policy alone. Read it with "
-                "load_policy, play it with --env, or start a new run from it with init_from."
+                "load_policy, evaluate it with --env, or start a new run from it with init_from."
             )
 
     def validate(self) -> None:
         """Uses every part that needs no import, so that damage shows here and not midway."""
-        for part in (self.record["project"], self.record["config_file"] or ""):
+        for part in (self.entries["project"], self.entries["config_file"] or ""):
             os.fspath(part)
         for part in ("environment", "evaluation"):
-            dict(self.record[part].get("traits", {}))
-        dict(self.record["overridden"])
-        bool(self.record["overridden_known"])
+            dict(self.entries[part].get("traits", {}))
+        dict(self.entries["overridden"])
+        bool(self.entries["overridden_known"])
         _require_fields(Config, [*self.config, "run_dir"])
         plain = {k: v for k, v in self.config.items() if k not in ("env", "agent")}
         config = checked(Config(env=None, **plain))
@@ -154,72 +170,58 @@ class RunRecord:
             # Networks and optimisers may be the user's own, which only trust can build.
             checkable: Any = built_in(**data | members[0].agent_settings)
             check_settings(checkable)
-            # Older formats trained on more than this one does, and a teacher is no plain data.
+            # Older formats trained on more than this one does, and a teacher is not plain data.
             with contextlib.suppress(CannotLearn):
                 checkable.check(spec)
-
-    def keep_source(self, earlier: Self) -> None:
-        """For a run that is resumed without its config file, which its classes may still need."""
-        self.record |= {name: earlier.record[name] for name in ("config_file", "project")}
 
     @property
     def naming_code(self) -> JsonObject:
         """The entries that decide which code a resume runs."""
-        return {name: self.record[name] for name in ("config", "config_file", "project")}
+        return {name: self.entries[name] for name in ("config", "config_file", "project")}
 
-    def note_evaluation(self, task: Task | HostTask) -> None:
-        """For an `eval_env` of the user's own, whose settings do not say how it was built."""
-        if not isinstance(self.config["eval_env"], str):
-            self.record["evaluation"] = _described(task)
-
-    def keep_commits(self, earlier: Self) -> None:
-        """A resumed run lists each version of the project that has trained it."""
-        before = earlier.record.get("git", [])
-        self.record["git"] = before + [v for v in self.record["git"] if [v] != before[-1:]]
+    def is_own(self) -> bool:
+        """Whether this user wrote this very record here, so that it names their own code."""
+        return is_own(self.folder, self.naming_code)
 
     @property
     def commits(self) -> str:
-        return git.in_words(self.record.get("git", []))
+        return git.in_words(self.entries.get("git", []))
 
     @property
     def stepping(self) -> str:
-        return str(self.record.get("path", ""))
+        return str(self.entries.get("path", ""))
 
     @property
     def failed(self) -> bool:
-        """Whether the run ended because the weights of all its members became NaN or infinite."""
-        return "failed_after" in self.record
-
-    def note_failure(self, step: int) -> None:
-        self.record["failed_after"] = step
-
-    def note_stepping(self, stepping: str) -> None:
-        self.record["path"] = stepping
+        """Whether the run ended because all its members' weights or physics became non-finite."""
+        return "failed_after" in self.entries
 
     @functools.cached_property
     def spec(self) -> Spec:
-        spec = encoding.decode_spec(self._spec, self.config["num_envs"])
+        spec = encoding.decode_spec(self.entries["spec"], self.config["num_envs"])
         return dataclasses.replace(spec, fuse=bool(self.config["fuse"]))
 
     @functools.cached_property
     def members(self) -> list[population.Member]:
-        return population.members_of(*(self.config[k] for k in ("seed", "num_seeds", "sweep")))
+        return population.members_of(
+            self.config["seed"], self.config["num_seeds"], self.config["sweep"]
+        )
 
     def as_text(self) -> dict[str, str]:
         """All that a reader may want to compare between runs."""
-        facts = {k: self.record.get(k, {}) for k in ("device", "physics_precision", "versions")}
+        facts = {k: self.entries.get(k, {}) for k in ("device", "physics_precision", "versions")}
         noted: JsonObject = {"stepping": self.stepping or {}, "git commit": self.commits or {}}
         return dict(encoding.as_text(self.config | noted | facts))
 
     def to_config(self, trust: bool | OwnProject, **given: Any) -> Config:
-        """The recorded settings, but for those `given`."""
+        """The recorded settings, except those `given`."""
         if "env" not in given:
             self.require_run()
-        rest = {k: self.decode(k, v, trust) for k, v in self.config.items() if k not in given}
+        rest = {k: self.decode(k, trust) for k in self.config if k not in given}
         return Config(env=None).replace(**rest, **given)
 
     def acting_agent(self, trust: bool) -> Agent:
-        """The agent, for a policy. That needs neither a teacher nor a user's own optimiser."""
+        """The agent for a policy, which needs neither a teacher nor a user's own optimiser."""
         agent = dict(self.config["agent"])
         teacher = agent.get("teacher")
         if isinstance(teacher, dict) and BUILT_IN.get(teacher.get("$class", "")) is Teacher:
@@ -229,29 +231,28 @@ class RunRecord:
                 encoding.decode(agent.get("optimizer"), trust=False)
             except (UsageError, TypeError):
                 del agent["optimizer"]
-        return self.decode("agent", agent, trust)
+        return self.with_entries(config={"agent": agent}).decode("agent", trust)
 
-    def decode(self, name: str, value: Any, trust: bool | OwnProject) -> Any:
+    def decode(self, name: str, trust: bool | OwnProject) -> Any:
         """One setting. With `trust`, the run's own classes are imported: any, or that project's."""
+        value = self.config[name]
         try:
             return self._rebuild(name, value, trust=False)
         except encoding.Unavailable:
             if not trust:
                 raise
-        recorded = self.record["config_file"]
-        folders, source = [Path.cwd(), Path(self.record["project"])], recorded and Path(recorded)
+        recorded = self.entries["config_file"]
+        folders, source = [Path.cwd(), Path(self.entries["project"])], recorded and Path(recorded)
         allowed: encoding.Trust = True
         if isinstance(trust, OwnProject):
             folders, allowed = trust.folders[::-1], trust.allows
             source = source and trust.config_file(source)
         for folder in folders:
             config_files.enter(folder)
-        if recorded is not None and f"{config_files.CONFIG_MODULE}:" in str(value):
+        if recorded is not None and _names_config_file(value):
             if source is None:
                 raise encoding.untrusted(recorded)
-            if getattr(sys.modules.get(config_files.CONFIG_MODULE), "__file__", None) != str(
-                source
-            ):
+            if config_files.last_loaded() != source:
                 config_files.load_config(source)
         try:
             return self._rebuild(name, value, allowed)
@@ -296,8 +297,14 @@ def _require_fields(cls: Any, names: Iterable[str]) -> None:
         raise KeyError(name)
 
 
-def _described(task: Task | HostTask) -> JsonObject:
-    """What tells whether an environment that its settings cannot describe is still the same."""
+def _names_config_file(value: Json) -> bool:
+    return f"{config_files.CONFIG_MODULE}:" in str(value)
+
+
+def _fingerprint(env: object, task: Task | HostTask | None) -> JsonObject:
+    """Tells whether an environment of the user's own, which no name describes, is still the same."""
+    if task is None or env is None or isinstance(env, str):
+        return {}
     if isinstance(task, HostTask):
         return {"traits": encoding.encode(task.traits)}
     values = {name: value.tolist() for name, value in values_of(task.env).items()}

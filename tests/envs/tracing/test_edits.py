@@ -11,9 +11,7 @@ import pytest
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.envs.wrappers import History
-from jaxrl_gpu.training.progress import Monitor
-from jaxrl_gpu.training.request import Request, Resume
-from jaxrl_gpu.training.resolve import launch
+from jaxrl_gpu.training.resolve import resolve
 from tests.probes import play
 
 BONUS = 0.0
@@ -85,12 +83,12 @@ def test_an_edited_task_is_not_built_again_without_its_edit(attribute, matters, 
     task = jrl.make(Paying)
     setattr(task.env, attribute, 5.0)
     config = jrl.Config(env=task, eval_env_options={"episode_length": 2}, run_dir=tmp_path)
-    run = launch(Request(config), Monitor())
-    assert run.engine.eval_task.env.pay == 5 * matters
-    run.directory.write_record(run.settings)
+    run = resolve(config)
+    assert run.eval_task.env.pay == 5 * matters
+    run.directory.write_record(run.record)
     refused = pytest.raises(jrl.UsageError, match="Paying object.*Give it again")
     with refused if matters else contextlib.nullcontext():
-        Resume(tmp_path, {}, trusted=True).config()
+        resolve({"run_dir": tmp_path}, resume=True, trust=True)
 
 
 @pytest.mark.parametrize("wrapped", [False, True])

@@ -43,10 +43,7 @@ def test_every_kind_of_run_is_kept():
 
 @pytest.mark.parametrize(
     "run_dir",
-    [
-        pytest.param(run, marks=() if run.name in ("ppo", "host") else pytest.mark.slow)
-        for run in RUNS
-    ],
+    [pytest.param(run, marks=() if run.name in ("ppo",) else pytest.mark.slow) for run in RUNS],
     ids=lambda path: f"{path.parent.name}-{path.name}",
 )
 @pytest.mark.filterwarnings("error::UserWarning")  # a warning would mean that a part was lost

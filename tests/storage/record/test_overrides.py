@@ -10,14 +10,12 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import SAC
-from jaxrl_gpu.cli import train
-from jaxrl_gpu.cli.common import flags
 from jaxrl_gpu.envs.wrappers import ActionDelay
 from jaxrl_gpu.storage.config_files import CONFIG_MODULE
-from jaxrl_gpu.training.progress import Monitor
-from jaxrl_gpu.training.request import Request, Resume
-from jaxrl_gpu.training.resolve import launch
-from tests.commands import ROOT, elsewhere, here
+from jaxrl_gpu.storage.directory import RunDirectory
+from jaxrl_gpu.storage.record.overrides import merge
+from jaxrl_gpu.training.resolve import resolve
+from tests.commands import ROOT, elsewhere, here, parsed
 from tests.core.test_curriculum import AGENT, SMALL, Paid
 
 CONFIG = """\
@@ -50,7 +48,7 @@ def project(original, tmp_path, monkeypatch):
 
 
 def resumed(given=""):
-    return train.parse(flags.split(f"--resume runs/a {given}".split()))
+    return parsed("--resume", "runs/a", *given.split())
 
 
 def said(config):
@@ -71,25 +69,22 @@ def said(config):
 )
 def test_a_config_that_is_given_again_undoes_no_flag(project, given, edit, expected):
     (project / "mine.py").write_text(CONFIG.replace(*edit))
-    assert said(resumed(given).config) == expected
+    assert said(resumed(given)) == expected
 
 
+@pytest.mark.slow
 def test_python_follows_the_same_rule(project):
     result = jrl.train(jrl.load_config("mine.py"), resume="runs/a", total_steps=24)
-    assert result.steps == 24 and said(resumed("--config mine.py").config) == (24, 0.5, 0.3, 50)
+    assert result.steps == 24 and said(resumed("--config mine.py")) == (24, 0.5, 0.3, 50)
 
 
 def test_a_run_that_did_not_record_its_flags_keeps_what_a_config_leaves_out():
     run_dir = ROOT / "tests/fixtures/format-2/sac"
-    recorded = train.parse(["--resume", str(run_dir)]).config
+    previous = RunDirectory(run_dir).read_record()
+    recorded, _ = merge({}, {}, previous, trust=False)
     agent = SAC(gamma=0.5, optimizer=recorded.agent.optimizer)
-    config = Resume(
-        run_dir, vars(jrl.Config(env=recorded.env, agent=agent)), trusted=False
-    ).config()
-    assert config.agent == recorded.agent.replace(gamma=0.5)
-    assert config.replace(agent=recorded.agent, run_dir=run_dir) == recorded.replace(
-        run_dir=run_dir
-    )
+    config, _ = merge(vars(jrl.Config(env=recorded.env, agent=agent)), {}, previous, trust=False)
+    assert config == recorded.replace(agent=recorded.agent.replace(gamma=0.5))
 
 
 @pytest.mark.parametrize(
@@ -100,8 +95,7 @@ def test_a_run_that_did_not_record_its_flags_keeps_what_a_config_leaves_out():
     ],
 )
 def test_another_evaluation_task_is_refused(project, given, message):
-    with pytest.raises(jrl.UsageError, match=message):
-        launch(resumed(given), Monitor())
+    assert message in here("train", "--resume", "runs/a", *given.split())[2]
 
 
 class Priced(Paid):
@@ -123,11 +117,11 @@ class Priced(Paid):
 )
 def test_an_evaluation_object_that_has_changed_is_refused(first, other, message, tmp_path):
     config = jrl.Config(env=Paid(), eval_env=first, agent=AGENT, run_dir=tmp_path, **SMALL)
-    run = launch(Request(config), Monitor())
-    run.directory.write_record(run.settings)
-    launch(Request(config.replace(eval_env=copy.deepcopy(first)), resume=True), Monitor())
+    run = resolve(config)
+    run.directory.write_record(run.record)
+    resolve(config.replace(eval_env=copy.deepcopy(first)), resume=True)
     with pytest.raises(jrl.UsageError, match=f"eval_env has changed.*{message}"):
-        launch(Request(config.replace(eval_env=other), resume=True), Monitor())
+        resolve(config.replace(eval_env=other), resume=True)
 
 
 MODULE = """\
@@ -160,10 +154,9 @@ def test_code_from_outside_the_project_runs_only_when_trusted(project, place, na
     record |= {"project": str(folder), "config_file": str(folder / f"{name}.py")}
     file.write_text(json.dumps(record))
     if not is_own:
-        with pytest.raises(jrl.UsageError, match="--trust"):
-            resumed()
+        assert "--trust" in here("train", "--resume", "runs/a")[2]
         assert not (project / "ran").exists()
-    assert resumed("" if is_own else "--trust").config.curriculum.__name__ == "rule"
+    assert resumed("" if is_own else "--trust").curriculum.__name__ == "rule"
 
 
 @pytest.mark.parametrize("name", ["os:system", "optax:os.system", "tests.commands:subprocess.call"])
@@ -172,7 +165,7 @@ def test_a_record_cannot_name_a_librarys_function(project, name):
     record["config"]["curriculum"] = {"$import": name}
     file.write_text(json.dumps(record))
     with pytest.raises(jrl.UsageError, match="--trust|cannot be imported"):
-        resumed()
+        jrl.train(resume="runs/a")
 
 
 @pytest.mark.slow

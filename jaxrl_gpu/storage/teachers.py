@@ -14,22 +14,22 @@ from jaxrl_gpu.storage.record.run_record import RunRecord
 from jaxrl_gpu.support.files import absolute
 
 
-def with_teacher(agent: Agent, before: RunRecord | None) -> Agent:
-    """`agent`, whose teacher is a `Teacher` if it is a student.
+def with_teacher(agent: Agent, previous: RunRecord | None) -> Agent:
+    """`agent`, with its teacher loaded as a `Teacher` if it is a student.
 
     Args:
-        before: The settings of the run whose checkpoint is about to be restored, if there is one.
+        previous: The record of the run whose checkpoint is about to be restored, if there is one.
     """
     if not isinstance(agent, Distill):
         return agent
     teacher = agent.teacher
-    if isinstance(teacher, Teacher) and teacher.state is None and before is None:
+    if isinstance(teacher, Teacher) and teacher.state is None and previous is None:
         if teacher.source is None:
             raise UsageError("The run has no checkpoint to hold its teacher. Pass that again.")
         teacher = teacher.source
     if isinstance(teacher, str | os.PathLike):
         source = str(absolute(teacher))
-        recorded = before and before.config["agent"].get("teacher")
+        recorded = previous and previous.config["agent"].get("teacher")
         if recorded and recorded["source"] == source:  # which may be gone by now
             return agent.replace(teacher=encoding.decode(recorded, trust=False))
         return agent.replace(teacher=_recordable(_load(source), source))
