@@ -10,7 +10,7 @@ import pytest
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO, SAC, Spec
 from jaxrl_gpu.agents.parts import Gaussian
-from jaxrl_gpu.agents.parts.recurrence import Batch
+from jaxrl_gpu.agents.parts.on_policy import Batch
 from jaxrl_gpu.core import population
 from jaxrl_gpu.engines import programs
 from jaxrl_gpu.normalizer import Normalizer

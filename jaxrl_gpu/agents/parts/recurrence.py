@@ -1,1 +1,0 @@
-from jaxrl_gpu.agents.parts.on_policy import Batch as Batch
