@@ -98,8 +98,8 @@ def measure(label: str) -> list[str]:
     except jrl.UsageError as error:
         return [f"Does not run: {str(error).split(' (/')[0]}"]
     started = time.process_time()
-    if not envs.fused:
-        return [envs.stepping]
+    if not envs.is_fused():
+        return [envs.describe_stepping()]
     seconds = time.process_time() - started
     unfused = jrl.Vectorize(jrl.make(task, fuse=False), _SIZE)
     fused, xla = (jax.jit(functools.partial(timing.random_steps, e)) for e in (envs, unfused))

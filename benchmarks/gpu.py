@@ -77,7 +77,7 @@ def numbers() -> None:
         envs = jrl.Vectorize(env, 1)
         _record(
             f"First use of {name}",
-            stepping=envs.stepping,
+            stepping=envs.describe_stepping(),
             seconds=round(time.perf_counter() - started),
         )
         try:

@@ -62,8 +62,8 @@ def measure(name: str) -> None:
     task = dataclasses.replace(task, checked=True)  # exclude the first-use check from the time
     envs = jrl.Vectorize(task, _SIZE)
     started = time.perf_counter()
-    if not envs.fused:
-        raise SystemExit(f"{name}: {envs.stepping}")
+    if not envs.is_fused():
+        raise SystemExit(f"{name}: {envs.describe_stepping()}")
     seconds, usage = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF)
     timing.verdict(f"{name}, compiling", seconds, targets.seconds, " s", at_most=True)
     timing.verdict(f"{name}, peak memory", runs.peak_gb(usage), 4, " GB", at_most=True)

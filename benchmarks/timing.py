@@ -17,7 +17,6 @@ from jaxrl_gpu.envs.episodes import EnvState, Transition
 from jaxrl_gpu.kernels.backends.cpu.native import processor
 from jaxrl_gpu.support.trees import zeros_like
 from jaxrl_gpu.training.resolve import resolve
-from jaxrl_gpu.training.train import build_engine
 
 Work = Callable[[], int]
 """Does some work, waits for it, and returns the steps that it took."""
@@ -156,7 +155,8 @@ def training(
 
 def engine_of(config: jrl.Config) -> Engine:
     config = config.replace(eval_every=0, log_every=1, total_steps=10**9)
-    return build_engine(resolve(config))
+    run = resolve(config)
+    return run.engine(run)
 
 
 def running(config: jrl.Config, updates: int) -> Work:

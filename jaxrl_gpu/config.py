@@ -8,8 +8,7 @@ from typing import Any, Self
 
 from jaxrl_gpu.agents import PPO, Agent
 from jaxrl_gpu.core.curriculum import Curriculum
-from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.envs.registry import make
 from jaxrl_gpu.errors import UsageError, check_int, choose, keywords_only
 from jaxrl_gpu.support.files import absolute
@@ -130,14 +129,14 @@ def checked(config: Config) -> Config:
     return config.replace(**changes)
 
 
-def make_task(config: Config) -> Task | HostTask:
+def make_task(config: Config) -> AnyTask:
     own = {"episode_length": config.episode_length, "action_repeat": config.action_repeat}
     own["fuse"] = None if config.fuse else False
     given: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
     return make(config.env, **config.env_options | given)
 
 
-def make_evaluation_task(config: Config) -> Task | HostTask:
+def make_evaluation_task(config: Config) -> AnyTask:
     """An `eval_env` has its own options and time limit, but the run's action repeat."""
     if config.eval_env is not None:
         config = config.replace(env=config.eval_env, env_options={}, episode_length=None)

@@ -60,9 +60,8 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, inputs: Tree) -> Array:
         x, network, params = flatten(inputs), list[stages.Stage](), list[Array]()
-        activation = stages.Activation(
-            getattr(nn, self.activation), _DERIVATIVES.get(self.activation)
-        )
+        function, derivative = getattr(nn, self.activation), _DERIVATIVES.get(self.activation)
+        activation = stages.Activation(function, slope=derivative)
         width = x.shape[1]
 
         def dense(name: str, size: int, scale: float = 1.0, bfloat16: bool = self.bfloat16) -> None:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, dataclass_
 import jax
 import jax.numpy as jnp
 
-from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.errors import UsageError, keywords_only
 from jaxrl_gpu.spaces import Choices, Space
 from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Shapes, T, Tree, by_name
 
@@ -162,7 +162,7 @@ class Agent(abc.ABC, Generic[State, Memory]):
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True, kw_only=True)(cls))  # type: ignore[arg-type]
         floats = float_fields(cls)
         static = [field.name for field in fields if field.name not in floats]
-        jax.tree_util.register_dataclass(cls, floats, static)
+        jax.tree_util.register_dataclass(keywords_only(cls), floats, static)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]

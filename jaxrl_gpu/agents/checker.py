@@ -1,5 +1,6 @@
 """Traces a user's agent on shapes alone, to report a mistake before anything is compiled."""
 
+import functools
 from typing import Any
 
 import jax
@@ -36,33 +37,26 @@ def check_agent(agent: Agent, spec: Spec, in_one_program: bool) -> None:
 
 def _check_methods(agent: Agent, spec: Spec, in_one_program: bool) -> None:
     key, obs, carry = jax.random.key(0), spec.blank_obs(spec.num_envs), agent.exploring_carry(spec)
-    state, memory = _call(agent, "init", key=key, spec=spec)
-    _, action, extras = _call(
-        agent, "act", state=state, key=key, carry=carry, obs=obs, explore=True
-    )
+    call = functools.partial(_call, agent)
+    state, memory = call("init", key=key, spec=spec)
+    _, action, extras = call("act", state=state, key=key, carry=carry, obs=obs, explore=True)
     _check_action(agent, spec, action)
 
-    flag, reward = jnp.zeros(spec.num_envs, bool), jnp.zeros(spec.num_envs, jnp.float32)
-    step = Rollout(
-        obs, action, reward, obs, terminated=flag, truncated=flag, valid=flag, extras=extras
-    )
-    rollout = jax.tree.map(
-        lambda a: jnp.broadcast_to(a, (agent.rollout_length, *jnp.shape(a))), step
-    )
-    rollout = rollout._replace(carry=carry)
-    new_state, new_memory, metrics = _call(
-        agent, "learn", state=state, memory=memory, key=key, rollout=rollout
-    )
-    for what, pair in {"state": (state, new_state), "memory": (memory, new_memory)}.items():
-        before, after = jax.tree.map(jnp.asarray, pair)
+    flags: Any = dict.fromkeys(("terminated", "truncated", "valid"), jnp.zeros(spec.num_envs, bool))
+    reward, length = jnp.zeros(spec.num_envs, jnp.float32), agent.rollout_length
+    step = Rollout(obs=obs, action=action, reward=reward, next_obs=obs, extras=extras, **flags)
+    steps = jax.tree.map(lambda a: jnp.broadcast_to(a, (length, *jnp.shape(a))), step)
+    rollout = steps._replace(carry=carry)
+    *learned, metrics = call("learn", state=state, memory=memory, key=key, rollout=rollout)
+
+    for what, given, returned in zip(("state", "memory"), (state, memory), learned, strict=True):
+        before, after = jax.tree.map(jnp.asarray, (given, returned))
         if in_one_program and (difference := diagnostics.difference(before, after)):
             name, old, new = difference
             fault = f"returns {what}{name} as {new}, which init made {old}"
             raise _error(agent, "learn", fault, "Give both the same structure, shapes and dtypes.")
     if not hasattr(metrics, "items"):
-        raise _error(
-            agent, "learn", f"returns the metrics {metrics!r}", "Write a dict, such as {}."
-        )
+        raise _error(agent, "learn", f"returns the metrics {metrics!r}", "Write a dict of them.")
     for name, value in metrics.items():
         if jnp.size(value) != 1:
             fault = f"returns a metric '{name}' of shape {jnp.shape(value)}"
@@ -95,5 +89,5 @@ def _check_action(agent: Agent, spec: Spec, action: Action) -> None:
 
 
 def _error(agent: Agent, method: str, fault: str, fix: str) -> UsageError:
-    place = diagnostics.returned_at(getattr(agent, method))
+    place = diagnostics.defined_at(getattr(agent, method))
     return UsageError(f"{type(agent).__name__}.{method} {fault}{place}. {fix}")

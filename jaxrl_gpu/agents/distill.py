@@ -18,7 +18,7 @@ from jaxrl_gpu.networks import Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import ACTION_MASK, Box
 from jaxrl_gpu.support import trees
-from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Params, Tree
+from jaxrl_gpu.support.trees import Action, Carry, Key, Loss, Metrics, Obs, Params, Tree
 
 
 @runtime_checkable
@@ -96,7 +96,7 @@ class Distill(OnPolicy[StudentState]):
         state, metrics = self._train_epochs(state, key, rollout, action=rollout.extras)
         return state, None, metrics
 
-    def loss(self, params: Params, state: StudentState, batch: Batch) -> tuple[Array, Metrics]:
+    def loss(self, params: Params, state: StudentState, batch: Batch) -> Loss:
         """The negative log-likelihood of the teacher's action, without the Gaussian's constant.
 
         That is half the squared error for continuous actions, and cross-entropy for discrete ones.
@@ -125,9 +125,7 @@ class Distill(OnPolicy[StudentState]):
         if self.teacher is None:
             raise CannotLearn("Distill needs a teacher: a run directory, as --agent.teacher DIR.")
         if isinstance(self.teacher, str | os.PathLike):
-            raise UsageError(
-                "Only `train` reads a teacher's directory. Pass load_policy(DIR) here."
-            )
+            raise UsageError("Only `train` reads a teacher's directory. Pass load_policy(DIR).")
         if not isinstance(self.teacher, PolicyLike):
             raise UsageError(f"teacher must be a run directory or a policy, not {self.teacher!r}.")
         return self.teacher
@@ -137,10 +135,8 @@ class Distill(OnPolicy[StudentState]):
     ) -> tuple[Carry, Action]:
         """The teacher's deterministic action, clipped as the environment would clip it."""
         teacher, rows = self._teacher, len(jax.tree.leaves(obs)[0])
-        given = trees.by_name(
-            obs if self.teacher_key is None else cast(dict, obs)[self.teacher_key]
-        )
-        blank = teacher.spec.blank_obs(rows)
+        entry = obs if self.teacher_key is None else cast(dict, obs)[self.teacher_key]
+        given, blank = trees.by_name(entry), teacher.spec.blank_obs(rows)
         arrays = trees.by_name(blank) | {name: given[name] for name in _inputs_of(teacher)}
         teacher_obs = jax.tree.unflatten(jax.tree.structure(blank), arrays.values())
         carry, action, _ = teacher.agent.act(state.teacher, key, carry, teacher_obs, False)
@@ -177,9 +173,8 @@ class Distill(OnPolicy[StudentState]):
             obs = obs[key]
         wanted, given = _inputs_of(teacher), trees.by_name(obs)
         same_size = isinstance(obs, Mapping) or len(given) == len(jax.tree.leaves(teacher.spec.obs))
-        if not same_size or trees.shapes_of(wanted) != trees.shapes_of(
-            {k: given.get(k) for k in wanted}
-        ):
+        found = {name: given.get(name) for name in wanted}
+        if not same_size or trees.shapes_of(found) != trees.shapes_of(wanted):
             raise UsageError(
                 f"The teacher reads {wanted.get('', wanted)}, and here it would get {obs}. Let the "
                 "environment observe that too, and if it is one entry, name it in teacher_key."

@@ -4,6 +4,7 @@ Weights and features are normalised, rewards are scaled to fit a fixed range of 
 critics are distributional over that range.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
@@ -22,7 +23,7 @@ from jaxrl_gpu.errors import UsageError, check_float, check_int
 from jaxrl_gpu.networks import Activation, Network
 from jaxrl_gpu.replay import Replay, Sample
 from jaxrl_gpu.support import trees
-from jaxrl_gpu.support.trees import Carry, Key, Metrics, Obs, Params, Tree
+from jaxrl_gpu.support.trees import Carry, Key, Loss, Metrics, Obs, Params, Tree
 
 _MIN_LOG_STD, _MAX_LOG_STD = -10.0, 2.0
 _MAX_HORIZON = 100
@@ -71,9 +72,7 @@ class FlashSAC(SAC):
     actor_every: int = 2
     initial_alpha: float = 0.01
 
-    def critic_loss(
-        self, params: Params, state: OffPolicyState, batch: Sample, key: Key
-    ) -> tuple[Array, Metrics]:
+    def critic_loss(self, params: Params, state: OffPolicyState, batch: Sample, key: Key) -> Loss:
         """The cross-entropy from r + γ·(Z(s', a') - α·log π(a'|s')), for the lower target critic Z."""
         spec, rows = state.spec, len(batch.valid)
         next_action, log_prob = self.sample(params, spec, batch.next_obs, key)
@@ -83,11 +82,11 @@ class FlashSAC(SAC):
         obs, action, valid = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), current, following)
         critic = _training_mode(self.make_critic(), spec, valid)
 
+        apply = functools.partial(critic.apply, mutable="statistics")
+
         def both(weights: Any) -> tuple[Array, Tree]:
-            each = jax.vmap(
-                lambda variables: critic.apply(variables, obs, action, mutable="statistics")
-            )
-            return each(weights | params["critics_statistics"])
+            variables = weights | params["critics_statistics"]
+            return jax.vmap(apply, (0, None, None))(variables, obs, action)
 
         next_probs = jax.nn.softmax(both(state.targets["critics"])[0][:, rows:])
         first, second = next_probs @ self._bins()
@@ -117,14 +116,11 @@ class FlashSAC(SAC):
         scale = cast(ReturnScale, state.params[_RETURN_SCALE])
         return scale.widened(self.tau * most, state.spec.axis_name)
 
-    def actor_loss(
-        self, params: Params, state: OffPolicyState, batch: Sample, key: Key
-    ) -> tuple[Array, Metrics]:
+    def actor_loss(self, params: Params, state: OffPolicyState, batch: Sample, key: Key) -> Loss:
         """SAC's loss, with the actor's BatchNorm in training mode and the critics' in inference mode."""
         actor = _training_mode(self._actor(state.spec), state.spec, batch.valid)
-        outputs, statistics = actor.apply(
-            _variables(params, "actor"), batch.obs, mutable="statistics"
-        )
+        variables = _variables(params, "actor")
+        outputs, statistics = actor.apply(variables, batch.obs, mutable="statistics")
         action, log_prob = self._gaussian(outputs).squashed_sample(key)
         loss = self._actor_loss_of(params, state, batch, action, log_prob)
         return loss, {"actor_statistics": cast(Array, statistics)}

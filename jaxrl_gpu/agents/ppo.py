@@ -1,6 +1,5 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-import contextlib
 from typing import Literal, NamedTuple, cast
 
 import jax
@@ -17,7 +16,7 @@ from jaxrl_gpu.networks import Network
 from jaxrl_gpu.normalizer import Normalizer, standardize
 from jaxrl_gpu.spaces import Box
 from jaxrl_gpu.support import trees
-from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Params, Tree
+from jaxrl_gpu.support.trees import Action, Carry, Key, Loss, Metrics, Obs, Params, Tree
 
 _MAX_LOG_STD_OFFSET = 3.0
 """Bound on the state-dependent offset from the shared log-std."""
@@ -123,7 +122,7 @@ class PPO(OnPolicy[PPOState]):
         """
         return parts.gae(rollout, value, next_value, self.gamma, self.gae_lambda)
 
-    def loss(self, params: Params, state: PPOState, batch: Batch) -> tuple[Array, Metrics]:
+    def loss(self, params: Params, state: PPOState, batch: Batch) -> Loss:
         """Clipped surrogate loss + c₁ · value loss - c₂ · entropy, and metrics to log."""
         policy = self.distribution(params, state.spec, batch)
         value = self._critic(params, batch.obs, batch.carry)
@@ -227,11 +226,10 @@ class PPO(OnPolicy[PPOState]):
         }
         if continuous := distributions.count_continuous(spec.action_space):
             params["log_std"] = jnp.full(continuous, self.initial_log_std, jnp.float32)
-        obeys_mask = None
-        with contextlib.suppress(
-            distributions.MaskMismatch
-        ):  # `check` refuses a mask that does not fit
+        try:
             obeys_mask = jnp.array(True) if distributions.has_mask(spec) else None
+        except distributions.MaskMismatch:  # which `check` refuses, except in an older policy
+            obeys_mask = None
         state = PPOState(
             **self._initial_state(gru_key, spec, params)._asdict(),
             value_normalizer=Normalizer.create(jnp.zeros((), jnp.float32)),

@@ -17,7 +17,7 @@ from jaxrl_gpu.agents.parts.on_policy import Batch, OnPolicy, OnPolicyState, Pol
 from jaxrl_gpu.errors import UsageError, check_float
 from jaxrl_gpu.networks import Network
 from jaxrl_gpu.support import trees
-from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Params
+from jaxrl_gpu.support.trees import Action, Carry, Key, Loss, Metrics, Obs, Params
 
 
 class PQN(OnPolicy[OnPolicyState]):
@@ -64,12 +64,11 @@ class PQN(OnPolicy[OnPolicyState]):
         """G[t] = r[t] + γ·(λ·G[t + 1] + (1 - λ)·V(next_obs[t])), which is V + GAE for V = max Q."""
         value, next_value = self._values(state, rollout, type(self).value)
         returns = value + parts.gae(rollout, value, next_value, self.gamma, self.q_lambda)
-        learned, metrics = self._train_epochs(
-            state, key, rollout, target=self.reward_scale * returns
-        )
+        target = self.reward_scale * returns
+        learned, metrics = self._train_epochs(state, key, rollout, target=target)
         return learned, None, metrics | {"epsilon": self.epsilon(state)}
 
-    def loss(self, params: Params, state: OnPolicyState, batch: Batch) -> tuple[Array, Metrics]:
+    def loss(self, params: Params, state: OnPolicyState, batch: Batch) -> Loss:
         """½·(Q(s, a) - G)², and metrics to log."""
         spec = state.spec
         q = _q_of(_as_logits(spec, self._q_values(params, spec, batch), batch), batch.action)
@@ -88,9 +87,8 @@ class PQN(OnPolicy[OnPolicyState]):
         return _q_of(choices, choices.mode()) / self.reward_scale
 
     def epsilon(self, state: OnPolicyState) -> Array:
-        decay = optax.linear_schedule(
-            self.initial_epsilon, self.final_epsilon, state.spec.num_updates
-        )
+        updates = state.spec.num_updates
+        decay = optax.linear_schedule(self.initial_epsilon, self.final_epsilon, updates)
         return jnp.asarray(decay(state.updates / self.exploration_fraction))
 
     def _q_values(self, params: Params, spec: Spec, inputs: PolicyInput | Batch) -> Array:

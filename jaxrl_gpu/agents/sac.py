@@ -12,7 +12,7 @@ from jaxrl_gpu.agents.base import ACTIVE, Rollout, Spec
 from jaxrl_gpu.agents.parts import OffPolicyState
 from jaxrl_gpu.errors import check_float
 from jaxrl_gpu.replay import Replay, Sample
-from jaxrl_gpu.support.trees import Key, Metrics, Obs, Params
+from jaxrl_gpu.support.trees import Key, Loss, Metrics, Obs, Params
 
 _MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
 MEAN_ENTROPY = "critics_entropy_statistics"
@@ -31,9 +31,7 @@ class SAC(parts.OffPolicy):
 
     outputs_per_action = 2  # a mean and a log-std
 
-    def critic_loss(
-        self, params: Params, state: OffPolicyState, batch: Sample, key: Key
-    ) -> tuple[Array, Metrics]:
+    def critic_loss(self, params: Params, state: OffPolicyState, batch: Sample, key: Key) -> Loss:
         """(Q(s, a) - y)², where y = r + γ·(min Q_target(s', a') - α·log π(a'|s')) and a' ~ π.
 
         With `center_entropy`, the previous batch's mean entropy is subtracted from -log π.
@@ -51,9 +49,7 @@ class SAC(parts.OffPolicy):
             metrics[MEAN_ENTROPY] = state.spec.mean(metrics["entropy"])
         return loss, metrics
 
-    def actor_loss(
-        self, params: Params, state: OffPolicyState, batch: Sample, key: Key
-    ) -> tuple[Array, Metrics]:
+    def actor_loss(self, params: Params, state: OffPolicyState, batch: Sample, key: Key) -> Loss:
         """α·log π(a|s) - min Q(s, a) with a ~ π, plus the temperature's log α·(entropy - target)."""
         action, log_prob = self.sample(params, state.spec, batch.obs, key)
         return self._actor_loss_of(params, state, batch, action, log_prob), {}

@@ -23,10 +23,9 @@ def main() -> None:
     def show(topic: str, text: object) -> None:
         print(f"{topic + ':':10}{text}", flush=True)
 
-    show("Versions", ", ".join(f"{k} {v}" for k, v in run_record.versions().items()))
-    show(
-        "Extras", ", ".join(f"{k} {v}" for k, v in run_record.installed(_EXTRAS).items()) or "none"
-    )
+    found_in = {"Versions": run_record.versions(), "Extras": run_record.installed(_EXTRAS)}
+    for topic, versions in found_in.items():
+        show(topic, ", ".join(f"{name} {version}" for name, version in versions.items()) or "none")
     problems = []
     try:
         start()

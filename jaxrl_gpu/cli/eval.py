@@ -46,9 +46,8 @@ def main(
     policy = loading.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
     task = loading.load_task(run_dir, trust, env, env_options)
     with contextlib.closing(for_episodes(task, episodes)) as envs:
-        evaluation = evaluate(
-            policy, envs, jax.random.key(seed), math.ceil(episodes / envs.num_envs)
-        )
+        episodes_per_env = math.ceil(episodes / envs.num_envs)
+        evaluation = evaluate(policy, envs, jax.random.key(seed), episodes_per_env)
     returns, lengths = np.asarray([evaluation.returns, evaluation.lengths], float)
     mean, margin = returns.mean(), stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
     print(

@@ -5,7 +5,7 @@ import re
 
 from jaxrl_gpu.cli.common import process
 from jaxrl_gpu.cli.common.flags import EnvOptions
-from jaxrl_gpu.errors import UsageError, check_float, check_int
+from jaxrl_gpu.errors import UsageError, check_int
 from jaxrl_gpu.support.files import output_file, replacing
 
 _MAX_PIXELS = 4096
@@ -41,19 +41,17 @@ def main(
         size: The width and height, as in 1280x720.
         env: Use this environment instead.
     """
-    from jaxrl_gpu.report.video import MOST_SECONDS, SUFFIXES, Film
+    from jaxrl_gpu.report.video import SUFFIXES, Film
     from jaxrl_gpu.storage import loading
 
     process.cache_compilations()
-    if seconds is not None:
-        check_float("seconds", seconds, 0, MOST_SECONDS, above=True)
     pixels = None if size is None else _pixels(size)
     policy = loading.load_policy(run_dir, checkpoint=checkpoint, member=member, trust=trust)
     name = "policy.mp4" if importlib.util.find_spec("imageio_ffmpeg") else "policy.gif"
     path = output_file(output or loading.locate(run_dir)[0].path / name, SUFFIXES)
     gif = path.suffix.lower() == ".gif"
     task = loading.load_task(run_dir, trust, env, env_options)
-    film = Film(policy, task, seconds, fps=25 if gif else 34, seed=check_int("seed", seed, 0))
+    film = Film(policy, task, seconds, fps=25 if gif else 34, seed=seed)
     film.view(camera, pixels)
     with replacing(path) as partial:
         film.write(partial)
@@ -64,7 +62,5 @@ def _pixels(size: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*(\d{1,9})\s*[xX×,]\s*(\d{1,9})\s*", size)
     if match is None:
         raise UsageError(f"size must be a width and a height, as in 1280x720, not '{size}'.")
-    width, height = (
-        check_int("Each side of size", int(n), 16, _MAX_PIXELS) for n in match.groups()
-    )
+    width, height = (check_int("A side of size", int(n), 16, _MAX_PIXELS) for n in match.groups())
     return width, height

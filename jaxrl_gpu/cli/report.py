@@ -22,7 +22,7 @@ def main(
 
     Args:
         run_dirs: The run directories.
-        output: The file to write. None: report.html in the run's directory, or for several in the current one.
+        output: The file to write. None: report.html in the run, or for several runs in this folder.
         video: Show each run's newest policy in motion.
         trust: For the video, import the runs' own agents or environments, which runs their code.
         paper: Also write figures (PDF, SVG) and tables (CSV, LaTeX), in report-paper/ next to it.
@@ -39,9 +39,7 @@ def main(
     if not run_dirs:
         raise UsageError("Name one or more run directories.")
     if methods and len(methods) != len(run_dirs):
-        raise UsageError(
-            f"--methods has {len(methods)} names for {len(run_dirs)} runs. Give one each."
-        )
+        raise UsageError(f"--methods needs a name for each of the {len(run_dirs)} runs.")
     paths, runs = [], []
     for run_dir, method in zip(run_dirs, methods or [""] * len(run_dirs), strict=True):
         path = loading.locate(run_dir)[0].path

@@ -21,7 +21,7 @@ from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.storage.config_files import find_config, load_config
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.storage.record.overrides import merge
-from jaxrl_gpu.training.progress import SILENT, format_return
+from jaxrl_gpu.training.progress import Monitor, format_return
 from jaxrl_gpu.training.resolve import resolve
 from jaxrl_gpu.training.result import Result
 from jaxrl_gpu.training.train import train_run
@@ -68,7 +68,7 @@ def main(args: list[str], display: Display) -> None:
         run_dir = devices.from_leader(str(options.resume or config.run_dir or new_run_dir(label)))
         if not (is_leader := devices.is_leader()):
             display.fall_silent()
-        monitor = display if is_leader else SILENT
+        monitor = display if is_leader else Monitor()
         try:
             with display.showing(is_leader):
                 run = resolve(
@@ -77,7 +77,7 @@ def main(args: list[str], display: Display) -> None:
                     resume=previous is not None,
                     trust=options.trust,
                     config_file=config_file,
-                    monitor=monitor,
+                    announce=monitor.stage,
                 )
                 result = train_run(run, monitor, started=process.STARTED)
         except KeyboardInterrupt:

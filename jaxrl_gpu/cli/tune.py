@@ -105,9 +105,8 @@ def _tune(args: list[str], resumed: StudyFolder | None, display: Display) -> Non
             )
     except KeyboardInterrupt:
         if folder.holds_study():
-            print(
-                f"Stopped. Continue with: jaxrl-gpu tune --resume {shlex.quote(str(folder.path))}"
-            )
+            command = shlex.join(["jaxrl-gpu", "tune", "--resume", str(folder.path)])
+            print(f"Stopped. Continue with: {command}")
         raise
     print(f"Wrote {output}")
 
@@ -119,7 +118,7 @@ def _with_recorded_flags(
     changeable = "--trials", "--together", "--config"
     if fixed := functools.reduce(flags.without, changeable, args):
         raise UsageError(
-            f"A study that continues can change only --trials and --together, not {fixed[0]}."
+            f"A resumed study can change only --trials and --together, not {fixed[0]}."
         )
     before = folder.read_command()
     changed = [flag for flag in changeable if flag in args]

@@ -72,9 +72,7 @@ class CurriculumState(NamedTuple):
             if inputs[name].is_level:
                 values[name] = jnp.where(at_level >= num_envs, values[name], before)
                 moved |= (values[name] != before).any()
-        return self._replace(
-            values=values, progress=progress, at_level=jnp.where(moved, 0, at_level)
-        )
+        return type(self)(values, progress, at_level=jnp.where(moved, 0, at_level))
 
 
 class _Inputs(NamedTuple):
@@ -120,7 +118,7 @@ def _checked_values(
     try:
         return changed(values, result)
     except UsageError as error:
-        place, name = diagnostics.returned_at(curriculum), next(iter(values))
+        place, name = diagnostics.defined_at(curriculum), next(iter(values))
         raise UsageError(
             f"The curriculum's result does not fit{place}. {error} Write for example "
             f"return values | {{{name!r}: new}}."

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl_gpu.agents.base import Agent, Rollout, Spec, field_types
 from jaxrl_gpu.core.curriculum import Curriculum, CurriculumState, check_curriculum
-from jaxrl_gpu.core.policy import Playing, Policy
+from jaxrl_gpu.core.policy import Policy, RolloutState
 from jaxrl_gpu.envs.adjustable import Values, changed
 from jaxrl_gpu.envs.episodes import Transition
 from jaxrl_gpu.envs.host.base import HostVectorize
@@ -142,9 +142,8 @@ def init(
     state, env_key = init_agent(agent, spec, key)
     state = state._replace(curriculum_state=init_curriculum(envs.values, values))
     env_state, obs = envs.reset(_on_this_device(env_key, spec), state.values)
-    return _strongly_typed(
-        state._replace(envs=envs.stagger(env_state) if stagger else env_state, obs=obs)
-    )
+    env_state = envs.stagger(env_state) if stagger else env_state
+    return _strongly_typed(state._replace(envs=env_state, obs=obs))
 
 
 def init_agent(agent: Agent, spec: Spec, key: Key) -> tuple[LoopState, jax.Array]:
@@ -152,9 +151,7 @@ def init_agent(agent: Agent, spec: Spec, key: Key) -> tuple[LoopState, jax.Array
     agent_key, env_key, key = jax.random.split(typed_key(key), 3)
     carry, updates = agent.exploring_carry(spec), jnp.zeros((), jnp.int32)
     weights, memory = agent.init(agent_key, spec)
-    state = LoopState(
-        spec, weights, memory, envs=None, obs=None, carry=carry, key=key, updates=updates
-    )
+    state = LoopState(spec, weights, memory, None, None, carry=carry, key=key, updates=updates)
     return _strongly_typed(state), env_key
 
 
@@ -165,21 +162,19 @@ def train_step(
     keys = update_keys(agent, _on_this_device(state.key, state.spec), state.updates)
     learn_key, step_keys = keys[0], keys[1:].reshape(-1, 2)
 
-    def step(now: Playing, keys: Key) -> tuple[Playing, Interaction]:
+    def step(now: RolloutState, keys: Key) -> tuple[RolloutState, Interaction]:
         act_key, env_key = keys
         carry, action, extras = state.policy(agent).act(act_key, now.carry, now.obs, explore=True)
         env_action = to_env_action(state.spec, action)
         env_state, transition = envs.step(env_key, now.envs, env_action, state.values)
         carry = where(transition.done, agent.exploring_carry(state.spec), carry)
         record = Interaction(now.obs, action, extras, transition._replace(obs=()))
-        return Playing(env_state, transition.obs, carry), record
+        return RolloutState(env_state, transition.obs, carry), record
 
-    after, steps = control.scan(step, Playing(state.envs, state.obs, state.carry), step_keys)
+    after, steps = control.scan(step, RolloutState(state.envs, state.obs, state.carry), step_keys)
     state, totals = learn(agent, state, learn_key, steps)
-    state = step_curriculum(curriculum, state, totals)
-    return _strongly_typed(
-        state._replace(envs=after.envs, obs=after.obs, carry=after.carry)
-    ), totals
+    state = state._replace(envs=after.envs, obs=after.obs, carry=after.carry)
+    return _strongly_typed(step_curriculum(curriculum, state, totals)), totals
 
 
 def update_keys(agent: Agent, key: Key, updates: jax.Array) -> jax.Array:
@@ -189,9 +184,8 @@ def update_keys(agent: Agent, key: Key, updates: jax.Array) -> jax.Array:
 
 def to_env_action(spec: Spec, action: Action) -> Action:
     # A failed member of a population would otherwise force a reset in every step.
-    return spec.action_space.from_agent(
-        jax.tree.map(lambda a: jnp.where(jnp.isnan(a), 0, a), action)
-    )
+    finite = jax.tree.map(lambda a: jnp.where(jnp.isnan(a), 0, a), action)
+    return spec.action_space.from_agent(finite)
 
 
 def learn(agent: Agent, state: LoopState, key: Key, steps: Interaction) -> tuple[LoopState, Totals]:
@@ -218,15 +212,13 @@ def step_curriculum(curriculum: Curriculum | None, state: LoopState, totals: Tot
     """Calls the curriculum, after the update that gave `totals`."""
     if curriculum is None:
         return state
-    curriculum_state, spec = check_curriculum(curriculum, state.curriculum_state), state.spec
+    before, spec = check_curriculum(curriculum, state.curriculum_state), state.spec
     metrics = {name.removeprefix("metrics/"): total for name, total in totals.episode.items()}
     sums = metrics | {name: totals.episode[name] for name in ("return", "length")}
     progress = jnp.minimum(state.updates / spec.num_updates, 1)
     num_envs = spec.num_envs * spec.num_devices
-    curriculum_state = curriculum_state.update(
-        curriculum, progress, sums, totals.episodes, num_envs
-    )
-    return state._replace(curriculum_state=curriculum_state)
+    after = before.update(curriculum, progress, sums, count=totals.episodes, num_envs=num_envs)
+    return state._replace(curriculum_state=after)
 
 
 def train_steps(

@@ -51,12 +51,11 @@ class Policy:
 
     def step(self, carry: Carry, obs: Obs) -> tuple[Carry, Action]:
         """Returns `(carry, action)`. A carry with no batch axes is shared by the whole batch."""
+        like = own_obs(self.spec)
         try:
-            obs = _conform(own_obs(self.spec), obs)
+            obs = _conform(like, obs)
         except (ValueError, TypeError) as error:
-            raise UsageError(
-                f"The observation must be like {own_obs(self.spec)}: {error}"
-            ) from error
+            raise UsageError(f"The observation must be like {like}: {error}") from error
         return _step(self, carry, obs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -76,26 +75,26 @@ class Policy:
             return self.agent.act(self.state, key, carry, obs, explore)
 
 
-class Playing(NamedTuple):
-    """The state that a batch of episodes carries from step to step."""
+class RolloutState(NamedTuple):
+    """The state that a rollout carries from step to step."""
 
     envs: EnvState
     obs: Obs
     carry: Carry
 
 
-def start_playing(policy: Policy, envs: Vectorize, key: Key) -> Playing:
+def start_rollout(policy: Policy, envs: Vectorize, key: Key) -> RolloutState:
     state, obs = envs.reset(key)
-    return Playing(state, obs, policy.initial_carry(envs.num_envs))
+    return RolloutState(state, obs, policy.initial_carry(envs.num_envs))
 
 
-def play_step(
-    policy: Policy, envs: Vectorize, key: Key, now: Playing
-) -> tuple[Playing, Transition]:
+def step_rollout(
+    policy: Policy, envs: Vectorize, key: Key, now: RolloutState
+) -> tuple[RolloutState, Transition]:
     carry, action = policy.step(now.carry, now.obs)
     state, transition = envs.step(key, now.envs, action)
     carry = where(transition.done, policy.initial_carry(envs.num_envs), carry)
-    return Playing(state, transition.obs, carry), transition
+    return RolloutState(state, transition.obs, carry), transition
 
 
 def own_obs(spec: Spec) -> Any:
@@ -110,9 +109,8 @@ def _one_hot(space: Choices, value: Any) -> Obs:
     value = value if isinstance(value, jax.Array) else np.asarray(value)
     if value.dtype.kind not in "iu":
         return value.astype(np.float32)
-    if isinstance(value, np.ndarray) and np.any(
-        (value < space.start) | (value >= space.start + space.nvec)
-    ):
+    first, end = space.start, space.start + space.nvec
+    if isinstance(value, np.ndarray) and np.any((value < first) | (value >= end)):
         raise ValueError(f"{value} is not in {space}")
     return space.one_hot(value)
 
@@ -171,10 +169,8 @@ def _step(policy: Policy, carry: Carry, obs: Obs) -> tuple[Carry, Action]:
     size = math.prod(batch)
 
     def rows(value: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-        if value.shape != batch + like.shape:
-            raise UsageError(
-                f"The observation must have shape {batch + like.shape}, not {value.shape}."
-            )
+        if value.shape != (wanted := batch + like.shape):
+            raise UsageError(f"The observation must have shape {wanted}, not {value.shape}.")
         return value.reshape(size, *like.shape)
 
     def carry_rows(value: jax.Array, like: jax.Array) -> jax.Array:

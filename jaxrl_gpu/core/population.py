@@ -48,7 +48,6 @@ class Rank(NamedTuple):
         settings: Its swept values.
         iqm: The interquartile mean, in which a failed member scores the run's worst return.
         low: With `high`, the 95% confidence interval over the seeds.
-        high: See `low`.
         members: The indices of its members.
         failed: The members whose weights are no longer finite.
     """

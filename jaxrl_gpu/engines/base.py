@@ -22,8 +22,7 @@ from jaxrl_gpu.engines.budget import Budget
 from jaxrl_gpu.engines.devices import local
 from jaxrl_gpu.engines.environments import Envs
 from jaxrl_gpu.engines.evaluation import evaluate
-from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.support import diagnostics
 from jaxrl_gpu.support.trees import T, take, unstack
@@ -31,10 +30,31 @@ from jaxrl_gpu.support.trees import T, take, unstack
 Announce = Callable[[str], None]
 """Is called with a few words before each thing that takes a while."""
 
+Advanced = tuple[LoopState, Totals, np.ndarray]
+"""The state and the totals after a chunk, and whose weights are still finite."""
+
 _take_member = jax.jit(take)
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What an engine trains.
+
+    Attributes:
+        config: The settings, with every default filled in.
+        members: One for each seed of each point of the sweep.
+        spec: What the agent knows of the run, on each of the `devices`.
+    """
+
+    config: Config
+    task: AnyTask
+    eval_task: AnyTask
+    members: list[population.Member]
+    devices: list[jax.Device]
+    spec: Spec
+    budget: Budget
+
+
 class Engine(abc.ABC):
     """Trains and evaluates the members of a resolved run. Building one compiles nothing.
 
@@ -47,39 +67,30 @@ class Engine(abc.ABC):
         longest_chunk: The most updates that one `advance` takes.
     """
 
-    config: Config
-    spec: Spec
-    task: Task | HostTask
-    eval_task: Task | HostTask
-    members: list[population.Member]
-    devices: list[jax.Device]
-    budget: Budget
-
     in_one_program: ClassVar[bool]
     longest_chunk: ClassVar[int]
 
-    def __post_init__(self) -> None:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.config, self.members = plan, plan.config, plan.members
         self.stepping, self.restorable = "", True
         self._agent, self._seed, self._values = population.stack(self.config.agent, self.members)
         self._eval_envs: Envs
         self._totals_shape: Totals
         self._sharding: jax.sharding.Sharding | None = None
-        self._compiler_options: dict[str, str | bool] = {}
+        self._xla_options: dict[str, str | bool] = {}
         if self.config.deterministic:
-            self._compiler_options["xla_gpu_deterministic_ops"] = True
+            self._xla_options["xla_gpu_deterministic_ops"] = True
         if jax.process_count() > 1:
             # Processes that share XLA's autotuning would wait for one that hit the compilation cache.
-            self._compiler_options["xla_gpu_shard_autotuning"] = False
+            self._xla_options["xla_gpu_shard_autotuning"] = False
 
     @abc.abstractmethod
     def start(self, step: int, announce: Announce = lambda text: None) -> LoopState:
         """Compiles, verifies the kernels, and returns a fresh state for a run that is at `step`."""
 
     @abc.abstractmethod
-    def advance(
-        self, state: LoopState, totals: Totals, updates: int
-    ) -> tuple[LoopState, Totals, np.ndarray]:
-        """Runs `updates` updates, donating `state`. Also returns whose weights are still finite."""
+    def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
+        """Runs `updates` updates, donating `state`."""
 
     def evaluate(self, state: LoopState) -> list[Evaluation]:
         """Evaluates one member after another."""
@@ -111,20 +122,16 @@ class Engine(abc.ABC):
         else:
             weights = jax.device_put(weights, may_alias=False)
         agent = self.config.agent.replace(**self.members[member].agent_settings)
-        return Policy(agent, weights, self.spec)
+        return Policy(agent, weights, self.plan.spec)
 
     def transfer(self, state: LoopState, weights: object) -> LoopState:
         """Starts every member from another run's `weights`, or from their actor."""
         agent = self.config.agent
-        transfer: Callable[..., object] = agent.transfer
-        if self.config.init_actor_only:
-            transfer = agent.transfer_actor  # type: ignore[attr-defined]
+        transfer = agent.transfer_actor if self.config.init_actor_only else agent.transfer
         if len(self.members) > 1:
             transfer = jax.vmap(transfer, in_axes=(0, None))
-        transfer = jax.jit(
-            transfer, out_shardings=self._sharding, compiler_options=self._compiler_options
-        )
-        return state._replace(agent=transfer(state.agent, jax.device_get(weights)))
+        jitted = jax.jit(transfer, out_shardings=self._sharding, compiler_options=self._xla_options)
+        return state._replace(agent=jitted(state.agent, jax.device_get(weights)))
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl_gpu.core.evaluation import Evaluation
 from jaxrl_gpu.core.loop import LoopState, Totals
 from jaxrl_gpu.engines import devices, environments, programs
-from jaxrl_gpu.engines.base import Announce, Engine
+from jaxrl_gpu.engines.base import Advanced, Announce, Engine, Plan
 from jaxrl_gpu.engines.evaluation import warn_if_cut_off
 from jaxrl_gpu.envs import Vectorize
 from jaxrl_gpu.support import control
@@ -21,29 +21,26 @@ class CompiledEngine(Engine):
     in_one_program = True
     longest_chunk = 2**30
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
         mesh = None
-        if len(self.devices) > 1:
-            mesh = jax.sharding.Mesh(np.array(self.devices), (devices.AXIS,))
+        if len(plan.devices) > 1:
+            mesh = jax.sharding.Mesh(np.array(plan.devices), (devices.AXIS,))
             self._sharding = jax.NamedSharding(mesh, jax.P())
         self._layout = programs.Layout(
-            envs=Vectorize(self.task, self.config.num_envs // len(self.devices)),
-            num_updates=self.spec.num_updates,
-            population=len(self.members) > 1,
+            envs=Vectorize(plan.task, plan.config.num_envs // len(plan.devices)),
+            num_updates=plan.spec.num_updates,
+            population=len(plan.members) > 1,
             mesh=mesh,
-            stagger=bool(self.config.stagger),
-            curriculum=self.config.curriculum,
+            stagger=bool(plan.config.stagger),
+            curriculum=plan.config.curriculum,
         )
-        self._eval_envs = environments.for_episodes(self.eval_task, self.config.eval_episodes)
-        self._compiles_evaluation = (
-            isinstance(self._eval_envs, Vectorize)
-            and bool(self.config.eval_every)
-            and devices.is_leader()
-        )
+        self._eval_envs = environments.for_episodes(plan.eval_task, plan.config.eval_episodes)
+        evaluates = bool(plan.config.eval_every) and devices.is_leader()
+        self._compiles_evaluation = evaluates and not plan.eval_task.on_host
         self._evaluation: Future[jax.stages.Compiled] | None = None
         self._has_advanced = False
-        self._queues_updates = control.waits_for_the_host(self.devices[0])
+        self._queues_updates = control.waits_for_the_host(plan.devices[0])
         self._placed_agent = jax.device_put(self._agent, self._sharding)  # or each call copies it
 
     def start(self, step: int, announce: Announce = lambda text: None) -> LoopState:
@@ -57,10 +54,8 @@ class CompiledEngine(Engine):
         if self._compiles_evaluation and isinstance(self._eval_envs, Vectorize):
             choices.append(self._eval_envs.choice)
         with contextlib.ExitStack() as stack:
-            checks = [
-                stack.enter_context(choice.checking(self.devices[0]))
-                for choice in dict.fromkeys(choices)
-            ]
+            device = self.plan.devices[0]
+            checks = [stack.enter_context(each.checking(device)) for each in dict.fromkeys(choices)]
             announce("Compiling the training step")
             self._compile()
             if not all(check.done() for check in checks):
@@ -71,23 +66,20 @@ class CompiledEngine(Engine):
             programs.programs_for.cache_clear()
             self._compile()
         self.stepping = envs.describe_stepping()
-        if len(self.devices) > 1:
-            self.stepping += f", over {len(self.devices)} devices"
+        if len(self.plan.devices) > 1:
+            self.stepping += f", over {len(self.plan.devices)} devices"
         return self._init(self._agent, self._seed, self._values)
 
     def _compile(self) -> None:
         """XLA compiles each program in the background while the next one is traced."""
-        self._programs = programs.programs_for(self._layout, jax.tree.structure(self._agent))
-        init, state = self._start_compiling(
-            self._programs.init, self._agent, self._seed, self._values
-        )
-        self._totals_shape = self._programs.totals_shape(self._agent, state)
+        agent, start = self._agent, self._start_compiling
+        self._programs = jitted = programs.programs_for(self._layout, jax.tree.structure(agent))
+        init, state = start(jitted.init, agent, self._seed, self._values)
+        self._totals_shape = jitted.totals_shape(agent, state)
         updates = None if self._queues_updates else np.int32(0)
-        chunk, _ = self._start_compiling(
-            self._programs.chunk, self._agent, state, self._totals_shape, updates
-        )
+        chunk, _ = start(jitted.chunk, agent, state, self._totals_shape, updates)
         # This one reads the process's own copy of the weights, so their shapes have no sharding.
-        finite, _ = self._start_compiling(self._programs.finite, shapes_of(state.agent))
+        finite, _ = start(jitted.finite, shapes_of(state.agent))
         self._chunk, self._init, self._finite = chunk.result(), init.result(), finite.result()
 
     def _start_compiling(
@@ -97,8 +89,8 @@ class CompiledEngine(Engine):
         lowered = function.lower(*args)
 
         def compile_and_check() -> jax.stages.Compiled:
-            compiled = lowered.compile(self._compiler_options)
-            self.budget.check_program(compiled)
+            compiled = lowered.compile(self._xla_options)
+            self.plan.budget.check_program(compiled)
             return compiled
 
         pool = ThreadPoolExecutor(1)
@@ -106,9 +98,7 @@ class CompiledEngine(Engine):
         pool.shutdown(wait=False)
         return future, lowered.out_info
 
-    def advance(
-        self, state: LoopState, totals: Totals, updates: int
-    ) -> tuple[LoopState, Totals, np.ndarray]:
+    def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
         for count in [None] * updates if self._queues_updates else [np.int32(updates)]:
             state, totals = self._chunk(self._placed_agent, state, totals, count)
         finite = self._finite(devices.local(state.agent))
@@ -119,12 +109,9 @@ class CompiledEngine(Engine):
 
     def _compile_evaluation(self, state: LoopState) -> Future[jax.stages.Compiled]:
         if self._evaluation is None:
-            self._evaluation, _ = self._start_compiling(
-                self._programs.evaluation(self._eval_envs),
-                shapes_of(state.policy(self._agent)),
-                shapes_of(self._seed),
-                shapes_of(state.updates),
-            )
+            program = self._programs.evaluation(self._eval_envs)
+            shapes = shapes_of((state.policy(self._agent), self._seed, state.updates))
+            self._evaluation, _ = self._start_compiling(program, *shapes)
         return self._evaluation
 
     def evaluate(self, state: LoopState) -> list[Evaluation]:

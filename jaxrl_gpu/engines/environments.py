@@ -7,9 +7,8 @@ import numpy as np
 
 from jaxrl_gpu.envs import Transition, Vectorize
 from jaxrl_gpu.envs.adjustable import Values
-from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import EnvState
-from jaxrl_gpu.envs.host.base import HostTask, HostVectorize
+from jaxrl_gpu.envs.host.base import AnyTask, HostTask, HostVectorize
 from jaxrl_gpu.support.trees import Action, Obs
 
 Envs = Vectorize | HostVectorize
@@ -18,16 +17,14 @@ MAX_SIMULATORS = 16
 """The most simulators that an evaluation opens."""
 
 
-def vectorize(task: Task | HostTask, num_envs: int) -> Envs:
+def vectorize(task: AnyTask, num_envs: int) -> Envs:
     """A batch of either kind. Building it compiles nothing and opens no simulator."""
     if isinstance(task, HostTask):
         return HostVectorize(task, num_envs)
     return Vectorize(task, num_envs)
 
 
-def for_episodes(
-    task: Task | HostTask, episodes: int, max_simulators: int = MAX_SIMULATORS
-) -> Envs:
+def for_episodes(task: AnyTask, episodes: int, max_simulators: int = MAX_SIMULATORS) -> Envs:
     """A batch for that many episodes: one JAX environment each, or a few simulators to share them."""
     if not isinstance(task, HostTask):
         return Vectorize(task, episodes)

@@ -14,10 +14,9 @@ from jaxrl_gpu.core.curriculum import Curriculum
 from jaxrl_gpu.core.evaluation import Evaluation
 from jaxrl_gpu.core.loop import Interaction, LoopState, Totals
 from jaxrl_gpu.engines import devices, environments, programs
-from jaxrl_gpu.engines.base import Announce, Engine
+from jaxrl_gpu.engines.base import Advanced, Announce, Engine, Plan
 from jaxrl_gpu.envs import Transition
-from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.support.trees import Carry, Key, all_finite, where
 
@@ -59,7 +58,7 @@ def _stack(*rows: Any) -> np.ndarray | jax.Array:
     return np.array([np.asarray(row) for row in rows]) if on_cpu else jnp.stack(rows)
 
 
-def check_host_settings(config: Config, task: Task | HostTask, eval_task: Task | HostTask) -> None:
+def check_host_settings(config: Config, task: AnyTask, eval_task: AnyTask) -> None:
     """Refuses the settings that a Python loop around `task` cannot honour."""
     asks_for_several = {
         "num_seeds": config.num_seeds > 1,
@@ -85,28 +84,27 @@ class HostEngine(Engine):
     in_one_program = False
     longest_chunk = 1  # so that a simulator's failure leaves a state to save
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        config = self.config
-        self._env_device = devices.find(config.env_device or self.devices[0])
-        batch = environments.vectorize(self.task, config.num_envs)
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        config = plan.config
+        self._env_device = devices.find(config.env_device or plan.devices[0])
+        batch = environments.vectorize(plan.task, config.num_envs)
         self._envs: Any = environments.for_python_loop(batch, self._env_device)
+        simulators = min(config.num_envs, environments.MAX_SIMULATORS)
         self._eval_envs = environments.for_episodes(
-            self.eval_task,
-            config.eval_episodes,
-            max_simulators=min(config.num_envs, environments.MAX_SIMULATORS),
+            plan.eval_task, config.eval_episodes, simulators
         )
         self.restorable = self._envs.restorable
         self._keys: jax.Array | None = None
-        self._sharding = jax.sharding.SingleDeviceSharding(self.devices[0])
+        self._sharding = jax.sharding.SingleDeviceSharding(plan.devices[0])
         self._agent = jax.device_put(self._agent, self._sharding)
         self._learn = _learning(
-            self.spec, jax.tree.structure(self._agent), config.curriculum, **self._compiler_options
+            plan.spec, jax.tree.structure(self._agent), config.curriculum, **self._xla_options
         )
 
     def start(self, step: int, announce: Announce = lambda text: None) -> LoopState:
         def init(agent: Agent, seed: jax.Array) -> tuple[LoopState, jax.Array]:
-            state, key = loop.init_agent(agent, self.spec, jax.random.key(seed))
+            state, key = loop.init_agent(agent, self.plan.spec, jax.random.key(seed))
             return state, jax.random.key_data(key)
 
         self.stepping = self._envs.describe_stepping()
@@ -123,40 +121,35 @@ class HostEngine(Engine):
     def _compile(self, state: LoopState) -> None:
         """Compiles on blank steps, so that the first real ones are timed without compilation."""
         key = np.asarray(_update_keys(self._agent, state.key, state.updates))[0]
-        flag, length = np.zeros(self.spec.num_envs, bool), self.config.agent.rollout_length
-        act = programs.acting(state.policy(self._agent), explore=True, **self._compiler_options)
+        flag, length = np.zeros(self.plan.spec.num_envs, bool), self.config.agent.rollout_length
+        act = programs.acting(state.policy(self._agent), explore=True, **self._xla_options)
         acted = act(key, state.carry, state.obs, flag)
         episode: Any = getattr(state.envs, "episode", state.envs)  # a simulator has no other state
         flags: Any = dict.fromkeys(("terminated", "truncated", "valid", "diverged"), flag)
-        transition = Transition(
-            obs=(), next_obs=state.obs, reward=episode.reward, episode=episode, **flags
-        )
+        transition = Transition((), state.obs, reward=episode.reward, episode=episode, **flags)
         step = Interaction(state.obs, acted.action, acted.extras, transition)
         steps = jax.tree.map(lambda a: np.zeros((length, *a.shape), a.dtype), step)
         state, carry = state._replace(envs=None, obs=None), acted.carry
         self._totals_shape = self._learn.eval_shape(self._agent, state, None, key, steps, carry)[1]
         lowered = self._learn.lower(self._agent, state, self.zero_totals(), key, steps, carry)
-        self.budget.check_program(lowered.compile())
+        self.plan.budget.check_program(lowered.compile())
 
-    def advance(
-        self, state: LoopState, totals: Totals, updates: int
-    ) -> tuple[LoopState, Totals, np.ndarray]:
+    def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
         if self._keys is None:
             self._keys = _update_keys(self._agent, state.key, state.updates)
         keys = np.asarray(self._keys)
         self._envs.values = jax.tree.map(np.array, state.values)
-        act = programs.acting(state.policy(self._agent), explore=True, **self._compiler_options)
+        act = programs.acting(state.policy(self._agent), explore=True, **self._xla_options)
         envs, obs, carry = state.envs, state.obs, state.carry
-        done, rows = np.zeros(self.spec.num_envs, bool), []
+        done, rows = np.zeros(self.plan.spec.num_envs, bool), []
         for act_key, step_key in keys[1:].reshape(-1, 2, 2):
             acted = act(act_key, carry, obs, done)
             envs, transition = self._envs.step(step_key, envs, acted.env_action)
             rows.append(Interaction(obs, acted.action, acted.extras, transition._replace(obs=())))
             carry, obs, done = acted.carry, transition.obs, transition.done
         steps, state = jax.tree.map(_stack, *rows), state._replace(envs=None, obs=None)
-        state, totals, finite, self._keys = self._learn(
-            self._agent, state, totals, keys[0], steps, carry
-        )
+        learned = self._learn(self._agent, state, totals, keys[0], steps, carry)
+        state, totals, finite, self._keys = learned
         return state._replace(envs=envs, obs=obs), totals, np.atleast_1d(finite)
 
     def evaluate(self, state: LoopState) -> list[Evaluation]:

@@ -74,9 +74,8 @@ class Layout(NamedTuple):
         if self.mesh is None:
             return None
         spec, members = self.spec, (None,) * self.population
-        global_spec = dataclasses.replace(
-            spec, num_envs=spec.num_envs * spec.num_devices, num_devices=1
-        )
+        all_envs = spec.num_envs * spec.num_devices
+        global_spec = dataclasses.replace(spec, num_envs=all_envs, num_devices=1)
         member = jax.tree.map(lambda _: jax.ShapeDtypeStruct((), jnp.float32), agent)
         part, entire = (
             jax.eval_shape(lambda agent, s=s: agent.init(jax.random.key(0), s)[1], member)
@@ -90,9 +89,9 @@ class Layout(NamedTuple):
         leaves, tree = jax.tree.flatten(part)
         memory = jax.tree.unflatten(tree, map(divided, leaves, jax.tree.leaves(entire)))
         by_env, same = jax.P(*members, AXIS), jax.P()
-        parts = dict.fromkeys(("envs", "obs", "carry"), by_env)
-        parts |= dict.fromkeys(("agent", "key", "updates", "course"), same)
-        return LoopState(spec=spec, memory=memory, **parts)  # type: ignore[arg-type]
+        parts: Any = dict.fromkeys(("envs", "obs", "carry"), by_env)
+        parts |= dict.fromkeys(("agent", "key", "updates", "curriculum_state"), same)
+        return LoopState(spec=spec, memory=memory, **parts)
 
 
 class Programs:
@@ -110,17 +109,11 @@ class Programs:
 
     def _init(self, agent: Agent, seed: jax.Array, values: Values) -> LoopState:
         layout = self.layout
+        envs, num_updates, axis_name = layout.envs, layout.num_updates, layout.spec.axis_name
 
         def one(agent: Agent, seed: jax.Array, values: Values) -> LoopState:
-            return loop.init(
-                agent,
-                layout.envs,
-                jax.random.key(seed),
-                layout.num_updates,
-                axis_name=layout.spec.axis_name,
-                values=values,
-                stagger=layout.stagger,
-            )
+            key = jax.random.key(seed)
+            return loop.init(agent, envs, key, num_updates, axis_name, values, layout.stagger)
 
         sharded = layout.per_device(layout.per_member(one), jax.P(), layout.partition(agent))
         return sharded(agent, seed, values)

@@ -84,9 +84,7 @@ def spelled(name: object, own: Values) -> str:
 def changed(own: Values, changes: object) -> dict[str, jax.Array]:
     """`own` with some of its values replaced, in its shapes and dtypes."""
     if not isinstance(changes, Mapping):
-        raise UsageError(
-            f"Adjustable values must come as a dict by name, not {type(changes).__name__}."
-        )
+        raise UsageError(f"Adjustable values must be a dict by name, not {type(changes).__name__}.")
     result = {name: jnp.asarray(value) for name, value in own.items()}
     for given, value in changes.items():
         name = spelled(given, own)
@@ -94,10 +92,8 @@ def changed(own: Values, changes: object) -> dict[str, jax.Array]:
         try:
             result[name] = jnp.broadcast_to(jnp.asarray(value, like.dtype), like.shape)
         except (TypeError, ValueError):
-            given = f"of shape {value.shape}" if hasattr(value, "shape") else repr(value)
-            raise UsageError(
-                f"{name} must be numbers of shape {like.shape}, not {given}."
-            ) from None
+            got = f"of shape {value.shape}" if hasattr(value, "shape") else repr(value)
+            raise UsageError(f"{name} must be numbers of shape {like.shape}, not {got}.") from None
     return result
 
 

@@ -12,7 +12,7 @@ from jaxrl_gpu.envs.adjustable import never_read
 from jaxrl_gpu.envs.base import Outcome, Task
 from jaxrl_gpu.envs.episodes import DIVERGED, Episodes
 from jaxrl_gpu.envs.registry import make_pure
-from jaxrl_gpu.envs.tracing.trace import State, Traced, key_shape
+from jaxrl_gpu.envs.tracing.trace import Traced, TrimmedState, key_shape
 from jaxrl_gpu.errors import UsageError, check_int
 from jaxrl_gpu.kernels import FuseWarning
 from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS, default_device, default_platform
@@ -53,9 +53,7 @@ def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 
         warnings.warn(f"{task.name} {text}", category, stacklevel=3)
 
     if any(isinstance(p, Box) and not p.bounded for p in jax.tree.leaves(task.action_space.parts)):
-        warn(
-            f"has unbounded actions, {task.action_space}. SAC needs bounds, and PPO gains by them."
-        )
+        warn(f"has unbounded actions, {task.action_space}. SAC needs bounds, and PPO benefits.")
     if task.episode_length is None and not (outcomes.terminated | outcomes.truncated).any():
         warn(f"has no episode_length, and no episode ended in {steps} steps. Set one.")
     if traced.unread:
@@ -68,7 +66,8 @@ def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 
     if default_platform() not in BACK_ENDS:  # this platform has no kernels to check
         return
     try:
-        agreement = _compare(dataclasses.replace(task, fuse=True), seed=seed)
+        fused = dataclasses.replace(task, fuse=True)
+        agreement = _compare(fused, num_envs=32, steps=20, tolerance=TOLERANCE, seed=seed)
     except Unsupported as error:
         warn(f"cannot be fused because {error}. It will run through XLA.", FuseWarning)
     else:
@@ -87,16 +86,14 @@ def check_fused(
     num_envs, steps = check_int("num_envs", num_envs), check_int("steps", steps)
     task = make_pure(env)
     try:
-        return _compare(task, seed=seed, num_envs=num_envs, steps=steps, tolerance=tolerance)
+        return _compare(task, num_envs, steps, tolerance, seed)
     except Unsupported as error:
         raise UsageError(f"{task.name} cannot be fused because {error}.") from None
 
 
-def _compare(
-    task: Task, seed: int, num_envs: int = 32, steps: int = 20, tolerance: float = TOLERANCE
-) -> Agreement:
+def _compare(task: Task, num_envs: int, steps: int, tolerance: float, seed: int) -> Agreement:
     episodes = Episodes(task)
-    verify = functools.partial(episodes.play, steps=steps, seed=seed)
+    verify = functools.partial(episodes.verify_kernel, steps=steps, seed=seed)
     return episodes.choice.compare(default_device(), num_envs, tolerance, verify)
 
 
@@ -106,7 +103,7 @@ def _rollouts(task: Task, traced: Traced, steps: int, num_envs: int) -> jax.stag
     def episodes(key: Key) -> tuple[Obs, Outcome]:
         start, obs = traced.reset(key, traced.values)
 
-        def step(state: State, keys: Key) -> tuple[State, Outcome]:
+        def step(state: TrimmedState, keys: Key) -> tuple[TrimmedState, Outcome]:
             action = task.action_space.sample(keys[1])
             state, outcome = traced.step(keys[0], state, action, traced.values)
             done = jnp.logical_or(outcome.terminated, outcome.truncated)

@@ -18,7 +18,7 @@ from jaxrl_gpu.kernels.backends.base import Arrays
 from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS
 from jaxrl_gpu.kernels.choice import Choice
 from jaxrl_gpu.kernels.primitive import Program
-from jaxrl_gpu.kernels.verify.comparison import Trial
+from jaxrl_gpu.kernels.verify.comparison import Verification
 from jaxrl_gpu.support import trees
 from jaxrl_gpu.support.trees import Action, Key, Metrics, Obs, masked, where, zeros_like
 
@@ -82,6 +82,9 @@ class Transition(NamedTuple):
         return self.done & ~self.diverged & full
 
 
+_Stepped = tuple[EnvState, Outcome]
+
+
 def head_starts(episode_length: int | None, num_envs: int) -> np.ndarray:
     """The head starts that stagger a batch: evenly spaced shares of the time limit, from 0 up."""
     return (np.arange(num_envs) * min(episode_length or 0, 2**30) // num_envs).astype(np.int32)
@@ -105,7 +108,7 @@ class Episodes:
         self.start, self.advance = jax.jit(self._start), jax.jit(self._advance)
         key, index = key_shape(), jax.ShapeDtypeStruct((), jnp.uint32)
         values = trees.shapes_of(self.traced.values)
-        self.choice = choice = Choice(task.name, self.play, doubted=not task.checked)
+        self.choice = choice = Choice(task.name, self.verify_kernel, doubted=not task.checked)
         args: tuple[object, ...] = key, index, values
         self.reset = Program(
             self._reset, args, task.name, stateful=True, choice=choice, borrowed=self._begin
@@ -129,37 +132,37 @@ class Episodes:
             task.cache["episodes"] = episodes
         return episodes
 
-    def play(self, trial: Trial, steps: int = 20, seed: int = 0) -> None:
+    def verify_kernel(self, check: Verification, steps: int = 20, seed: int = 0) -> None:
         """Compares the kernel with XLA on random actions, each step from the kernel's state."""
-        index = jnp.arange(trial.size, dtype=jnp.uint32)
+        index = jnp.arange(check.size, dtype=jnp.uint32)
         values = jax.tree.map(lambda a: jnp.asarray(a)[None], self.traced.values)
         counter = itertools.count()
 
         def draw() -> Key:
             return jax.random.fold_in(jax.random.key(seed), next(counter))
 
-        if BACK_ENDS[trial.platform].trusted:
+        if BACK_ENDS[check.platform].trusted:
             # The step holds the same reset, and XLA is slow to compile another.
-            envs, _ = trial.run(self.reset, draw()[None], index, values)
+            envs, _ = check.run(self.reset, draw()[None], index, values)
         else:
-            for _ in trial.rounds("starts"):
-                envs, _ = trial.compare(
+            for _ in check.rounds("starts"):
+                envs, _ = check.compare(
                     self.reset, draw()[None], index, values, group="starts", diverged=_not_finite
                 )
 
         def step(envs: EnvState, group: str, diverged: Callable[[Any], jax.Array]) -> EnvState:
-            action = self.task.action_space.sample(draw(), (trial.size,))
-            compare = functools.partial(trial.compare, group=group, diverged=diverged)
+            action = self.task.action_space.sample(draw(), (check.size,))
+            compare = functools.partial(check.compare, group=group, diverged=diverged)
             return compare(self.step, envs, draw()[None], index, action, values)[0]
 
-        for _ in trial.rounds("steps", steps):
+        for _ in check.rounds("steps", steps):
             envs = step(envs, "steps", lambda results: results[1].diverged)
-        for _ in trial.rounds("resets"):
-            step(envs._replace(finite=jnp.zeros(trial.size, bool)), "resets", _not_finite)
+        for _ in check.rounds("resets"):
+            step(envs._replace(finite=jnp.zeros(check.size, bool)), "resets", _not_finite)
         if self.traced.restarts and self.task.episode_length is not None:
-            last = jnp.full(trial.size, min(self.task.episode_length, 2**31 - 1) - 1, jnp.int32)
+            last = jnp.full(check.size, min(self.task.episode_length, 2**31 - 1) - 1, jnp.int32)
             ending = envs._replace(episode=envs.episode._replace(length=last))
-            for _ in trial.rounds("restarts"):
+            for _ in check.rounds("restarts"):
                 step(ending, "restarts", _not_finite)
 
     def _start(self, key: Key, values: Values) -> tuple[EnvState, Obs]:
@@ -182,9 +185,7 @@ class Episodes:
         env = EnvState(state, episode, finite, head_start=jnp.zeros((), jnp.int32))
         return env, masked(finite, obs)
 
-    def _once(
-        self, key: Key, env: EnvState, action: Action, values: Values
-    ) -> tuple[EnvState, Outcome]:
+    def _once(self, key: Key, env: EnvState, action: Action, values: Values) -> _Stepped:
         state, outcome = self.traced.step(key, env.state, action, values)
         finite = env.finite & _is_finite((outcome.obs, outcome.reward))
         reward, metrics = jax.tree.map(
@@ -200,10 +201,8 @@ class Episodes:
         env = env._replace(state=state, episode=Episode(reward, length, metrics), finite=finite)
         return env, outcome._replace(truncated=truncated, metrics=None)
 
-    def _repeat(
-        self, key: Key, env: EnvState, action: Action, values: Values
-    ) -> tuple[EnvState, Outcome]:
-        def again(k: jax.Array, before: tuple[EnvState, Outcome]) -> tuple[EnvState, Outcome]:
+    def _repeat(self, key: Key, env: EnvState, action: Action, values: Values) -> _Stepped:
+        def again(k: jax.Array, before: _Stepped) -> _Stepped:
             env, so_far = before
             env, outcome = self._once(jax.random.fold_in(key, k), env, action, values)
             after = env, outcome._replace(reward=so_far.reward + outcome.reward)

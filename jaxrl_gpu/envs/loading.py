@@ -31,8 +31,8 @@ def quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def importing_mjx() -> Iterator[None]:
-    """MJX loads Warp for a back end that we do not use, and SciPy for meshes that few models have."""
-    with quiet(), imports.without("warp"), imports.postponing("mujoco.mjx._src.mesh"):
+    """MJX imports Warp if it is installed, for a back end that we do not use."""
+    with quiet(), imports.without("warp"):
         yield
 
 
@@ -85,9 +85,8 @@ def traits_of(env: object) -> Options:
     for _ in range(_MOST_WRAPPERS):
         own = getattr(env, "__dict__", {})
         for name in inspect.signature(type(env).__init__).parameters:
-            value = (
-                getattr(env, name, own.get(f"_{name}")) if {name, f"_{name}"} & own.keys() else ...
-            )
+            is_stored = name in own or f"_{name}" in own
+            value = getattr(env, name, own.get(f"_{name}")) if is_stored else ...
             if all(isinstance(a, numbers.Real | str) for a in jax.tree.leaves([value], _is_opaque)):
                 traits.setdefault(name, value)
         if hasattr(env, "step"):

@@ -14,7 +14,7 @@ import jax
 from jaxrl_gpu.envs import adjustable
 from jaxrl_gpu.envs.base import Adapter, Env, Task
 from jaxrl_gpu.envs.episodes import Episodes
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import AnyTask, HostTask
 from jaxrl_gpu.envs.loading import Options, build, unpin_mjx
 from jaxrl_gpu.envs.tracing.reachable import Fingerprint
 from jaxrl_gpu.envs.tracing.trace import Traced
@@ -100,7 +100,7 @@ def make_pure(env: object) -> Task:
     return task
 
 
-def recipe(task: Task | HostTask) -> tuple[object, Options]:
+def recipe(task: AnyTask) -> tuple[object, Options]:
     """The arguments of `make` that rebuild the task. After an edit, that is the object itself."""
     if isinstance(task, Task) and task.as_made is not None:
         if Fingerprint(task.env, through_code=False) != task.as_made:
@@ -111,7 +111,7 @@ def recipe(task: Task | HostTask) -> tuple[object, Options]:
     return task.source, dict(task.options)
 
 
-def _from_name(full: str, options: Options) -> Task | HostTask:
+def _from_name(full: str, options: Options) -> AnyTask:
     prefix, slash, name = full.strip().partition("/")
     if not slash:
         known = [f"{source}/{n}" for source in ("classic", "brax") for n in adapter(source).names()]
@@ -131,7 +131,7 @@ def _from_name(full: str, options: Options) -> Task | HostTask:
     return dataclasses.replace(task, source=full, options=options)
 
 
-def _from_function(function: Callable[..., object], options: Options) -> Task | HostTask:
+def _from_function(function: Callable[..., object], options: Options) -> AnyTask:
     name = getattr(function, "__name__", type(function).__name__)
     if isinstance(function, type) and (lack := diagnostics.missing_methods(function)):
         raise UsageError(lack)
@@ -150,7 +150,7 @@ def _from_function(function: Callable[..., object], options: Options) -> Task | 
     return dataclasses.replace(task, source=function, options=options)
 
 
-def _with_values(task: Task | HostTask, options: Options) -> Task | HostTask:
+def _with_values(task: AnyTask, options: Options) -> AnyTask:
     if not options:
         return task
     if isinstance(task, HostTask) or not (own := adjustable.values_of(task.env)):
@@ -162,10 +162,10 @@ def _with_values(task: Task | HostTask, options: Options) -> Task | HostTask:
     return dataclasses.replace(task, env=env, options={**task.options, **options})
 
 
-def _from_object(env: object) -> Task | HostTask:
+def _from_object(env: object) -> AnyTask:
     if isinstance(env, Task):
         env.check_unchanged()
-    if isinstance(env, Task | HostTask):
+    if isinstance(env, AnyTask):
         return env
     name, adapted = type(env).__name__, env
     for source, (_, package) in SOURCES.items():
@@ -176,7 +176,7 @@ def _from_object(env: object) -> Task | HostTask:
     return dataclasses.replace(_as_task(adapted, name), source=env)
 
 
-def _as_task(env: Any, name: str) -> Task | HostTask:
+def _as_task(env: Any, name: str) -> AnyTask:
     if isinstance(env, HostTask):
         return dataclasses.replace(env, name=name)
     if not (hasattr(env, "reset") and hasattr(env, "step")):

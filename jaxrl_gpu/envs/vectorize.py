@@ -49,18 +49,10 @@ class Vectorize:
         return self._episodes.choice
 
     def is_fused(self) -> bool:
-        return self.fused
-
-    def describe_stepping(self) -> str:
-        return self.stepping
-
-    @property
-    def fused(self) -> bool:
-        """Whether the step runs as a kernel on the default device."""
+        """Whether the step runs as a kernel on the default device. The first call compiles it."""
         return self.choice.refusal(default_platform()) is None
 
-    @property
-    def stepping(self) -> str:
+    def describe_stepping(self) -> str:
         """Which way the step runs, and why, in words."""
         platform = default_platform()
         refusal, place = self.choice.refusal(platform), platform.replace("cuda", "gpu")

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxrl_gpu.core.policy import Policy, own_obs
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.jaxprs.traversal import CALLS, aval_of, bind, callee, interpret, result_of
+from jaxrl_gpu.kernels.traced import vmapped
 
 BATCH = 1_000_003
 """The policy is traced with this prime number of rows, so its multiples mark the free axis."""
@@ -71,7 +72,7 @@ class OpGraph:
 
             def plain(*operands: jax.Array) -> object:
                 if name == "fused":
-                    return p["program"].mapped(p["size"], operands)
+                    return vmapped(p["program"].jaxpr, p["size"], operands)
                 return eqn.primitive.to_lojax(*operands, **p)
 
             return self.run(jax.make_jaxpr(plain)(*(aval_of(var) for var in eqn.invars)), args)

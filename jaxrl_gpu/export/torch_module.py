@@ -83,9 +83,8 @@ def build(graph: OpGraph) -> torch.nn.Module:
             values[node.name] = torch.constant_pad_nd(read(x), sides, float(fill))
         else:
             values[node.name] = _OPS[node.op](*map(read, node.inputs), **node.attributes)
-    results = [
-        read(port.value).unflatten(0, leading.size()).squeeze(0).node for port in graph.outputs
-    ]
+    shape = leading.size()
+    results = [read(port.value).unflatten(0, shape).squeeze(0).node for port in graph.outputs]
     action, carry = results[: graph.action.num_leaves], results[graph.action.num_leaves :]
     action = graph.action.unflatten(action)
     code.output((*carry, action) if carry else action)

@@ -19,7 +19,7 @@ from jaxrl_gpu.kernels.backends.platforms import devices_of, platform_of
 from jaxrl_gpu.kernels.choice import Choice
 from jaxrl_gpu.kernels.jaxprs.keys import as_words, is_key, typed_key
 from jaxrl_gpu.kernels.primitive import Program
-from jaxrl_gpu.kernels.verify.comparison import Trial
+from jaxrl_gpu.kernels.verify.comparison import Verification
 from jaxrl_gpu.spaces import entries_of, shapes_in
 from jaxrl_gpu.support.trees import Action, Key, Obs, unstack, where, zeros_like
 
@@ -113,7 +113,7 @@ class Stepper:
         step: Any = functools.partial(_step, episodes, self._mode)
         if episodes.choice.refusal(platform) is None:
             args = jax.eval_shape(reset, jnp.zeros(2, jnp.uint32))[0], episodes.traced.action
-            choice = Choice(self.task.name, lambda trial: self._compare(trial, reset, step))
+            choice = Choice(self.task.name, lambda check: self._compare(check, reset, step))
             step = Program(step, args, self.task.name, loops=True, choice=choice)
             kernel = step.kernel(platform) if choice.refusal(platform) is None else None
             if isinstance(kernel, CpuKernel) and self.in_numpy:
@@ -122,22 +122,22 @@ class Stepper:
         self._reset = jax.jit(jax.vmap(reset))
         self._step = jax.jit(jax.vmap(step), donate_argnums=0)
 
-    def _compare(self, trial: Trial, reset: Callable[..., object], step: Program) -> None:
+    def _compare(self, check: Verification, reset: Callable[..., object], step: Program) -> None:
         """Compares the kernel with XLA on random actions, and then on forced resets."""
-        words = trial.random.integers(2**32, size=(trial.size, 2), dtype=np.uint32)
+        words = check.random.integers(2**32, size=(check.size, 2), dtype=np.uint32)
         state, _ = jax.jit(jax.vmap(reset))(words)
-        for number in trial.rounds("steps", 20):
-            action = self.envs.action_space.sample(jax.random.key(number), (trial.size,))
-            state, _ = trial.compare(
-                step, state, action, group="steps", diverged=lambda results: results[1].diverged
+        for number in check.rounds("steps", 20):
+            action = self.envs.action_space.sample(jax.random.key(number), (check.size,))
+            state, _ = check.compare(
+                step, state, action, group="steps", diverged=lambda r: r[1].diverged
             )
         if self._mode == "Disabled":
             return
-        ending = state._replace(env=state.env._replace(finite=jnp.zeros(trial.size, bool)))
+        ending = state._replace(env=state.env._replace(finite=jnp.zeros(check.size, bool)))
         if state.waiting is not None:  # a step that only reveals a reset makes none
             ending = ending._replace(waiting=(ending.env.finite, state.waiting[1]))
-        for _ in trial.rounds("resets"):
-            after, _ = trial.compare(
+        for _ in check.rounds("resets"):
+            after, _ = check.compare(
                 step, ending, action, group="resets", diverged=lambda r: ~r[0].env.finite
             )
             ending = ending._replace(key=after.key)

@@ -4,17 +4,20 @@ Every operand has a first axis of length `size`, or of length 1 if all instances
 merges its axis into that one, so any nesting of them ends as a single flat batch.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS
 from jaxrl_gpu.kernels.choice import Choice
+from jaxrl_gpu.kernels.graph.nodes import Unsupported
 from jaxrl_gpu.kernels.jaxprs.lapack import without_hangs
 from jaxrl_gpu.kernels.traced import TracedFunction, vmapped
 from jaxrl_gpu.kernels.verify.random_inputs import compare_on_random_inputs
@@ -41,7 +44,7 @@ class Program(TracedFunction):
         stateful: bool = False,
         loops: bool = False,
         choice: Choice | None = None,
-        borrowed: Callable[[str, int, Sequence[jax.Array]], list[jax.Array]] | None = None,
+        borrowed: Callable[[str, int, Sequence[Array]], list[Array]] | None = None,
     ) -> None:
         super().__init__(function, args, batched=batched, stateful=stateful, loops=loops)
         self.name, self._borrowed = name, borrowed
@@ -62,14 +65,38 @@ class Program(TracedFunction):
         rows = fused_p.bind(*(jnp.asarray(a)[None] for a in operands), program=self, size=1)
         return self.unflatten([jax.lax.squeeze(row, [0]) for row in rows])
 
-    def on_kernel(self, platform: str, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
+    def on_kernel(self, platform: str, size: int, args: Sequence[Array]) -> list[Array]:
         return (self._borrowed or super().on_kernel)(platform, size, args)
 
-    def on(self, platform: str, size: int, args: Sequence[jax.Array]) -> list[jax.Array]:
+    def on(self, platform: str, size: int, args: Sequence[Array]) -> list[Array]:
         """Runs a batch on a platform that has a back end: as a kernel, or else through XLA."""
         if size == 0 or self.choice.refusal(platform) is not None:
             return without_hangs(platform, functools.partial(self.on_xla, size))(args)
         return self.on_kernel(platform, size, args)
+
+
+Native = Callable[[int, Sequence[Array]], list[Array]]
+"""Maps a number of instances and their operands to their results. It may raise `Unsupported`."""
+
+
+class Builtin(Program):
+    """A program that the tests compare with XLA, so it is not verified, and falls back silently.
+
+    Args:
+        native: The kernel, if it is not the one that `function` expands to.
+    """
+
+    def __init__(
+        self, function: Callable[..., object], args: Sequence[object], native: Native | None = None
+    ) -> None:
+        super().__init__(function, args, "built-in")
+        self._native = native
+
+    def on(self, platform: str, size: int, args: Sequence[Array]) -> list[Array]:
+        if platform == "cpu" and size:
+            with contextlib.suppress(Unsupported):
+                return (self._native or self.kernel(platform))(size, args)
+        return self.on_xla(size, args)
 
 
 fused_p = core.Primitive("fused")
@@ -77,12 +104,12 @@ fused_p.multiple_results = True
 
 
 @functools.partial(jax.jit, static_argnames=("program", "size"))
-def _compiled(*args: jax.Array, program: Program, size: int) -> list[jax.Array]:
+def _compiled(*args: Array, program: Program, size: int) -> list[Array]:
     return fused_p.bind(*args, program=program, size=size)
 
 
 @fused_p.def_impl
-def _run(*args: jax.Array, program: Program, size: int) -> list[jax.Array]:
+def _run(*args: Array, program: Program, size: int) -> list[Array]:
     with jax.disable_jit(False):
         return _compiled(*args, program=program, size=size)
 
@@ -93,11 +120,11 @@ def _shapes(*args: Any, program: Program, size: int) -> list[Any]:
 
 
 def _merge_axis(
-    args: Sequence[jax.Array], axes: Sequence[int | None], *, program: Program, size: int
-) -> tuple[list[jax.Array], list[int]]:
+    args: Sequence[Array], axes: Sequence[int | None], *, program: Program, size: int
+) -> tuple[list[Array], list[int]]:
     outer = next(a.shape[axis] for a, axis in zip(args, axes, strict=True) if axis is not None)
 
-    def merge(a: jax.Array, axis: int | None) -> jax.Array:
+    def merge(a: Array, axis: int | None) -> Array:
         if axis is None and len(a) == 1:
             return a
         a = a[None] if axis is None else jnp.moveaxis(a, axis, 0)
@@ -108,11 +135,11 @@ def _merge_axis(
 
 
 def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Any], *, program: Program, size: int
-) -> tuple[list[jax.Array], list[Any]]:
+    primals: Sequence[Array], tangents: Sequence[Any], *, program: Program, size: int
+) -> tuple[list[Array], list[Any]]:
     active = [k for k, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
-    def function(*values: jax.Array) -> list[jax.Array]:
+    def function(*values: Array) -> list[Array]:
         chosen = dict(zip(active, values, strict=True))
         return vmapped(program.jaxpr, size, [chosen.get(k, a) for k, a in enumerate(primals)])
 
@@ -126,7 +153,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, program: Program, size: in
     operands = [*args[:fixed], *map(ad.instantiate_zeros, cotangents)]
     results = fused_p.bind(*operands, program=program.transposed, size=size)
 
-    def onto(arg: Any, result: jax.Array) -> jax.Array | None:
+    def onto(arg: Any, result: Array) -> Array | None:
         if not ad.is_undefined_primal(arg):
             return None
         return result if arg.aval.shape[0] == size else result.sum(0, keepdims=True)

@@ -4,8 +4,7 @@ import warnings
 from pathlib import Path
 
 from jaxrl_gpu.core.policy import Policy
-from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.report.comparison import RunData
 from jaxrl_gpu.report.page import page
@@ -19,33 +18,27 @@ _SECONDS, _FPS = 4, 20
 
 def read_run(path: Path) -> RunData:
     directory = RunDirectory(path)
-    (settings := directory.read_record()).require_run()
-    return RunData(directory.path.name, settings, directory.rows.read())
+    return RunData(directory.path.name, directory.read_run_record(), directory.rows.read())
 
 
 def filmed(
-    run: RunData,
-    path: Path,
-    trust: bool = False,
-    live: tuple[Policy, Task | HostTask] | None = None,
+    run: RunData, path: Path, trust: bool, live: tuple[Policy, AnyTask] | None = None
 ) -> RunData:
     """The run with a video of `live`, or else of its newest policy. A failure is only a warning."""
     try:
-        policy, task = live or (
-            loading.load_policy(path, trust=trust),
-            loading.load_task(path, trust),
-        )
+        policy = live[0] if live else loading.load_policy(path, trust=trust)
+        task = live[1] if live else loading.load_task(path, trust)
         if not can_film(task):
             return run._replace(note="There is no video: this environment cannot be drawn.")
-        film = Film(policy, task, _SECONDS, _FPS)
-        return run._replace(video=film.animation("WEBP"))
+        return run._replace(video=Film(policy, task, _SECONDS, _FPS).animation("WEBP"))
     except Exception as error:
         warnings.warn(note := f"The report has no video. {error}", stacklevel=2)
         return run._replace(note=note)
 
 
-def write_final_report(path: Path, policy: Policy, task: Task | HostTask) -> None:
+def write_final_report(path: Path, policy: Policy, task: AnyTask) -> None:
     try:
-        write_whole(path / "report.html", page([filmed(read_run(path), path, live=(policy, task))]))
+        run = filmed(read_run(path), path, trust=False, live=(policy, task))
+        write_whole(path / "report.html", page([run]))
     except UsageError as error:
         warnings.warn(f"The run has no report. {error}", stacklevel=2)

@@ -1,6 +1,7 @@
 """Sorts runs into methods and tasks, pools their seeds, and scores them."""
 
 import collections
+import itertools
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,7 +32,7 @@ class RunData(NamedTuple):
     """What a report shows of a run. `method` is the user's name for it, if they gave one."""
 
     name: str
-    settings: RunRecord
+    record: RunRecord
     rows: list[MetricsRow]
     method: str = ""
     video: bytes | None = None
@@ -66,6 +67,7 @@ class FinalReturn(NamedTuple):
     step: int
     returns: list[float]
     seed_scores: np.ndarray
+
     estimate: Estimate
 
 
@@ -107,15 +109,15 @@ def _groups(runs: Sequence[RunData]) -> list[SeedGroup]:
     """Pools the runs and members that differ only in their seed."""
     pools: dict[tuple[_Identity, _Identity], list[SeedHistory]] = collections.defaultdict(list)
     for run, task in zip(runs, _tasks(runs), strict=True):
-        members = run.settings.members
+        members = run.record.members
         for member, rows in zip(members, population.histories(run.rows, len(members)), strict=True):
-            if run.settings.failed:
+            if run.record.failed:
                 last = rows[-1] if rows else {"step": 0, "seconds": 0}
                 failure = {"step": last["step"] + 1, "seconds": last["seconds"] + 1e-3, FAILED: 1}
                 rows = [*rows, failure]
             if rows:
                 failed = any(row.get(FAILED) for row in rows)
-                seed = SeedHistory(run.name, member.seed, run.settings.commits, rows, failed)
+                seed = SeedHistory(run.name, member.seed, run.record.commits, rows, failed)
                 pools[task, _method(run, member)].append(seed)
 
     task_names = _unique_names([[task for task, _ in pools]])
@@ -136,27 +138,25 @@ def _tasks(runs: Sequence[RunData]) -> list[_Identity]:
     found = []
     values: dict[tuple[str, str], set[str]] = collections.defaultdict(set)
     for run in runs:
-        config = run.settings.config
+        config = run.record.config
         env, given, resolved = config["eval_env"], config["eval_env_options"], {}
         if env is None:
             env, given = config["env"], config["env_options"] | given
-            resolved = run.settings.entries["environment"].get("traits", {})
+            resolved = run.record.entries["environment"].get("traits", {})
             resolved = resolved | {"episode_length": config["episode_length"]}
         name, facts = short_name(env), dict(as_text(resolved | given))
         found.append((name, facts, dict(as_text(given)).keys() - {"episode_length"}))
         for key, value in facts.items():
             values[name, key].add(value)
-    return [
-        _Identity(
-            name,
-            tuple(sorted((k, v) for k, v in facts.items() if k in own or len(values[name, k]) > 1)),
-        )
-        for name, facts, own in found
-    ]
+    tasks = []
+    for name, facts, own in found:
+        telling = [(k, v) for k, v in facts.items() if k in own or len(values[name, k]) > 1]
+        tasks.append(_Identity(name, tuple(sorted(telling))))
+    return tasks
 
 
 def _method(run: RunData, member: population.Member) -> _Identity:
-    config, swept = run.settings.config, member.settings
+    config, swept = run.record.config, member.settings
     if run.method:
         return _Identity(", ".join(filter(None, (run.method, population.label(swept)))), ())
     # What a run trains on is part of its method, where that differs from what it is evaluated on.
@@ -176,13 +176,11 @@ def _unique_names(groups: Sequence[Sequence[_Identity]]) -> dict[_Identity, str]
         for each in group:
             differing = set(each.settings) ^ set(first.setdefault(each.name, each).settings)
             distinguishing[each.name] |= {name for name, _ in differing}
-    return {
-        each: ", ".join(
-            [each.name, *(f"{k}={v}" for k, v in each.settings if k in distinguishing[each.name])]
-        )
-        for group in groups
-        for each in group
-    }
+    names = {}
+    for each in itertools.chain(*groups):
+        settings = [f"{k}={v}" for k, v in each.settings if k in distinguishing[each.name]]
+        names[each] = ", ".join([each.name, *settings])
+    return names
 
 
 def _comparable(seeds: list[SeedHistory]) -> list[SeedHistory]:
@@ -213,9 +211,8 @@ def _scores(groups: Sequence[SeedGroup], seen_on: Mapping[str, list[float]]) -> 
         returns = [last.get(seed.seed, {}).get(metric, -math.inf) for seed in group.seeds]
         step = max((row["step"] for row in last.values()), default=0)
         scores = statistics.score_seeds(returns, compared_with=seen)
-        found.append(
-            FinalReturn(group, metric, step, returns, scores, statistics.estimate([scores]))
-        )
+        estimate = statistics.estimate([scores])
+        found.append(FinalReturn(group, metric, step, returns, scores, estimate))
     if len({score.metric for score in found}) > 1:
         warnings.warn("Runs without an evaluation are scored by training return.", stacklevel=2)
     return found

@@ -63,7 +63,7 @@ def svg(curves: Sequence[Curve], across: str) -> str:
         axes.yaxis.set_label_coords(0, 0)
         axes.set_title("", y=1)
         for number, line in enumerate(draw_curves(axes, curves, across)):
-            line.set_gid(f"curve-{number}")
+            line.set_gid(f"curve{number}")
         for band in axes.collections:
             band.set_gid("band")
         axes.set_xlim(left=0)
@@ -78,9 +78,7 @@ def svg(curves: Sequence[Curve], across: str) -> str:
     text = file.getvalue().replace('<g id="band">', '<g class="band">')
     for number, curve in enumerate(curves):
         tooltip = escape(f"{curve.label}: {format_number(curve.y[1, -1])}")
-        text = text.replace(
-            f'<g id="curve-{number}">', f'<g class="curve"><title>{tooltip}</title>'
-        )
+        text = text.replace(f'<g id="curve{number}">', f'<g class="curve"><title>{tooltip}</title>')
     return text[text.index("<svg") :]
 
 
@@ -117,9 +115,8 @@ def panels(tasks: Mapping[str, Sequence[Curve]], metric: str, across: str) -> Fi
         axes.set_ylabel(RETURNS.get(metric, metric), parse_math=False)
         for curve, line in zip(curves, draw_curves(axes, curves, across), strict=True):
             lines[curve.label] = line
-    figure.legend(
-        [*lines.values()], [*lines], loc="outside lower center", ncols=columns, frameon=False
-    )
+    handles, labels = list(lines.values()), list(lines)
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     return figure
 
 

@@ -9,16 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl_gpu.core import population
+from jaxrl_gpu.report import curves
 from jaxrl_gpu.report.comparison import Comparison, RunData
-from jaxrl_gpu.report.curves import (
-    ACROSS,
-    RETURNS,
-    Line,
-    curves_of,
-    line_style,
-    lines_of,
-    middle_half,
-)
+from jaxrl_gpu.report.curves import ACROSS, RETURNS, Line
 from jaxrl_gpu.report.tables import format_number, rounded
 from jaxrl_gpu.storage.format.encoding import short_name
 from jaxrl_gpu.support.statistics import Estimate
@@ -39,9 +32,7 @@ figure { margin: 0 } figcaption { font-weight: 600 } img { max-width: 100%; bord
 td, th { padding: .25em 1.2em .25em 0; min-width: 5em; text-align: left; border-bottom: 1px solid #8884 }
 .differs { background: #e69f0030 }
 </style>"""
-_BANDS = (
-    "<p>A line is the interquartile mean over seeds, and its band their interquartile range.</p>"
-)
+_BANDS = "<p>Lines are interquartile means over seeds, and bands the interquartile range.</p>"
 
 
 class _SweepPoint(NamedTuple):
@@ -64,7 +55,7 @@ def page(runs: Sequence[RunData], compared: Comparison | None = None) -> str:
     adjusted = sorted(name for name in metrics if name.startswith("env/"))
     episodes = sorted(metrics - {*learner, *adjusted})
     returns = [chart(lines, name, across) for name in RETURNS for across in ACROSS]
-    banded = any(run.settings.config["num_seeds"] > 1 for run in runs)
+    banded = any(run.record.config["num_seeds"] > 1 for run in runs)
     parts = [
         f"{_HEAD}<title>{title}</title><h1>{title}</h1>",
         _summary(points),
@@ -83,9 +74,9 @@ def page(runs: Sequence[RunData], compared: Comparison | None = None) -> str:
 
 
 def _sweep_points(run: RunData, named: bool) -> Iterator[_SweepPoint]:
-    members = run.settings.members
+    members = run.record.members
     ranks, sweep = population.ranking(members, run.rows), population.points(members)
-    for line, (settings, _) in zip(lines_of(members, run.rows), sweep, strict=True):
+    for line, (settings, _) in zip(curves.lines_of(members, run.rows), sweep, strict=True):
         rank = next((rank for rank in ranks if rank.settings == settings), None)
         label = f"{run.name}: {line.label}" if named and line.label else line.label or run.name
         yield _SweepPoint(line._replace(label=label), run, rank)
@@ -98,20 +89,20 @@ def _section(title: str, figures: Iterable[str], kind: str = "") -> str:
 
 def chart(lines: Sequence[Line], metric: str, across: str = "step") -> str:
     """A `<figure>` of one metric. Empty if no line has the metric."""
-    if not (curves := curves_of(lines, metric, across, middle_half)):
+    if not (drawn := curves.curves_of(lines, metric, across, curves.middle_half)):
         return ""
     from jaxrl_gpu.report import figures
 
     title = escape(RETURNS.get(metric, metric))
     style = "width:100%;height:auto;fill:currentColor"
-    svg = figures.svg(curves, across).replace("<svg", f'<svg style="{style}"', 1)
+    svg = figures.svg(drawn, across).replace("<svg", f'<svg style="{style}"', 1)
     image = f'<div role="img" aria-label="{title} by {ACROSS[across]}">{svg}</div>'
     return f'<figure style="margin:0"><figcaption>{title}</figcaption>{image}</figure>'
 
 
 def legend_key(style: int) -> str:
     """A short line in the style of a curve."""
-    color, dashes = line_style(style)
+    color, dashes = curves.line_style(style)
     box = "display:inline-block;width:20px;margin-right:6px;vertical-align:middle"
     return f'<span style="{box};border-top:3px {dashes} {color}"></span>'
 
@@ -141,15 +132,13 @@ def _summary(points: Sequence[_SweepPoint]) -> str:
     for index in np.argsort([-g.rank.iqm if g.rank else np.inf for g in points], kind="stable"):
         line, run, rank = points[index]
         label, own = line.label, line.seeds[0]
-        config, last = run.settings.config, own[-1] if own else {"step": 0, "seconds": 0}
+        config, last = run.record.config, own[-1] if own else {"step": 0, "seconds": 0}
         steps, seeds, result = format_number(last["step"]), str(config["num_seeds"]), "–"
         if last["step"] < config["total_steps"]:
             steps += f" of {format_number(config['total_steps'])}"
         if rank is not None:
-            spread = f" ({format_number(rank.low)} to {format_number(rank.high)})" * (
-                len(rank.members) > 1
-            )
-            result = format_number(rank.iqm) + spread
+            low, result, high = map(format_number, (rank.low, rank.iqm, rank.high))
+            result += f" ({low} to {high})" if len(rank.members) > 1 else ""
             seeds += f", {len(rank.failed)} failed" if rank.failed else ""
         agent, env = short_name(config["agent"]), short_name(config["env"])
         facts = agent, env, seeds, steps, f"{last['seconds']:,.0f} s", result
@@ -177,7 +166,7 @@ def _pooled(compared: Comparison) -> str:
 
 
 def _settings(runs: Sequence[RunData]) -> str:
-    columns = [run.settings.as_text() for run in runs]
+    columns = [run.record.as_text() for run in runs]
     rows = []
     for name in dict.fromkeys(name for column in columns for name in column):
         values = [column.get(name, "") for column in columns]

@@ -33,12 +33,10 @@ def _write_returns(folder: Path, compared: Comparison) -> None:
     head = "task method metric step seeds failed iqm low high".split()
     tables.write_csv(folder / "returns.csv", head, rows)
 
-    found = {
-        (score.group.task, score.group.method): NotedEstimate(
-            score.estimate, caveats(score, compared.scores)
-        )
-        for score in compared.scores
-    }
+    found = {}
+    for score in compared.scores:
+        note = caveats(score, compared.scores)
+        found[score.group.task, score.group.method] = NotedEstimate(score.estimate, note)
     methods = list(dict.fromkeys(method for _, method in found))
     grid: list[list[str | NotedEstimate]] = [
         [method, *(found.get((task, method), "") for task in compared.scales)] for method in methods

@@ -8,78 +8,77 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from subprocess import PIPE
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import jax
 from PIL import Image
 
-from jaxrl_gpu.core.policy import Playing, Policy, play_step, start_playing
+from jaxrl_gpu.core.policy import Policy, RolloutState, start_rollout, step_rollout
 from jaxrl_gpu.envs import Vectorize
 from jaxrl_gpu.envs.base import Task, can_render, layers
 from jaxrl_gpu.envs.drawing.canvas import HEIGHT, WIDTH
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.envs.loading import needs
-from jaxrl_gpu.errors import UsageError
+from jaxrl_gpu.errors import UsageError, check_float, check_int
 from jaxrl_gpu.support.trees import Key, Tree, unstack
 
 SUFFIXES = ".mp4", ".gif", ".webp"
-MOST_SECONDS = 3600
+_MAX_SECONDS = 3600
 
 _STEPS_WITHOUT_LIMIT = 1000
 _MAX_STEPS, _MAX_FRAMES = 1_000_000, 10_000
 """All poses are held in RAM, and so are all frames unless the file is an MP4."""
 
 
-def can_film(task: Task | HostTask) -> TypeGuard[Task]:
+def can_film(task: AnyTask) -> TypeGuard[Task]:
     return isinstance(task, Task) and can_render(task.env)
+
+
+def _check_length(count: int, unit: str, most: int) -> None:
+    if count > most:
+        raise UsageError(f"The video needs {count:,} {unit} (limit {most:,}). Give fewer seconds.")
 
 
 class Film:
     """Real-time frames of a deterministic policy, for `seconds`, or for one episode if None."""
 
     def __init__(
-        self, policy: Policy, task: Task | HostTask, seconds: float | None, fps: int, seed: int = 0
+        self, policy: Policy, task: AnyTask, seconds: float | None, fps: int, seed: int = 0
     ) -> None:
         if not can_film(task):
-            raise UsageError(
-                f"{task.name} cannot be drawn: it is not a JAX Env with a render method."
-            )
-        self._policy, self._task, self._seconds, self._seed = policy, task, seconds, seed
+            raise UsageError(f"{task.name} cannot be drawn: it is no JAX Env with a render method.")
+        if seconds is not None:
+            check_float("seconds", seconds, 0, _MAX_SECONDS, above=True)
+        self._policy, self._task, self._seconds = policy, task, seconds
+        self._seed = check_int("seed", seed, 0)
         self._dt = task.dt * task.action_repeat
         self._stride = math.ceil(1 / (fps * self._dt) - 1e-3)
         self.fps = 1 / (self._stride * self._dt)
         episode = math.ceil((task.episode_length or _STEPS_WITHOUT_LIMIT) / task.action_repeat)
         self._steps = episode if seconds is None else math.ceil(seconds / self._dt)
-        self._limit(self._steps, "steps", _MAX_STEPS)
+        _check_length(self._steps, "steps", _MAX_STEPS)
         self._size: tuple[int, int] | None = None
 
     def view(self, camera: str | None, size: tuple[int, int] | None) -> None:
         """Sets the camera and the frame size. Frames that MuJoCo does not render are rescaled."""
-        env: Any = layers(self._task.env)[-1]
-        if hasattr(getattr(env, "_camera", None), "viewing"):
-            env._camera = env._camera.viewing(camera, size)
+        env = layers(self._task.env)[-1]
+        if (own := getattr(env, "mj_camera", None)) is not None:
+            env.mj_camera = own.viewing(camera, size)
         elif camera is not None:
             raise UsageError(f"{self._task.name} is not a MuJoCo model, so it has no cameras.")
         self._size = size
-
-    @staticmethod
-    def _limit(count: int, unit: str, most: int) -> None:
-        if count > most:
-            raise UsageError(
-                f"The video would take {count:,} {unit}, and can take {most:,}. Give fewer seconds."
-            )
 
     def __iter__(self) -> Iterator[Image.Image]:
         envs, steps = Vectorize(self._task, 1), self._steps
 
         @jax.jit
         def run(policy: Policy, key: Key) -> tuple[Tree, jax.Array]:
-            def step(now: Playing, key: Key) -> tuple[Playing, tuple[Tree, jax.Array]]:
-                after, transition = play_step(policy, envs, key, now)
+            def step(now: RolloutState, key: Key) -> tuple[RolloutState, tuple[Tree, jax.Array]]:
+                after, transition = step_rollout(policy, envs, key, now)
                 return after, (envs.pose(now.envs), transition.done[0])
 
             keys = jax.random.split(key, steps + 1)
-            return jax.lax.scan(step, start_playing(policy, envs, keys[0]), keys[1:])[1]
+            return jax.lax.scan(step, start_rollout(policy, envs, keys[0]), keys[1:])[1]
 
         poses, done = jax.device_get(run(self._policy, jax.random.key(self._seed)))
         end = done.argmax() + 1 if self._seconds is None and done.any() else steps
@@ -98,7 +97,7 @@ class Film:
     def animation(self, kind: str) -> bytes:
         """The video as a looping GIF or WEBP."""
         larger = max(math.prod(self._size or ()) / (WIDTH * HEIGHT), 1)
-        self._limit(self._steps // self._stride, f"frames as a {kind}", int(_MAX_FRAMES / larger))
+        _check_length(self._steps // self._stride, f"frames as a {kind}", int(_MAX_FRAMES / larger))
         (first, *rest), file = self, io.BytesIO()
         options = {"duration": round(1000 / self.fps), "loop": 0}
         if kind == "WEBP":

@@ -4,23 +4,25 @@ import contextlib
 import errno
 import fcntl
 import json
+import math
 import os
-from collections.abc import Iterator
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from jaxrl_gpu.errors import UsageError, check_int
+from jaxrl_gpu.core.population import MetricsRow
+from jaxrl_gpu.errors import TrainingError, UsageError, check_int
 from jaxrl_gpu.storage.format.migrations import FORMAT, check_format, upgrade_settings
 from jaxrl_gpu.storage.record.run_record import RunRecord, blamed
-from jaxrl_gpu.storage.rows import RowFile
 from jaxrl_gpu.support.files import absolute, accessing, why_unwritable, write_whole
 
 
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = absolute(path)
-        self._record_file, self.rows = (
-            self.path / "config.json",
-            RowFile(self.path / "metrics.jsonl"),
-        )
+        self._record_file = self.path / "config.json"
+        self.rows = RowFile(self.path / "metrics.jsonl")
 
     def holds_run(self) -> bool:
         """Whether there is anything to lose. A start that failed leaves only its record."""
@@ -50,9 +52,7 @@ class RunDirectory:
             )
 
     def _unwritable(self, cause: object) -> UsageError:
-        return UsageError(
-            f"The run directory {self.path} cannot be written: {cause}. Choose another."
-        )
+        return UsageError(f"The run directory {self.path} cannot be written: {cause}.")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -77,9 +77,7 @@ class RunDirectory:
 
     def read_record(self) -> RunRecord:
         if not os.path.isfile(self._record_file):
-            raise UsageError(
-                f"{self.path} is not a run directory: it has no config.json. Check the path."
-            )
+            raise UsageError(f"{self.path} is not a run directory: it has no config.json.")
         with accessing(self._record_file, "read"):
             content = self._record_file.read_bytes()
         with blamed(self._record_file):
@@ -100,3 +98,68 @@ class RunDirectory:
     def write_record(self, record: RunRecord) -> None:
         text = json.dumps({"format": FORMAT, **record.entries}, indent=2, allow_nan=False)
         write_whole(self._record_file, text + "\n")
+
+
+class RowFile:
+    """`metrics.jsonl`. A line that cannot be read is named and kept."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def is_empty(self) -> bool:
+        with accessing(self.path, "read"):
+            return not (self.path.exists() and self.path.stat().st_size)
+
+    def read(self) -> list[MetricsRow]:
+        """The complete rows. A last line with no end is being written, or was torn by a crash."""
+        rows, unreadable = self._parse()
+        if numbers := [n for n, line in unreadable.items() if line.endswith(b"\n")]:
+            warnings.warn(f"{self._naming(numbers)} Correct or remove that.", stacklevel=2)
+        return rows
+
+    def go_back_to(self, step: int) -> list[MetricsRow]:
+        """Drops the rows after `step`, which a resumed run writes again, and returns the rest."""
+        rows, unreadable = self._parse()
+        aside = self.path.with_stem(f"{self.path.stem}-{time.time_ns()}")
+        if not step and (rows or unreadable):
+            with accessing(self.path, "written"):
+                self.path.rename(aside)
+            message = f"There is no checkpoint, so the run starts again. Its rows are in {aside}."
+            warnings.warn(message, stacklevel=2)
+        elif unreadable:
+            write_whole(aside, b"".join(unreadable.values()))
+            warnings.warn(f"{self._naming([*unreadable])} That is now in {aside}.", stacklevel=2)
+        while rows and rows[-1]["step"] > step:
+            rows.pop()
+        write_whole(self.path, _lines(rows))
+        return rows
+
+    def append(self, rows: Sequence[MetricsRow]) -> None:
+        with accessing(self.path, "written", TrainingError), self.path.open("ab") as file:
+            file.write(_lines(rows))
+
+    def _parse(self) -> tuple[list[MetricsRow], dict[int, bytes]]:
+        """The rows, and the other lines by their numbers."""
+        with accessing(self.path, "read"):
+            lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
+        parsed = {n: (_row(line), line) for n, line in enumerate(lines, 1) if line.strip()}
+        rows = [row for row, _ in parsed.values() if row]
+        return rows, {number: line for number, (row, line) in parsed.items() if not row}
+
+    def _naming(self, numbers: list[int]) -> str:
+        listed = ", ".join(map(str, numbers[:5])) + (" and more" if len(numbers) > 5 else "")
+        return f"Line {listed} of {self.path} cannot be read as a row of metrics, and is left out."
+
+
+def _row(line: bytes) -> MetricsRow | None:
+    try:
+        row = json.loads(line)
+        counts = row["step"], row.get("member", 0)
+        is_valid = "seconds" in row and all(map(math.isfinite, row.values()))
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return None
+    return row if is_valid and all(type(n) is int and n >= 0 for n in counts) else None
+
+
+def _lines(rows: Sequence[MetricsRow]) -> bytes:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()

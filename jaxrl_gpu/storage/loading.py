@@ -15,17 +15,10 @@ from jaxrl_gpu.core.evaluation import as_trained, playable
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.core.population import checked_member
 from jaxrl_gpu.engines import devices
-from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.errors import UsageError, choose
-from jaxrl_gpu.storage.checkpoints import snapshot
-from jaxrl_gpu.storage.checkpoints.store import (
-    ONLY_FOR_RESUMING,
-    Checkpoint,
-    Checkpoints,
-    Progress,
-    Pruned,
-)
+from jaxrl_gpu.storage.checkpoints import snapshot, store
+from jaxrl_gpu.storage.checkpoints.store import ONLY_FOR_RESUMING, Checkpoint, Progress
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.storage.format import encoding
 from jaxrl_gpu.storage.format.names import BUILT_IN
@@ -49,7 +42,7 @@ def locate(
 
 
 def _open(run_dir: Path, which: CheckpointName) -> Checkpoint:
-    checkpoints = Checkpoints(run_dir)
+    checkpoints = store.Checkpoints(run_dir)
     if not (steps := checkpoints.steps()):
         raise UsageError(f"{run_dir} has no checkpoint yet.")
     name = choose("checkpoint", which, ["newest", "best", *map(str, steps)])
@@ -85,7 +78,7 @@ def _read_weights(
             ) from None
 
     for _ in range(_RETRIES):
-        with contextlib.suppress(Pruned):
+        with contextlib.suppress(store.Pruned):
             return attempt()
     return attempt()
 
@@ -147,15 +140,13 @@ def load_task(
     trust: bool,
     env: str | None = None,
     options: Mapping[str, object] | None = None,
-) -> Task | HostTask:
+) -> AnyTask:
     """The environment that a run is evaluated on, or else `env`, with further `options`."""
     record = locate(run_dir)[0].read_record()
     given: dict[str, Any] = {"agent": None, "curriculum": None}
     if env is not None:
         given |= {"eval_env": env, "eval_env_options": {}}
-    if (
-        given.get("eval_env", record.config["eval_env"]) is not None
-    ):  # the training one is not needed
+    if env is not None or record.config["eval_env"] is not None:  # the training one is not needed
         given |= {"env": None, "env_options": {}}
     config = record.to_config(trust, **given)
     config = config.replace(eval_env_options={**config.eval_env_options, **(options or {})})
@@ -167,8 +158,8 @@ def load_task(
 
 
 def remake_task(
-    config: Config, trained: RunRecord, make: Callable[[Config], Task | HostTask] = make_task
-) -> Task | HostTask:
+    config: Config, trained: RunRecord, make: Callable[[Config], AnyTask] = make_task
+) -> AnyTask:
     """The environment of `config`, as the weights of the run `trained` expect it."""
     try:
         task = make(config)
@@ -186,11 +177,11 @@ def weights_for(config: Config, spec: Spec) -> object:
     record.spec.check_actions(spec.action_space, spec.actuators, place)
     if config.init_actor_only:
         agent, spec = _with_its_own_critic(agent, spec, record), record.spec
-    for name in ("activation", "actor_keys", "critic_keys", "squash"):  # these change no shape
-        now = encoding.encode(getattr(agent, name, None))
+    for name in agent.fixed_by_weights:
+        now = encoding.encode(getattr(agent, name))
         if (before := record.config["agent"].get(name, now)) != now:
             raise UsageError(
-                f"The weights in {directory.path} are for agent.{name} {before!r}, not {now!r}."
+                f"{directory.path} was trained with agent.{name} {before!r}, not {now!r}."
             )
     if swept := [name for name in config.sweep if name.startswith("initial_")]:
         raise UsageError(f"init_from brings its own {swept[0]}, so that cannot be swept.")
@@ -200,7 +191,7 @@ def weights_for(config: Config, spec: Spec) -> object:
 
 def _with_its_own_critic(agent: Agent, spec: Spec, record: RunRecord) -> Agent:
     """`agent` with the critic of the run that `record` describes, so that its weights fit."""
-    if not isinstance(agent, ActorCritic) or not hasattr(agent, "transfer_actor"):
+    if not isinstance(agent, ActorCritic) or type(agent).transfer_actor is Agent.transfer_actor:
         raise UsageError(f"init_actor_only needs {type(agent).__name__}.transfer_actor.")
     recorded, critic = record.config["agent"], {}
     for name in ("critic_keys", "critic_hidden_sizes", "critic_network"):

@@ -1,13 +1,11 @@
 """Messages for the usual mistakes in a user's own JAX code: which line it is, and what to write."""
 
 import contextlib
-import dis
 import inspect
 import linecache
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
 
 import jax
 
@@ -58,28 +56,17 @@ def raised_at(error: BaseException) -> str:
     return ""
 
 
-def _users_code(function: Callable[..., object]) -> CodeType | None:
-    function = inspect.unwrap(getattr(function, "func", function))
-    own = is_users(getattr(function, "__module__", "jaxrl_gpu"))
-    return getattr(function, "__code__", None) if own else None
-
-
 def defined_at(thing: Callable[..., object]) -> str:
     """The `place` of the first line of a user's function or class, if that is known."""
-    if isinstance(thing, type) and is_users(thing.__module__):
-        with contextlib.suppress(OSError, TypeError, SyntaxError):
-            return place(inspect.getfile(thing), inspect.getsourcelines(thing)[1])
-    code = _users_code(thing)
-    return place(code.co_filename, code.co_firstlineno) if code else ""
-
-
-def returned_at(function: Callable[..., object]) -> str:
-    """The `place` of the last `return` of a user's function."""
-    if (code := _users_code(function)) is None:
+    thing = inspect.unwrap(getattr(thing, "func", thing))
+    if not is_users(getattr(thing, "__module__", "jaxrl_gpu")):
         return ""
-    returns = (op.positions for op in dis.get_instructions(code) if op.opname.startswith("RETURN"))
-    lines = [each.lineno for each in returns if each and each.lineno]
-    return place(code.co_filename, max(lines, default=code.co_firstlineno))
+    if code := getattr(thing, "__code__", None):
+        return place(code.co_filename, code.co_firstlineno)
+    try:
+        return place(inspect.getfile(thing), inspect.getsourcelines(thing)[1])
+    except (OSError, TypeError, SyntaxError):
+        return ""
 
 
 @contextlib.contextmanager
@@ -147,6 +134,6 @@ def require_arrays(what: str, tree: object, function: Callable[..., object]) -> 
         if not convertible or isinstance(leaf, str):
             raise UsageError(
                 f"{what}{jax.tree_util.keystr(keys)} is a {type(leaf).__name__}"
-                f"{returned_at(function)}. Write arrays or numbers, alone or in a dict, a tuple or a "
+                f"{defined_at(function)}. Write arrays or numbers, alone or in a dict, a tuple or a "
                 "NamedTuple."
             )

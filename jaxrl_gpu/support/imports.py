@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import importlib
 import site
 import sys
 import sysconfig
-import types
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,7 +35,10 @@ def in_notebook() -> bool:
 
 @contextlib.contextmanager
 def without(*packages: str) -> Iterator[None]:
-    """In a command, packages that are not loaded yet count as missing within the block."""
+    """In a command, packages that are not loaded yet count as missing within the block.
+
+    Warp and torch, which dependencies import if they can, each cost a sixth of a warm start.
+    """
     hidden = [name for name in packages if in_command and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
@@ -45,27 +46,3 @@ def without(*packages: str) -> Iterator[None]:
     finally:
         for name in hidden:
             del sys.modules[name]
-
-
-@contextlib.contextmanager
-def postponing(name: str) -> Iterator[None]:
-    """Within the block, importing that module gives a stand-in, which loads it when it is used."""
-    stand_in = types.ModuleType(name)
-
-    def withdraw() -> None:
-        if sys.modules.get(name) is stand_in:
-            del sys.modules[name]
-
-    def attribute(wanted: str) -> object:
-        if wanted.startswith("__"):  # the import system's own questions
-            raise AttributeError(wanted)
-        withdraw()
-        return getattr(importlib.import_module(name), wanted)
-
-    vars(stand_in)["__getattr__"] = attribute
-    if in_command:
-        sys.modules.setdefault(name, stand_in)
-    try:
-        yield
-    finally:
-        withdraw()

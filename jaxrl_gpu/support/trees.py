@@ -21,6 +21,8 @@ Carry: TypeAlias = Tree | None
 Params: TypeAlias = dict[str, Tree]
 """An agent's weights, by network."""
 Metrics: TypeAlias = dict[str, jax.Array]
+Loss: TypeAlias = tuple[jax.Array, Metrics]
+"""A scalar to minimise, and metrics to log."""
 Shapes: TypeAlias = jax.ShapeDtypeStruct | Iterable["Shapes"] | Mapping[str, "Shapes"]
 """A tree with only the shape and the dtype of each array."""
 

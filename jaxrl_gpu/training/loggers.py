@@ -1,12 +1,11 @@
 """The log formats. A logger that fails is dropped, and the run continues."""
 
 import contextlib
-import functools
 import os
 import secrets
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +13,7 @@ from jaxrl_gpu.config import Config
 from jaxrl_gpu.core.population import MetricsRow
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.storage.directory import RunDirectory
+from jaxrl_gpu.storage.directory import RowFile, RunDirectory
 from jaxrl_gpu.storage.record.run_record import RunRecord
 from jaxrl_gpu.support.imports import without
 from jaxrl_gpu.training.progress import Monitor
@@ -40,27 +39,47 @@ def check(config: Config) -> None:
             raise UsageError("Logging to Weights & Biases needs a run_dir.")
 
 
-class Log(contextlib.ExitStack):
+class Log:
     """The history of a run, which it passes on to the monitor, `metrics.jsonl` and the loggers."""
 
     def __init__(self, monitor: Monitor) -> None:
-        super().__init__()
         self.monitor, self.history = monitor, list[MetricsRow]()
-        self._sinks: list[Callable[[list[MetricsRow]], None]] = [self.history.extend, monitor.log]
+        self._file: RowFile | None = None
+        self._loggers: dict[str, Logger] = {}
 
     def write_to(self, directory: RunDirectory, record: RunRecord, step: int) -> None:
         """Continues from the rows up to `step` that the directory holds."""
-        self.history.extend(directory.rows.go_back_to(step))
-        self._sinks.append(directory.rows.append)
+        self.history, self._file = directory.rows.go_back_to(step), directory.rows
         for setting, logger in LOGGERS.items():
             if record.config[setting]:
-                start = functools.partial(logger, directory.path, record, step)
-                guarded = self.enter_context(contextlib.closing(_Guarded(logger.__name__, start)))
-                self._sinks.append(guarded.log)
+                with self._dropping_on_failure(logger.__name__):
+                    self._loggers[logger.__name__] = logger(directory.path, record, step)
 
     def add(self, rows: list[MetricsRow]) -> None:
-        for sink in self._sinks:
-            sink(rows)
+        self.history += rows
+        self.monitor.log(rows)
+        if self._file is not None:
+            self._file.append(rows)
+        for name, logger in list(self._loggers.items()):
+            with self._dropping_on_failure(name):
+                logger.log(rows)
+
+    def close(self) -> None:
+        for name in list(self._loggers):
+            self._drop(name)
+
+    @contextlib.contextmanager
+    def _dropping_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._drop(name)
+            message = f"Logging to {name} failed, and the run continues without it: {error}"
+            warnings.warn(message, stacklevel=2)
+
+    def _drop(self, name: str) -> None:
+        with contextlib.suppress(Exception):
+            self._loggers.pop(name).close()
 
 
 def _values(rows: list[MetricsRow]) -> dict[str, float]:
@@ -131,27 +150,3 @@ class WandB:
 
 LOGGERS: dict[str, type[Logger]] = {"tensorboard": TensorBoard, "wandb": WandB}
 """By the setting that turns each on."""
-
-
-class _Guarded:
-    """A logger that starts with its first row, and after a failure only warns once."""
-
-    def __init__(self, name: str, start: Callable[[], Logger]) -> None:
-        self._name, self._start, self._failed = name, start, False
-        self._logger: Logger | None = None
-
-    def log(self, rows: list[MetricsRow]) -> None:
-        if self._failed:
-            return
-        try:
-            self._logger = self._logger or self._start()
-            self._logger.log(rows)
-        except Exception as error:
-            self._failed = True
-            message = f"Logging to {self._name} failed, and the run continues without it: {error}"
-            warnings.warn(message, stacklevel=2)
-
-    def close(self) -> None:
-        if self._logger is not None:
-            with contextlib.suppress(Exception):
-                self._logger.close()

@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 
+from jaxrl_gpu.agents.base import ACTIVE
 from jaxrl_gpu.core.evaluation import Evaluation
 from jaxrl_gpu.core.loop import Totals
 from jaxrl_gpu.core.population import MetricsRow
@@ -18,7 +19,7 @@ def training_row(totals: Totals) -> MetricsRow:
     if episodes:
         row |= {f"train/{name}": float(total) / episodes for name, total in totals.episode.items()}
     learner = dict(totals.learner)
-    if active := float(learner.pop("active", updates)):
+    if active := float(learner.pop(ACTIVE, updates)):
         row |= {f"learn/{name}": float(total) / active for name, total in learner.items()}
     return _finite(row)
 

@@ -8,14 +8,14 @@ from jaxrl_gpu.config import Config
 from jaxrl_gpu.core import population
 from jaxrl_gpu.core.population import MetricsRow
 from jaxrl_gpu.report.notebook import learning_curves
-from jaxrl_gpu.training.progress import Tracker
+from jaxrl_gpu.training.progress import Monitor
 
 _REDRAW_SECONDS = 0.5
 _DRAWING_SHARE = 0.02
 """The curves are redrawn so rarely that they take only this share of the time."""
 
 
-class NotebookMonitor(Tracker):
+class NotebookMonitor(Monitor):
     """One output of a cell, which is redrawn as the run trains."""
 
     keeps_result = True

@@ -13,45 +13,26 @@ if TYPE_CHECKING:
 
 
 class Monitor:
-    """Receives a run's progress. This base class shows nothing.
+    """Follows a run's progress. Subclasses show it, and this base class is silent.
 
     Attributes:
+        latest: The newest metrics. A population's are its members' means.
         keeps_result: An interrupt ends the run as if it had finished, and is not raised.
     """
 
     keeps_result = False
-
-    def stage(self, text: str) -> None:
-        """Something that takes a while has begun."""
-
-    def line(self, text: str) -> None:
-        """A line for the user to keep."""
-
-    def begin(self, config: Config, stepping: str, step: int, total: int) -> None:
-        """Training begins."""
-
-    def advance(self, step: int) -> None:
-        """A chunk has ended."""
-
-    def log(self, rows: list[MetricsRow]) -> None:
-        """There is a new row of metrics for each member."""
-
-
-SILENT = Monitor()
-
-
-class Tracker(Monitor):
-    """Keeps what every display shows.
-
-    Attributes:
-        latest: The newest metrics. A population's are its members' means.
-    """
 
     def __init__(self) -> None:
         self.headline = ""
         self.step = self.total = 0
         self.latest: MetricsRow = {}
         self._first = time.monotonic(), 0
+
+    def stage(self, text: str) -> None:
+        """Something that takes a while has begun."""
+
+    def line(self, text: str) -> None:
+        """A line for the user to keep."""
 
     def begin(self, config: Config, stepping: str, step: int, total: int) -> None:
         env = config.env
@@ -65,6 +46,7 @@ class Tracker(Monitor):
         self.step = step
 
     def log(self, rows: list[MetricsRow]) -> None:
+        """Takes a new row of metrics for each member."""
         row = rows[0] | {"train/diverged": sum(r.get("train/diverged", 0) for r in rows)}
         for name in ("train/return", "eval/return"):
             if values := [r[name] for r in rows if name in r]:

@@ -17,15 +17,14 @@ from jaxrl_gpu.core import loop, population
 from jaxrl_gpu.core.curriculum import check_curriculum
 from jaxrl_gpu.core.evaluation import as_trained, playable
 from jaxrl_gpu.engines import devices, programs
-from jaxrl_gpu.engines.base import Engine, diagnosing_agent, naming_action_space
+from jaxrl_gpu.engines.base import Announce, Engine, Plan, diagnosing_agent, naming_action_space
 from jaxrl_gpu.engines.budget import Budget
 from jaxrl_gpu.engines.compiled import CompiledEngine
 from jaxrl_gpu.engines.environments import Envs, vectorize
 from jaxrl_gpu.engines.host import HostEngine, check_host_settings
 from jaxrl_gpu.envs.adjustable import never_read
-from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import Episodes
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import AnyTask, HostTask
 from jaxrl_gpu.envs.registry import recipe
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.storage import loading
@@ -37,20 +36,16 @@ from jaxrl_gpu.storage.record.run_record import RunRecord
 from jaxrl_gpu.storage.teachers import with_teacher
 from jaxrl_gpu.support import diagnostics
 from jaxrl_gpu.training import loggers
-from jaxrl_gpu.training.progress import SILENT, Monitor
 
 _MAX_UPDATES_PER_ROW = 10_000
 """The device sums a row's metrics in float32, which loses precision over many more terms."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
-    """A run that is ready to train.
+class Run(Plan):
+    """A run that is ready to train: its engine's plan, where it starts from, and where it is saved.
 
     Attributes:
-        config: The settings, with every default filled in.
-        members: One for each seed of each point of the sweep.
-        spec: What the agent knows of the run, on each of the `devices`.
         engine: The kind of training loop.
         initial_weights: The agent's state in `init_from`, unless a checkpoint supersedes it.
         record: What `config.json` will hold.
@@ -58,14 +53,7 @@ class Run:
         is_own: The user chose all the code that `record` names, so a later resume may import it.
     """
 
-    config: Config
-    task: Task | HostTask
-    eval_task: Task | HostTask
-    members: list[population.Member]
-    devices: list[jax.Device]
-    spec: Spec
     engine: type[Engine]
-    budget: Budget
     initial_weights: object | None
     directory: RunDirectory | None
     record: RunRecord
@@ -80,7 +68,7 @@ def resolve(
     resume: bool = False,
     trust: bool = False,
     config_file: Path | None = None,
-    monitor: Monitor = SILENT,
+    announce: Announce = lambda text: None,
 ) -> Run:
     """Checks the settings, builds the environments and fills in every default.
 
@@ -109,12 +97,12 @@ def resolve(
         has_checkpoint = bool(directory and resume and Checkpoints(directory.path).steps())
         agent = with_teacher(config.agent, previous if has_checkpoint else None)
 
-        monitor.stage("Building the environment")
+        announce("Building the environment")
         task, trained = _make_task(config, previous)
         config = _with_defaults(config.replace(agent=agent), task, previous, trained)
         config, eval_task = _make_evaluation_task(config, task)
 
-        monitor.stage("Tracing the environment")
+        announce("Tracing the environment")
         engine: type[Engine] = CompiledEngine
         if task.on_host or config.env_device is not None:
             engine = HostEngine
@@ -160,9 +148,7 @@ def resolve(
     )
 
 
-def _make_task(
-    config: Config, previous: RunRecord | None
-) -> tuple[Task | HostTask, RunRecord | None]:
+def _make_task(config: Config, previous: RunRecord | None) -> tuple[AnyTask, RunRecord | None]:
     """The task, and the record of the run whose weights it starts from, if any."""
     if previous is not None:
         return loading.remake_task(config, previous), previous
@@ -174,7 +160,7 @@ def _make_task(
 
 
 def _with_defaults(
-    config: Config, task: Task | HostTask, previous: RunRecord | None, trained: RunRecord | None
+    config: Config, task: AnyTask, previous: RunRecord | None, trained: RunRecord | None
 ) -> Config:
     """Fills in the defaults, and spells the environment as the data that builds it again."""
     source, options = recipe(task)
@@ -214,25 +200,24 @@ def _default_intervals(config: Config) -> dict[str, Any]:
     return {"log_every": log_every, "eval_every": rows_per_evaluation * log_every}
 
 
-def _needs_stagger(agent: Agent, task: Task | HostTask) -> bool:
+def _needs_stagger(agent: Agent, task: AnyTask) -> bool:
     """Episodes that begin together and outlast a rollout would fill it with one phase of the task.
 
     A replay buffer holds every phase anyway.
     """
     outlasts_rollout = (task.time_limit or 0) > agent.rollout_length * task.action_repeat
-    return outlasts_rollout and task.can_stagger and not isinstance(agent, parts.OffPolicy)
+    return outlasts_rollout and task.can_stagger and not agent.off_policy
 
 
-def _with_actor_keys(agent: Agent, task: Task | HostTask, trained: RunRecord | None) -> Agent:
+def _with_actor_keys(agent: Agent, task: AnyTask, trained: RunRecord | None) -> Agent:
     """Adopts the simulator's own `actor_keys`, unless the weights were trained on other entries."""
-    if task.actor_keys is None or getattr(agent, "actor_keys", ()) is not None:
+    read_all = trained is not None and trained.config["agent"].get("actor_keys") is None
+    if task.actor_keys is None or read_all:
         return agent
-    if trained is not None and trained.config["agent"].get("actor_keys") is None:
-        return agent
-    return agent.replace(actor_keys=task.actor_keys)
+    return agent.with_default_actor_keys(task.actor_keys)
 
 
-def _make_evaluation_task(config: Config, task: Task | HostTask) -> tuple[Config, Task | HostTask]:
+def _make_evaluation_task(config: Config, task: AnyTask) -> tuple[Config, AnyTask]:
     """The task to evaluate on, and `config` with it spelled as the data that builds it again."""
     if config.eval_env is None and not config.eval_env_options:
         return config, task
@@ -240,7 +225,7 @@ def _make_evaluation_task(config: Config, task: Task | HostTask) -> tuple[Config
         eval_task = make_evaluation_task(config)
     except UsageError as error:
         raise UsageError(f"The environment for evaluation cannot be built. {error}") from error
-    if isinstance(config.eval_env, Task | HostTask):
+    if isinstance(config.eval_env, AnyTask):
         source, options = recipe(eval_task)
         options |= {"episode_length": eval_task.episode_length}
         config = config.replace(eval_env=source, eval_env_options=options)
@@ -283,7 +268,7 @@ def _check_agent(
     return budget
 
 
-def _warn_of_older_inputs(agent: Agent, spec: Spec, task: Task | HostTask) -> None:
+def _warn_of_older_inputs(agent: Agent, spec: Spec, task: AnyTask) -> None:
     """Weights of formats 1 and 2 must act as they did, so they keep the inputs that they had."""
     if not spec.older_inputs:
         return

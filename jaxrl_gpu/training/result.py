@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,13 +13,12 @@ from jaxrl_gpu.core import population
 from jaxrl_gpu.core.evaluation import playable
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.core.population import Member, MetricsRow, Rank
-from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.envs.registry import make
-from jaxrl_gpu.errors import UsageError, check_float, check_int
+from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.report import notebook
 from jaxrl_gpu.report.notebook import Video
-from jaxrl_gpu.report.video import MOST_SECONDS, Film
+from jaxrl_gpu.report.video import Film
 from jaxrl_gpu.storage import loading
 
 if TYPE_CHECKING:
@@ -30,14 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TrainedMember:
-    """One member of a run.
-
-    Attributes:
-        seed: Its random seed.
-        settings: Its swept values.
-        policy: None if its weights went non-finite.
-        history: Its rows of metrics.
-    """
+    """One seed of one point of a sweep. Its `policy` is None if its weights went non-finite."""
 
     seed: int
     settings: dict[str, float]
@@ -71,7 +63,7 @@ class Result:
     stepping: str
     members: list[TrainedMember]
     ranking: list[Rank]
-    _task: Task | HostTask | None = field(default=None, compare=False)
+    _task: AnyTask | None = field(default=None, compare=False)
     _trust: bool = field(default=True, compare=False)
 
     def __repr__(self) -> str:
@@ -133,17 +125,15 @@ class Result:
             env: Anything that `make` takes. By default, where the run evaluates.
             seed: The random seed of the episode.
         """
-        if seconds is not None:
-            check_float("seconds", seconds, 0, MOST_SECONDS, above=True)
         policy = self.policy
         if member is not None:
             failed = [k for k, each in enumerate(self.members) if each.failed]
             number = population.checked_member(member, len(self.members), failed)
             policy = self.members[number].policy or policy
         task = self._own_task() if env is None else playable(policy.spec, make(env))
-        return Video(Film(policy, task, seconds, fps=25, seed=check_int("seed", seed, 0)))
+        return Video(Film(policy, task, seconds, fps=25, seed=seed))
 
-    def _own_task(self) -> Task | HostTask:
+    def _own_task(self) -> AnyTask:
         if self._task is not None:
             return self._task
         if self.run_dir is None:
@@ -168,30 +158,25 @@ def load_run(
     directory.read_run_record()
     loaded = loading.load_members(run_dir, "newest", trust, agent)
     record, progress, history = loaded.record, loaded.progress, directory.rows.read()
-    numbers = range(len(record.members))
-    policies = [None if k in progress.failed else loaded.policy(k) for k in numbers]
-    members = trained_members(record.members, policies, history)
-    policy = members[progress.best_member].policy
-    assert policy is not None
+    policies = {k: loaded.policy(k) for k in range(len(record.members)) if k not in progress.failed}
     standing = [row for row in history if row["step"] <= progress.step]
-    ranking = population.ranking(record.members, standing)
     return Result(
-        policy=policy,
+        policy=policies[progress.best_member],
         history=history,
         steps=progress.step,
         run_dir=directory.path,
         stepping=record.stepping,
-        members=members,
-        ranking=ranking,
+        members=trained_members(record.members, policies, history),
+        ranking=population.ranking(record.members, standing),
         _trust=trust,
     )
 
 
 def trained_members(
-    members: Sequence[Member], policies: Sequence[Policy | None], rows: Sequence[MetricsRow]
+    members: Sequence[Member], policies: Mapping[int, Policy], rows: Sequence[MetricsRow]
 ) -> list[TrainedMember]:
     histories = population.histories(rows, len(members))
     return [
-        TrainedMember(member.seed, member.settings, policy, history)
-        for member, policy, history in zip(members, policies, histories, strict=True)
+        TrainedMember(member.seed, member.settings, policies.get(k), histories[k])
+        for k, member in enumerate(members)
     ]

@@ -90,15 +90,11 @@ class Session:
                 self.checkpoints.wait()
 
     def result(self) -> Result:
-        policies = [
-            None if k in self.failed else self.engine.policy(self.state, k)
-            for k in range(self._size)
-        ]
+        healthy = [k for k in range(self._size) if k not in self.failed]
+        policies = {k: self.engine.policy(self.state, k) for k in healthy}
         standing = self._standing()
-        policy = policies[population.best_member(standing, self._size)]
-        assert policy is not None
         return Result(
-            policy=policy,
+            policy=policies[population.best_member(standing, self._size)],
             history=self.log.history,
             steps=self.step,
             run_dir=self.run.directory.path if self.run.directory else None,
@@ -160,7 +156,7 @@ class Session:
             is_saved = self.checkpoints and self._saved_step
             kept = " The last good checkpoint is kept." if is_saved else ""
             raise NotFinite(
-                f"The weights {cause}{kept} Try a lower learning rate or a smaller reward scale."
+                f"The weights {cause}{kept} Lower the learning rate or the reward scale."
             )
         for member in sorted(failed - self.failed) if devices.is_leader() else ():
             message = f"The weights of member {member} {cause} The others continue."
@@ -194,9 +190,8 @@ class Session:
         """Numbers a population's rows. A failed member's row only says that it failed."""
         if self._size == 1:
             return rows
-        return [
-            {"member": k} | ({FAILED: 1} if k in self.failed else row) for k, row in enumerate(rows)
-        ]
+        rows = [{FAILED: 1} if k in self.failed else row for k, row in enumerate(rows)]
+        return [{"member": k} | row for k, row in enumerate(rows)]
 
     def _evaluate(self) -> list[MetricsRow]:
         """Evaluates each member, at most once for each step."""
@@ -264,12 +259,8 @@ class Session:
                 best_member=population.best_member(self._standing(), self._size),
                 failed=sorted(self.failed),
             )
-            items = snapshot.items(
-                self.state,
-                self.totals,
-                replay=self.config.save_replay,
-                episodes=self.engine.restorable,
-            )
+            replay, episodes = self.config.save_replay, self.engine.restorable
+            items = snapshot.items(self.state, self.totals, replay=replay, episodes=episodes)
             self.checkpoints.save(items, progress)
         if wait:
             self.log.monitor.stage("Saving")

@@ -22,7 +22,7 @@ from jaxrl_gpu.storage.record.trust import note_as_own
 from jaxrl_gpu.support.imports import in_notebook
 from jaxrl_gpu.training.loggers import Log
 from jaxrl_gpu.training.notebook import NotebookMonitor
-from jaxrl_gpu.training.progress import SILENT, Monitor
+from jaxrl_gpu.training.progress import Monitor
 from jaxrl_gpu.training.resolve import Run, resolve
 from jaxrl_gpu.training.result import Result
 from jaxrl_gpu.training.session import Callback, Session
@@ -65,16 +65,16 @@ def train(
         settings["run_dir"] = resume
     if not resume and "env" not in config:
         raise UsageError("train needs an environment, as in train(PPO(), 'brax/ant').")
-    with NotebookMonitor() if in_notebook() else contextlib.nullcontext(SILENT) as monitor:
-        run = resolve(config, settings, resume=bool(resume), trust=trust, monitor=monitor)
-        return train_run(run, monitor, callback, started=started)
+    with NotebookMonitor() if in_notebook() else contextlib.nullcontext(Monitor()) as monitor:
+        run = resolve(config, settings, resume=bool(resume), trust=trust, announce=monitor.stage)
+        return train_run(run, monitor, started, callback)
 
 
 def train_run(
-    run: Run, monitor: Monitor = SILENT, callback: Callback | None = None, *, started: float
+    run: Run, monitor: Monitor, started: float, callback: Callback | None = None
 ) -> Result:
     """Trains a resolved run to its end. Its `seconds` count from `started`, a `time.monotonic`."""
-    with open_session(run, monitor, callback, started=started) as session:
+    with open_session(run, monitor, started, callback) as session:
         session.train()
         result = session.result()
     if run.directory and run.config.report and devices.is_leader():
@@ -85,7 +85,7 @@ def train_run(
 
 @contextlib.contextmanager
 def open_session(
-    run: Run, monitor: Monitor = SILENT, callback: Callback | None = None, *, started: float
+    run: Run, monitor: Monitor, started: float, callback: Callback | None = None
 ) -> Iterator[Session]:
     """The stages before the first update. The session holds the run directory until it ends."""
     with contextlib.ExitStack() as stack:
@@ -93,10 +93,10 @@ def open_session(
         checkpoints = stack.enter_context(_lock_directory(run))
         checkpoint = _newest_checkpoint(checkpoints)
         step = _first_step(run.config, checkpoint)
-        engine = stack.enter_context(contextlib.closing(build_engine(run)))
+        engine = stack.enter_context(contextlib.closing(run.engine(run)))
         state, totals = _initial_state(run, engine, checkpoint, monitor)
 
-        log = stack.enter_context(Log(monitor))
+        log = stack.enter_context(contextlib.closing(Log(monitor)))
         with devices.failing_together():
             if run.directory and checkpoints and devices.is_leader():
                 # Only now is it certain that a resume works, so what came after `step` may go.
@@ -173,18 +173,6 @@ def _first_step(config: Config, checkpoint: Checkpoint | None) -> int:
             "It counts from the start of the run, so raise it."
         )
     return step
-
-
-def build_engine(run: Run) -> Engine:
-    return run.engine(
-        config=run.config,
-        spec=run.spec,
-        task=run.task,
-        eval_task=run.eval_task,
-        members=run.members,
-        devices=run.devices,
-        budget=run.budget,
-    )
 
 
 def _initial_state(

@@ -11,6 +11,7 @@ from typing import Any
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.core import population
 from jaxrl_gpu.errors import NotFinite
+from jaxrl_gpu.training.progress import Monitor
 from jaxrl_gpu.training.resolve import Run, resolve
 from jaxrl_gpu.training.session import MemberFailed, Session
 from jaxrl_gpu.training.train import open_session
@@ -39,9 +40,8 @@ def with_members(run: Run, trials: Sequence[Hyperparameters], seeds: Sequence[in
 def train_by_quarters(runs: Sequence[Run]) -> Generator[list[float], None, None]:
     """After each quarter, the evaluation returns of all runs' members. A failed one has -∞."""
     with contextlib.ExitStack() as stack:
-        sessions = [
-            stack.enter_context(open_session(run, started=time.monotonic())) for run in runs
-        ]
+        opening = (open_session(run, Monitor(), started=time.monotonic()) for run in runs)
+        sessions = list(map(stack.enter_context, opening))
         for quarter in range(1, QUARTERS + 1):
             yield [value for session in sessions for value in _train_to(session, quarter)]
 

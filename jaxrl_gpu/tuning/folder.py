@@ -85,7 +85,7 @@ class StudyFolder:
             command = Command(args, str(stored["cwd"]), settings, task, version)
         except (ValueError, LookupError, TypeError) as error:
             raise UsageError(
-                f"{self._command} is damaged ({error!r}). Restore it from a backup."
+                f"{self._command} is damaged ({error!r}). Restore a backup."
             ) from error
         check_format(version, self._command)
         return command

@@ -118,7 +118,7 @@ class Search:
                 if isinstance(error, TooLarge | OutOfMemory) and len(batch) > 1:
                     size = len(batch) // 2
                     monitor.stage(
-                        f"{len(batch)} trials do not fit in memory together, so trying {size}"
+                        f"{len(batch)} trials do not fit in memory at once. Trying {size}"
                     )
                 else:  # sizes that are incompatible
                     study.fail(batch[0], str(error))

@@ -69,9 +69,8 @@ def space_of(
 def _spelled(given: str, config: Config) -> str:
     if given.lower().startswith(OF_ENV):  # only the environment knows these
         return OF_ENV + given[len(OF_ENV) :].replace("-", "_")
-    return choose(
-        "setting to search", given.removeprefix("agent."), [*vars(config.agent), *_OF_RUN]
-    )
+    known = [*vars(config.agent), *_OF_RUN]
+    return choose("setting to search", given.removeprefix("agent."), known)
 
 
 def _dimension(
@@ -81,18 +80,14 @@ def _dimension(
     kind = str((field_types(Config) | field_types(type(config.agent))).get(name))
     if len(words) == 1 and ":" in words[0]:
         if not is_float and not re.search(r"^(<class ')?int\b", kind):
-            raise UsageError(
-                f"{name} is not a number, so it has no range. Give values to choose from."
-            )
+            raise UsageError(f"{name} is not a number, so it has no range. List its values.")
         return Dimension(name, _range(name, words[0], not is_float, read), is_float)
 
     if "tuple" not in kind:  # then commas too stand between choices
         words = [part for word in words for part in word.split(",") if part]
     choices = {word: _as_tuple(word, read) if "tuple" in kind else read(word) for word in words}
     values = list(choices.values())  # of which 1e-3 and 0.001 are one
-    choices = {
-        word: value for k, (word, value) in enumerate(choices.items()) if values.index(value) == k
-    }
+    choices = {word: values[k] for k, word in enumerate(choices) if values[k] not in values[:k]}
     if len(choices) < 2:
         raise UsageError(f"There is nothing to search in {name}. {_HOW}")
     numbers = all(type(value) in (int, float) for value in choices.values())
@@ -110,18 +105,14 @@ def _as_tuple(word: str, read: Callable[[str], object]) -> object:
 
 def _range(name: str, word: str, integer: bool, read: Callable[[str], object]) -> Interval:
     low, high, *rest = map(read, word.lower().split(":"))
-    if not (isinstance(low, int | float) and isinstance(high, int | float)) or rest not in (
-        [],
-        ["log"],
-    ):
+    is_log = rest == ["log"]
+    if not (isinstance(low, int | float) and isinstance(high, int | float)) or rest and not is_log:
         raise UsageError(f"'{word}' is not a range for {name}. {_HOW}")
-    if not -math.inf < low < high < math.inf or (rest and low <= 0):
-        raise UsageError(
-            f"The range of {name} must rise, and with :log start above 0, unlike {word}."
-        )
+    if not -math.inf < low < high < math.inf or (is_log and low <= 0):
+        raise UsageError(f"The range {word} of {name} must rise, and with :log start above 0.")
     if integer and (low != int(low) or high != int(high)):
         raise UsageError(f"{name} is a whole number, so the ends of {word} must be too.")
-    return Interval(low, high, log=bool(rest), integer=integer)
+    return Interval(low, high, log=is_log, integer=integer)
 
 
 def applied(config: Config, values: Hyperparameters) -> Config:
@@ -132,6 +123,5 @@ def applied(config: Config, values: Hyperparameters) -> Config:
     sweep = {name: (value,) for name, value in values.items() if name.startswith(OF_ENV)}
     own = {name: value for name, value in values.items() if name in _OF_RUN}
     agent = {name: value for name, value in values.items() if name not in sweep | own}
-    return config.replace(
-        agent=config.agent.replace(**agent), sweep={**config.sweep, **sweep}, **own
-    )
+    config = config.replace(agent=config.agent.replace(**agent), **own)
+    return config.replace(sweep={**config.sweep, **sweep})

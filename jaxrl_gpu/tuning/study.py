@@ -230,9 +230,7 @@ def explaining(file: Path) -> Iterator[None]:
 
 
 def _damaged(file: Path, cause: str) -> UsageError:
-    return UsageError(
-        f"{file} is damaged: {cause}. Restore it from a backup, or start a new study."
-    )
+    return UsageError(f"{file} is damaged: {cause}. Restore it from a backup, or start a new one.")
 
 
 def _params_of(queued: FrozenTrial) -> OptunaParams:

@@ -58,17 +58,12 @@ def tune(
         best = _search(search, study, trials, folder, monitor)
 
         # The best of many noisy scores is biased upwards, so the figures to quote need fresh seeds.
-        tuned, verdict = (
-            search.config_of(best.hyperparameters),
-            "It was not confirmed on other seeds.",
-        )
+        tuned = search.config_of(best.hyperparameters)
+        verdict = "It was not confirmed on other seeds."
         if confirm_seeds:
             fresh = {"seed": (tuned.seed + tuned.num_seeds) % 2**32, "num_seeds": confirm_seeds}
-            returns = []
-            for name, config in (
-                (f"trial-{best.number}", tuned),
-                ("untuned", search.config_of({})),
-            ):
+            configs, returns = {f"trial-{best.number}": tuned, "untuned": search.config_of({})}, []
+            for name, config in configs.items():
                 monitor.stage(f"Training {name} on {confirm_seeds} fresh seeds")
                 runs = search.split_seeds(config.replace(run_dir=folder.path / name, **fresh))
                 returns.append(winner.final_returns(runs, base, config_file))
@@ -115,9 +110,8 @@ def _write_table(path: Path, names: list[str], trials: list[EndedTrial]) -> None
     quarters = [f"return at {(k + 1) / QUARTERS:.0%}" for k in range(QUARTERS)]
     rows = []
     for trial in trials:
-        values = [
-            v if isinstance(v, int | float) else str(v) for v in trial.hyperparameters.values()
-        ]
+        drawn = trial.hyperparameters.values()
+        values = [value if isinstance(value, int | float) else str(value) for value in drawn]
         scores = trial.scores + [None] * (QUARTERS - len(trial.scores))
         rows.append([trial.number, trial.state, *values, *scores, trial.note])
     write_csv(path, ["trial", "state", *names, *quarters, "note"], rows)

@@ -16,7 +16,7 @@ from jaxrl_gpu.storage import config_files
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.support import statistics
 from jaxrl_gpu.support.files import absolute
-from jaxrl_gpu.training.progress import format_return
+from jaxrl_gpu.training.progress import Monitor, format_return
 from jaxrl_gpu.training.resolve import resolve
 from jaxrl_gpu.training.train import train_run
 
@@ -29,7 +29,7 @@ def final_returns(configs: Sequence[Config], base: Config, config_file: Path | N
         resume = RunDirectory(str(config.run_dir)).holds_run()
         run = resolve(base, overrides, resume=resume, config_file=config_file)
         try:
-            returns = population.last_returns(train_run(run, started=time.monotonic()).history)
+            returns = population.last_returns(train_run(run, Monitor(), time.monotonic()).history)
         except NotFinite:
             returns = {}
         found += [returns.get(k, -math.inf) for k in range(config.num_seeds)]
@@ -62,26 +62,21 @@ def verdict(tuned: list[float], untuned: list[float]) -> str:
 
 def source(config: Config, base: Config, base_file: Path | None, path: Path, about: str) -> str:
     """A file at `path` that defines `config`, as changes to `base`, which `base_file` defines."""
-    lines = [f'"""{about}"""', ""]
+    imports = ["import jaxrl_gpu as jrl"]
     is_bundled = base_file in config_files.bundled_configs().values()
     if base_file is None:
-        lines += ["import jaxrl_gpu as jrl", "", "base = jrl.Config(env=None)"]
+        loading = "jrl.Config(env=None)"
     elif is_bundled and base_file.parent != absolute("configs"):
-        lines += ["import jaxrl_gpu as jrl", "", f"base = jrl.load_config({base_file.stem!r})"]
+        loading = f"jrl.load_config({base_file.stem!r})"
     else:
+        imports = ["from pathlib import Path", "", *imports]
         relative = os.path.relpath(base_file, path.parent)
-        lines += ["from pathlib import Path", "", "import jaxrl_gpu as jrl", ""]
-        lines.append(f"base = jrl.load_config(Path(__file__).parent / {relative!r})")
-
-    kind = type(config.agent)
-    if kind.__name__ == type(base.agent).__name__:
-        call, before = "base.agent.replace", base.agent
-    else:  # only a built-in one can be chosen by a flag
-        lines.insert(
-            lines.index("import jaxrl_gpu as jrl") + 1,
-            f"from jaxrl_gpu.agents import {kind.__name__}",
-        )
+        loading = f"jrl.load_config(Path(__file__).parent / {relative!r})"
+    kind, call, before = type(config.agent), "base.agent.replace", base.agent
+    if kind.__name__ != type(base.agent).__name__:  # only a built-in one can be chosen by a flag
+        imports.append(f"from jaxrl_gpu.agents import {kind.__name__}")
         call, before = kind.__name__, kind()
+    lines = [f'"""{about}"""', "", *imports, "", f"base = {loading}"]
     lines += [f"agent = {call}(", *_changes(before, config.agent), ")"]
     lines += ["config = base.replace(", "    agent=agent,", *_changes(base, config), ")"]
     return "\n".join(lines) + "\n"

@@ -208,5 +208,5 @@ def test_restart_sees_the_last_state_unless_that_diverged(fuse):
     for action in ([0, 0], [0, 0], [0, 1], [0, 0], [0, 0]):
         state, transition = step(key, state, jnp.array(action), {"rung": 10})
         seen.append(transition.obs.tolist())
-    assert envs.fused == fuse
+    assert envs.is_fused() == fuse
     assert seen == [[0, 0], [10.5, 10.5], [10.5, 0], [21, 0], [21, 10.5]]

@@ -49,15 +49,15 @@ class CallsBack(Counter):
 def test_an_environment_is_checked_once_and_again_when_it_changes(comparisons):
     envs = Vectorize(Counter(3), 2)
     assert play(envs, 3)[1].truncated[2].all()  # the first use is inside jit
-    assert envs.fused and Vectorize(Counter(3), 5).fused
+    assert envs.is_fused() and Vectorize(Counter(3), 5).is_fused()
     assert comparisons == ["Counter"]
-    assert Vectorize(Counter(4), 2).fused
+    assert Vectorize(Counter(4), 2).is_fused()
     assert comparisons == ["Counter", "Counter"]
 
 
 def test_bundled_and_unfused_environments_are_not_checked(comparisons):
-    assert Vectorize("classic/CartPole-v1", 2).fused
-    assert not Vectorize(make(Counter(3), fuse=False), 2).fused
+    assert Vectorize("classic/CartPole-v1", 2).is_fused()
+    assert not Vectorize(make(Counter(3), fuse=False), 2).is_fused()
     assert comparisons == []
 
 
@@ -65,7 +65,7 @@ def test_a_kernel_that_disagrees_is_dropped_with_a_warning_every_time(comparison
     for _ in range(2):
         envs = Vectorize(ChaoticStep, 8)
         with pytest.warns(FuseWarning, match="ChaoticStep runs through XLA.*differs") as caught:
-            assert "differs from XLA" in envs.stepping
+            assert "differs from XLA" in envs.describe_stepping()
         assert len(caught) == 1
     assert comparisons == ["ChaoticStep"]
     unfused = Vectorize(make(ChaoticStep, fuse=False), 8)
@@ -113,7 +113,7 @@ class NeverFinite(Noise):
 )
 def test_a_kernel_that_is_seldom_wrong_or_cannot_be_compared_is_not_used(comparisons, env, cause):
     with pytest.warns(FuseWarning, match=cause):
-        assert not Vectorize(env, 8).fused
+        assert not Vectorize(env, 8).is_fused()
 
 
 def test_a_number_does_not_agree_with_a_nan():
@@ -138,7 +138,7 @@ class Touchy(Noise):
 def test_a_difference_that_rounding_explains_is_not_wrong():
     agreement = check_fused(Touchy, steps=2)
     assert agreement.median > 5 * agreement.tolerance and agreement.ok
-    assert Vectorize(Touchy, 2).fused
+    assert Vectorize(Touchy, 2).is_fused()
 
 
 def test_an_environment_with_no_kernel_runs_through_xla_with_a_warning():
@@ -146,7 +146,7 @@ def test_an_environment_with_no_kernel_runs_through_xla_with_a_warning():
     with pytest.warns(FuseWarning, match="CallsBack runs through XLA.*pure_callback"):
         steps = play(envs, 4)[1]
     assert steps.obs[:, 0, 0].tolist() == [1, 2, 0, 1]
-    assert not envs.fused
+    assert not envs.is_fused()
     with pytest.raises(UsageError, match="cannot be fused.*pure_callback"):
         check_fused(CallsBack(3))
 

@@ -18,8 +18,8 @@ def fuse(request):
 
 
 def test_it_says_which_path_it_takes():
-    assert batch(Counter(3), 2).stepping == "fused kernel on the CPU"
-    assert batch(Counter(3), 2, fuse=False).stepping == "XLA on the CPU (fuse=False)"
+    assert batch(Counter(3), 2).describe_stepping() == "fused kernel on the CPU"
+    assert batch(Counter(3), 2, fuse=False).describe_stepping() == "XLA on the CPU (fuse=False)"
 
 
 def test_a_time_limit_resets_in_the_same_step_and_keeps_the_last_observation(fuse):

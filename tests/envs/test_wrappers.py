@@ -40,7 +40,7 @@ def played(env, num_envs=1, values=None):
         )
         return state, transition.obs
 
-    assert envs.fused
+    assert envs.is_fused()
     run = jax.jit(lambda key: jax.lax.scan(step, envs.reset(key)[0], jnp.arange(1, 6))[1])
     return jax.device_get(run(jax.random.key(0)))
 

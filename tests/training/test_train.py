@@ -23,7 +23,7 @@ from jaxrl_gpu.engines import budget
 from jaxrl_gpu.kernels.backends.cpu.kernel import CpuKernel
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.training.loggers import Log
-from jaxrl_gpu.training.progress import SILENT
+from jaxrl_gpu.training.progress import Monitor
 from jaxrl_gpu.training.resolve import resolve
 from jaxrl_gpu.training.session import Session
 from tests import probes
@@ -62,7 +62,9 @@ def test_steps_are_exact_past_32_bits():
     run = resolve(jrl.Config(env=ENV, num_envs=2**20 + 1, total_steps=2**40))
     engine = mock.Mock(longest_chunk=1, advance=lambda *_: (None, None, np.array([True])))
     rest = dict.fromkeys(("state", "totals", "checkpoints", "origin", "callback"))
-    session = Session(run=run, engine=engine, step=300 * 16 * (2**20 + 1), log=Log(SILENT), **rest)
+    session = Session(
+        run=run, engine=engine, step=300 * 16 * (2**20 + 1), log=Log(Monitor()), **rest
+    )
     session._advance(1)
     assert session.step == 301 * 16 * (2**20 + 1) > 2**32
 

@@ -6,6 +6,5 @@ from .losses import clipped_error as clipped_error, squared_error as squared_err
 from .off_policy import Metrics as Metrics, Obs as Obs, Params as Params
 from .off_policy import OffPolicy as OffPolicy, OffPolicyState as OffPolicyState
 from .gradients import adam as adam, clip_gradients as clip_gradients, descend as descend
-from .on_policy import Batch as Batch, OnPolicy as OnPolicy
 from .returns import gae as gae, td_target as td_target
 from .shuffle import minibatches as minibatches

@@ -45,10 +45,6 @@ class ActorCritic(Agent[State, Memory]):
 
     fixed_by_weights: ClassVar[tuple[str, ...]] = ("activation", "actor_keys", "critic_keys")
 
-    @property
-    def can_transfer_actor(self) -> bool:
-        return type(self).transfer_actor is not Agent.transfer_actor
-
     def make_actor(self, spec: Spec, outputs: int) -> Network:
         """A Flax module over `(obs, extra=None)`, whose outputs start near 0."""
         head = self._head(self.actor_network, self.hidden_sizes, outputs, output_scale=0.01)

@@ -60,9 +60,8 @@ class Squashed(Gaussian):
         """H(u) + E[log(1 - tanh²u)]. Gauss-Hermite quadrature gives the expectation without a key."""
         points, weights = np.polynomial.hermite_e.hermegauss(7)
         pairs = zip(points.tolist(), (weights / weights.sum()).tolist(), strict=True)
-        terms = [
-            weight * _log_tanh_slope(self.mean + z * jnp.exp(self.log_std)) for z, weight in pairs
-        ]
+        std = jnp.exp(self.log_std)
+        terms = [weight * _log_tanh_slope(self.mean + z * std) for z, weight in pairs]
         return super().entropy() + sum_last(sum(terms[1:], terms[0]))
 
 
@@ -160,9 +159,7 @@ def unflatten(space: Space, sample: Action) -> Action:
 
 def squash(space: Space, sample: Action) -> Action:
     """Applies tanh to the continuous arrays of an action."""
-    return jax.tree.map(
-        lambda part, a: jnp.tanh(a) if isinstance(part, Box) else a, space.parts, sample
-    )
+    return jax.tree.map(lambda p, a: jnp.tanh(a) if isinstance(p, Box) else a, space.parts, sample)
 
 
 class MaskMismatch(CannotLearn):
@@ -190,9 +187,7 @@ def _split_mask(parts: Any, mask: Any) -> list[Array | None]:
         return [None] * len(leaves)
     if isinstance(parts, dict) and isinstance(mask, Mapping):
         if unknown := mask.keys() - parts.keys():
-            raise MaskMismatch(
-                f"{ACTION_MASK} has {sorted(unknown)}, but the actions are {list(parts)}."
-            )
+            raise MaskMismatch(f"{ACTION_MASK} has {sorted(unknown)}, and the actions {[*parts]}.")
         return [own for name, part in parts.items() for own in _split_mask(part, mask.get(name))]
     if isinstance(parts, tuple) and isinstance(mask, tuple | list) and len(mask) == len(parts):
         return [own for k, part in enumerate(parts) for own in _split_mask(part, mask[k])]
@@ -212,9 +207,8 @@ def _split_mask(parts: Any, mask: Any) -> list[Array | None]:
 
 def has_mask(spec: Spec) -> bool:
     """Whether the observation has a mask for these actions. Raises if it does not fit."""
-    split = jax.eval_shape(
-        lambda: _split_mask(spec.action_space.parts, find_mask(spec.blank_obs()))
-    )
+    mask = jax.eval_shape(lambda: find_mask(spec.blank_obs()))
+    split = jax.eval_shape(functools.partial(_split_mask, spec.action_space.parts), mask)
     return any(own is not None for own in split)
 
 

@@ -1,6 +1,7 @@
 """Gradients of a loss over a sharded batch, and optimiser steps through optax."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxrl_gpu.agents.base import Spec
 from jaxrl_gpu.support.control import by_platform, kind_of
-from jaxrl_gpu.support.trees import Metrics, Params, T
+from jaxrl_gpu.support.trees import Loss, Metrics, Params, T
 
 Weights = TypeVar("Weights", bound=optax.Params)
 Optimizer = Callable[[optax.ScalarOrSchedule], optax.GradientTransformation]
@@ -44,7 +45,7 @@ def clip_gradients(grads: Weights, max_norm: float) -> Weights:
 
 
 def gradient(
-    loss: Callable[[Params, Spec, T], tuple[jax.Array, Metrics]],
+    loss: Callable[[Params, Spec, T], Loss],
     params: Params,
     spec: Spec,
     batch: T,
@@ -64,10 +65,8 @@ def gradient(
         axes = _SHARDS if spec.axis_name is None else (spec.axis_name, _SHARDS)
         shard_spec = dataclasses.replace(spec, axis_name=axes)  # type: ignore[arg-type]
         divided = jax.tree.map(lambda a: a.reshape(shards, -1, *a.shape[1:]), batch)
-        per_shard = jax.vmap(
-            lambda rows: differentiate(params, shard_spec, rows), axis_name=_SHARDS
-        )
-        each = per_shard(divided)
+        of_shard = functools.partial(differentiate, params, shard_spec)
+        each = jax.vmap(of_shard, axis_name=_SHARDS)(divided)
         vectors = jax.vmap(lambda one: ravel_pytree(one)[0])(each)
         unflatten = ravel_pytree(jax.tree.map(lambda a: a[0], each))[1]
         # The barrier keeps the sum in one array, as `control.together` does.

@@ -20,7 +20,7 @@ from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.replay import Replay, Sample
 from jaxrl_gpu.spaces import Box
 from jaxrl_gpu.support import control, trees
-from jaxrl_gpu.support.trees import Carry, Key, Metrics, Obs, Params, T, Tree
+from jaxrl_gpu.support.trees import Carry, Key, Loss, Metrics, Obs, Params, T, Tree
 
 
 class OffPolicyState(NamedTuple):
@@ -38,7 +38,7 @@ class OffPolicyState(NamedTuple):
 
 
 _Update = tuple[OffPolicyState, Metrics]
-_Loss = Callable[[Params, OffPolicyState, Sample, Key], tuple[Array, Metrics]]
+_LossFunction = Callable[[Params, OffPolicyState, Sample, Key], Loss]
 
 
 class OffPolicy(ActorCritic[OffPolicyState, Replay]):
@@ -90,15 +90,11 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         """`[row, size]` actions in [-1, 1]. With a key, they explore."""
 
     @abc.abstractmethod
-    def critic_loss(
-        self, params: Params, state: OffPolicyState, batch: Sample, key: Key
-    ) -> tuple[Array, Metrics]:
+    def critic_loss(self, params: Params, state: OffPolicyState, batch: Sample, key: Key) -> Loss:
         """The loss of `params["critics"]`, and metrics to log."""
 
     @abc.abstractmethod
-    def actor_loss(
-        self, params: Params, state: OffPolicyState, batch: Sample, key: Key
-    ) -> tuple[Array, Metrics]:
+    def actor_loss(self, params: Params, state: OffPolicyState, batch: Sample, key: Key) -> Loss:
         """The loss of the other entries of `params`, and metrics to log."""
 
     def apply_actor(self, params: Params, spec: Spec, obs: Obs) -> Array:
@@ -202,29 +198,29 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
             names = _trainable(state.params).keys() - {"critics"}
             state, actor_metrics = self._descend(self.actor_loss, names, state, batch, actor_key)
             # The other steps count as 0, so this makes the mean over steps one over the actor's steps.
-            actor_metrics = {
-                name: self.actor_every * value for name, value in actor_metrics.items()
-            }
-            return self._update_targets(state) if self.delays_targets else state, actor_metrics
+            scaled = {name: self.actor_every * value for name, value in actor_metrics.items()}
+            return self._update_targets(state) if self.delays_targets else state, scaled
 
         _, shapes = jax.eval_shape(self.actor_loss, state.params, state, batch, actor_key)
         due = state.gradient_steps % self.actor_every == 0 if with_actor is None else with_actor
-        state, actor_metrics = control.when(
-            due, update_actor, (state, trees.zeros_like(_trainable(shapes)))
-        )
+        zeros = trees.zeros_like(_trainable(shapes))
+        state, actor_metrics = control.when(due, update_actor, (state, zeros))
         return state._replace(gradient_steps=state.gradient_steps + 1), metrics | actor_metrics
 
     def _descend(
-        self, loss: _Loss, names: Iterable[str], state: OffPolicyState, batch: Sample, key: Key
+        self,
+        loss: _LossFunction,
+        names: Iterable[str],
+        state: OffPolicyState,
+        batch: Sample,
+        key: Key,
     ) -> _Update:
         """One gradient step of the entries `names` of `params`."""
         own = {name: state.params[name] for name in names}
         grad_fn = jax.grad(lambda own: loss(state.params | own, state, batch, key), has_aux=True)
         grads, metrics = grad_fn(own)
         optimizer = self.optimizer(self._learning_rate(state))
-        statistics = {
-            name: metrics.pop(name) for name in metrics.keys() - _trainable(metrics).keys()
-        }
+        statistics = {name: metrics.pop(name) for name in metrics.keys() - _trainable(metrics)}
         params, opt_state = state.params | statistics, dict(state.opt_state)
         for name, grad in state.spec.mean(control.together(grads)).items():
             weights, opt_state[name] = descend(optimizer, grad, params[name], opt_state[name])
@@ -239,9 +235,7 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         if not isinstance(self.final_rate_fraction, Array) and self.final_rate_fraction == 1:
             return self.learning_rate  # a plain number for `optimizer`, and no work on a GPU
         steps = state.spec.num_updates * self._updates
-        decay = optax.cosine_decay_schedule(
-            self.learning_rate, steps, alpha=self.final_rate_fraction
-        )
+        decay = optax.cosine_decay_schedule(self.learning_rate, steps, self.final_rate_fraction)
         return jnp.asarray(decay(state.gradient_steps))
 
     def _reward_factor(self, state: OffPolicyState) -> Array | float:
@@ -321,9 +315,7 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
             )
         check_divides("num_devices", spec.num_devices, "batch_size", self.batch_size)
         if self.buffer_size < (envs := spec.num_envs * spec.num_devices):
-            raise UsageError(
-                f"buffer_size ({self.buffer_size}) must be at least num_envs ({envs})."
-            )
+            raise UsageError(f"buffer_size ({self.buffer_size}) must be at least num_envs, {envs}.")
 
 
 def _trainable(entries: dict[str, T]) -> dict[str, T]:

@@ -21,7 +21,7 @@ from jaxrl_gpu.networks import GRU, MLP, Network
 from jaxrl_gpu.normalizer import Normalizer
 from jaxrl_gpu.spaces import ACTION_MASK, without_privileged
 from jaxrl_gpu.support import control, trees
-from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Params, Tree
+from jaxrl_gpu.support.trees import Action, Carry, Key, Loss, Metrics, Obs, Params, Tree
 
 State = TypeVar("State", bound=Any)
 """A `NamedTuple` with at least the fields of `OnPolicyState`."""
@@ -90,7 +90,7 @@ class OnPolicy(ActorCritic[State, None]):
     """Hidden size of a GRU that the networks read, for a recurrent policy. 0 disables it."""
 
     @abc.abstractmethod
-    def loss(self, params: Params, state: State, batch: Batch) -> tuple[Array, Metrics]:
+    def loss(self, params: Params, state: State, batch: Batch) -> Loss:
         """The loss of all `params` on a minibatch, and metrics to log."""
 
     def _policy_input(self, state: State, carry: Carry, obs: Obs) -> PolicyInput:
@@ -137,7 +137,7 @@ class OnPolicy(ActorCritic[State, None]):
             batch = trees.merge_leading(steps)
 
         def step(state: State, rows: Array) -> tuple[State, Metrics]:
-            def loss(params: Params, spec: Spec, minibatch: Batch) -> tuple[Array, Metrics]:
+            def loss(params: Params, spec: Spec, minibatch: Batch) -> Loss:
                 if self.gru_size:
                     minibatch = self._unroll(params, spec, minibatch)
                 return self.loss(params, state._replace(spec=spec), minibatch)

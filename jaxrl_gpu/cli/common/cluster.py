@@ -82,9 +82,7 @@ def joined(cluster: Cluster, num_devices: int | None) -> Iterator[None]:
     except (UsageError, TrainingError) as error:
         _leave(str(error), 2 if isinstance(error, UsageError) else 1)
     except jax.errors.JaxRuntimeError as error:
-        _leave(
-            f"This process stops, as it does when another has failed. Resume them all. {error}", 1
-        )
+        _leave(f"Another process may have failed, so this one stops. Resume them all. {error}", 1)
     except Exception:
         traceback.print_exc()
         _leave("This process failed as shown above.", 1)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from jaxrl_gpu.training.progress import Tracker, format_return
+from jaxrl_gpu.training.progress import Monitor, format_return
 
 if TYPE_CHECKING:
     from jaxrl_gpu.config import Config
@@ -23,7 +23,7 @@ _SILENT_SECONDS = 6.0
 """After this long without output, the display repeats what the command is doing."""
 
 
-class Display(Tracker):
+class Display(Monitor):
     """The command's monitor. With `stderr`, it leaves the standard output to a command's result."""
 
     def __init__(self, started: float, stderr: bool = False) -> None:

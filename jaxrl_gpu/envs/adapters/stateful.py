@@ -50,9 +50,8 @@ class StateEnv(Adapter):
         sums = dict.fromkeys(("sum_reward", "length", *_scalars(state.metrics)), zero)
         counted: dict[str, object] = dict.fromkeys(("steps", "truncation", "episode_done"), zero)
         counted |= {"episode_metrics": sums, _HELD: (jnp.int32(0), zero)}
-        return state.replace(
-            info=state.info | counted | self.auto_reset_info(state, rng)
-        ), state.obs
+        info = state.info | counted | self.auto_reset_info(state, rng)
+        return state.replace(info=info), state.obs
 
     def step(self, key: Key, state: State, action: jax.Array) -> tuple[State, Outcome]:
         # These environments write into the state's dictionaries, so they get copies.

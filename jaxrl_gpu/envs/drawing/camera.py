@@ -99,8 +99,6 @@ class MujocoRendering:
     def render(self, pose: Pose) -> np.ndarray:
         return self.mj_camera.draw(pose)
 
-    _camera = property(lambda self: self.mj_camera, lambda self, c: setattr(self, "mj_camera", c))
-
 
 def _ask(process: Any, request: object) -> Any:
     """The process's answer to `request`. A string is an error message."""

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import DIVERGED, Episode, Transition
 from jaxrl_gpu.errors import TrainingError, UsageError, check_int
 from jaxrl_gpu.spaces import Choices, Space
@@ -128,6 +129,9 @@ class HostTask:
     def as_older(self, obs: Obs) -> Obs:
         obs = obs if self.bare is None else self.bare(obs)
         return jax.tree.map(lambda a: a.astype(np.float32) if a.dtype == np.int32 else a, obs)
+
+
+AnyTask = Task | HostTask
 
 
 class HostVectorize:

@@ -88,9 +88,8 @@ def _int32(array: np.ndarray) -> np.ndarray:
 def described(obs: spaces.Space, action: spaces.Space) -> Options:
     """The fields of a `HostTask` that follow from its two spaces."""
     encoded = spaces.Discrete | spaces.MultiDiscrete
-    one_hot = [
-        action_space(p) if isinstance(p, encoded) else None for p in jax.tree.leaves(parts_of(obs))
-    ]
+    parts = jax.tree.leaves(parts_of(obs))
+    one_hot = [action_space(part) if isinstance(part, encoded) else None for part in parts]
     batch = observations(obs, create_empty_array(obs))
     return dict(
         obs_shape=jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), batch),

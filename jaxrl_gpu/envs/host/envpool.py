@@ -71,9 +71,8 @@ def load(name: str, options: Options) -> HostTask:
             known = [k for k in envpool.make_spec(name).config._fields if k not in _OURS]
             options = {choose(f"option of envpool/{name}", k, known): v for k, v in options.items()}
             spec = envpool.make_spec(name, **options)
-            spaces = conversion.described(
-                spec.gymnasium_observation_space, spec.gymnasium_action_space
-            )
+            obs, action = spec.gymnasium_observation_space, spec.gymnasium_action_space
+            spaces = conversion.described(obs, action)
     except (TypeError, ImportError, RuntimeError) as error:
         raise UsageError(f"EnvPool cannot build '{name}' with {options}: {error}") from error
     opener, limit = functools.partial(_Pool, name, options), spec.config.max_episode_steps

@@ -34,9 +34,8 @@ def constants(model: mjx.Model, blank: mjx.Data) -> dict[str, Array]:
     def weights(jacobians: Array) -> Array:
         return ((jacobians @ inverse.T) ** 2).sum(-1)
 
-    jacobians = jax.vmap(mjx.jac, (None, None, 0, 0))(
-        model, data, data.xipos, np.arange(model.nbody)
-    )
+    each_body = jax.vmap(mjx.jac, (None, None, 0, 0))
+    jacobians = each_body(model, data, data.xipos, np.arange(model.nbody))
     bodies = jnp.stack([weights(each.mT).mean(1) for each in jacobians], axis=1)
     point, of_point = model.body_simple == _SLIDES_ONLY, 1 / jnp.maximum(model.body_mass, 1e-15)
     dofs = _averaging(model) @ weights(jnp.eye(model.nv))

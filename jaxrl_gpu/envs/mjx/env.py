@@ -116,7 +116,9 @@ class MjxEnv(MujocoRendering, Env[_MjxState]):
         """An array, or a dict of arrays."""
 
     @abc.abstractmethod
-    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Array | Mapping[str, Array]:
+    def reward(
+        self, data: mjx.Data, action: Array, info: Any = None
+    ) -> Array | Mapping[str, Array]:
         """The reward for the `data` that `action` led to. A dict's terms are summed, and logged."""
 
     def terminated(self, data: mjx.Data, *info: Any) -> Array | bool:
@@ -174,11 +176,10 @@ class MjxEnv(MujocoRendering, Env[_MjxState]):
         return derived.coupled(model, data.replace(qpos=qpos, qvel=data.qvel + noise[: model.nv]))
 
     def reset(self, key: Key) -> tuple[_MjxState, Obs]:
-        if not self._overrides("initial_info"):
-            return self.begin_episode(key)
-        return self.begin_episode(key, self.initial_info(jax.random.fold_in(key, 2)))
+        info = self.initial_info(jax.random.fold_in(key, 2)) if self._has_info() else None
+        return self._call(self.begin_episode, key, info=info)
 
-    def begin_episode(self, key: Key, *info: Any) -> tuple[_MjxState, Obs]:
+    def begin_episode(self, key: Key, info: Any = None) -> tuple[_MjxState, Obs]:
         """`reset` with a given `info`. A `restart` of your own can end with this."""
         start_key, model_key = jax.random.split(key)
         data = mjx.make_data(self.mj_model, impl="jax")
@@ -189,12 +190,12 @@ class MjxEnv(MujocoRendering, Env[_MjxState]):
         if derived.INERTIAL & drawn.keys():
             drawn = derived.constants(self.model.tree_replace(drawn), data) | drawn
         model = self.model.tree_replace(drawn)
-        data = mjx.forward(model, self.start(start_key, data, *info))
+        data = mjx.forward(model, self._call(self.start, start_key, data, info=info))
         data = derived.completed(model, data, data.qvel)
         state: _MjxState = {"data": data, "model": drawn}
-        if info:
-            state["info"] = info[0]
-        return state, self.observe(data, *info)
+        if self._has_info():
+            state["info"] = info
+        return state, self._call(self.observe, data, info=info)
 
     def _require_ranges_in(self, drawn: Fields) -> None:
         """Refuses a range that an overridden `randomize` does not apply."""
@@ -210,35 +211,36 @@ class MjxEnv(MujocoRendering, Env[_MjxState]):
     def step(self, key: Key, state: _MjxState, action: Array) -> tuple[_MjxState, Outcome]:
         before_key, after_key = jax.random.split(key)
         model = self.model.tree_replace(state["model"])
-        info = (state["info"],) if self._overrides("initial_info") else ()
-        data = self.before_step(before_key, state["data"], *info)
-        data = self._simulate(model, data, action, *info)
-        reward, terms = self.reward(data, action, *info), None
+        call = functools.partial(self._call, info=state.get("info"))
+        data = call(self.before_step, before_key, state["data"])
+        data = self._simulate(model, data, action, state.get("info"))
+        reward, terms = call(self.reward, data, action), None
         if isinstance(reward, Mapping):
             terms = {f"reward/{name}": jnp.asarray(term, float) for name, term in reward.items()}
             reward = sum(terms.values(), jnp.zeros(()))
-        terminated, state = self.terminated(data, *info), state | {"data": data}
-        if info:
-            state["info"] = self.after_step(after_key, data, action, *info)
-            info = (state["info"],)
+        terminated, state = call(self.terminated, data), state | {"data": data}
+        if self._has_info():
+            state["info"] = call(self.after_step, after_key, data, action)
         elif self._overrides("after_step"):
             self._after_step_without_info(after_key, data, action)
-        return state, Outcome(self.observe(data, *info), reward, terminated, metrics=terms)
+        obs = self._call(self.observe, data, info=state.get("info"))
+        return state, Outcome(obs, reward, terminated, metrics=terms)
 
     def _after_step_without_info(self, key: Key, data: mjx.Data, action: Array) -> None:
         hook: Callable[..., object] = self.after_step
-        info = (None,) * (len(inspect.signature(hook).parameters) > 3)
-        if hook(key, data, action, *info) is not None:
+        takes_info = len(inspect.signature(hook).parameters) > 3
+        if (hook(key, data, action, None) if takes_info else hook(key, data, action)) is not None:
             raise UsageError(
-                f"{type(self).__name__}.after_step returns the next info{diagnostics.returned_at(hook)}, "
+                f"{type(self).__name__}.after_step returns the next info{diagnostics.defined_at(hook)}, "
                 "but the task keeps none. Write initial_info(self, key), or to change data, "
                 "before_step."
             )
 
-    def _simulate(self, model: mjx.Model, data: mjx.Data, action: Array, *info: Any) -> mjx.Data:
+    def _simulate(self, model: mjx.Model, data: mjx.Data, action: Array, info: Any) -> mjx.Data:
         def substep(count: int, before: tuple[mjx.Data, Array]) -> tuple[mjx.Data, Array]:
             data, _ = before
-            controls = jnp.asarray(self.to_controls(data, action, *info), data.ctrl.dtype)
+            given = self._call(self.to_controls, data, action, info=info)
+            controls = jnp.asarray(given, data.ctrl.dtype)
             if controls.shape != data.ctrl.shape:
                 raise UsageError(
                     f"{type(self).__name__}.to_controls must give one number for each of the "
@@ -251,6 +253,13 @@ class MjxEnv(MujocoRendering, Env[_MjxState]):
 
     def _integrate(self, model: mjx.Model, data: mjx.Data) -> mjx.Data:
         return derived.step(self.mj_model, model, data)
+
+    def _call(self, hook: Callable[..., T], *args: object, info: Any) -> T:
+        """Calls a hook, which takes `info` only in a task that has one."""
+        return hook(*args, info) if self._has_info() else hook(*args)
+
+    def _has_info(self) -> bool:
+        return self._overrides("initial_info")
 
     def _overrides(self, hook: str) -> bool:
         """Whether the subclass, or an attribute of this object, replaces `hook`."""

@@ -98,9 +98,7 @@ def scaled(key: Key, model: mjx.Model, ranges: Mapping[str, Bounds], drawn: Fiel
         factors["body_inertia"] = _inertia_factors(model, ranges, factors)
     if factors.keys() & {_GAIN, _BIAS}:
         factors |= _actuator_factors(model, factors.get(_GAIN), factors.get(_BIAS))
-    return {
-        name: each * drawn.get(name, field_of(model, name)[1]) for name, each in factors.items()
-    }
+    return {name: by * drawn.get(name, field_of(model, name)[1]) for name, by in factors.items()}
 
 
 def _inertia_factors(model: mjx.Model, ranges: Mapping[str, Bounds], factors: Fields) -> Array:

@@ -5,7 +5,6 @@ closures and the globals. Libraries' code is taken to stay as it is.
 """
 
 import collections
-import dis
 import functools
 import pickle
 import sys
@@ -112,11 +111,10 @@ def _read_by(function: types.FunctionType) -> list[object]:
     found: list[object] = [cell.cell_contents for cell in cells]
     if is_own_code(function.__globals__.get("__name__")):
         found += [function.__code__, function.__defaults__, function.__kwdefaults__]
-        found += map(function.__globals__.get, _globals_in(function.__code__))
+        found += map(function.__globals__.get, _names_in(function.__code__))
     return found
 
 
-def _globals_in(code: types.CodeType) -> list[str]:
-    names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+def _names_in(code: types.CodeType) -> list[str]:
     inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return names + [name for each in inner for name in _globals_in(each)]
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]

@@ -23,7 +23,7 @@ from jaxrl_gpu.envs.tracing.side_effects import uncached, warning_of_changes, wi
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.backends.base import Arrays
 from jaxrl_gpu.kernels.jaxprs.digest import digest
-from jaxrl_gpu.kernels.jaxprs.traversal import equations
+from jaxrl_gpu.kernels.jaxprs.traversal import equations, varying_values
 from jaxrl_gpu.kernels.switch import kernels_allowed
 from jaxrl_gpu.spaces import shapes_in
 from jaxrl_gpu.support import diagnostics
@@ -35,7 +35,6 @@ PHYSICS_PRECISION = "highest"
 _OUTCOME = "Outcome(obs, reward, terminated)"
 
 TrimmedState = dict[str, jax.Array]
-State = TrimmedState
 _Pruned = tuple[Callable[..., list[jax.Array]], list[bool]]
 
 
@@ -134,7 +133,8 @@ class Traced:
         of_state = slice(1, 1 + count)
         self._pose, shown = _prune(self._posing, [True] * len(self._posing.out_avals))
 
-        fixed = ~np.array(_depends_on_input(resetting)[:count], bool)
+        varying = varying_values(resetting.jaxpr)
+        fixed = np.array([id(var) not in varying for var in resetting.jaxpr.outvars[:count]], bool)
         for move in moves:
             pairs = zip(move.jaxpr.invars[of_state], move.jaxpr.outvars, strict=False)
             fixed &= np.array([before is after for before, after in pairs], bool)
@@ -236,14 +236,6 @@ def _prune(closed: core.ClosedJaxpr, wanted: Sequence[bool]) -> _Pruned:
     return function, read
 
 
-def _depends_on_input(closed: core.ClosedJaxpr) -> list[bool]:
-    varying = set(map(id, closed.jaxpr.invars))
-    for eqn in closed.jaxpr.eqns:
-        if eqn.effects or not varying.isdisjoint(map(id, eqn.invars)):
-            varying.update(map(id, eqn.outvars))
-    return [id(var) in varying for var in closed.jaxpr.outvars]
-
-
 def _checked_pair(task: Task, method: str, result: Any) -> tuple[Tree, Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         second = _OUTCOME if method == "step" else "obs"
@@ -254,7 +246,7 @@ def _checked_pair(task: Task, method: str, result: Any) -> tuple[Tree, Any]:
 
 
 def _wrong(task: Task, method: str, fault: str, fix: str) -> UsageError:
-    place = diagnostics.returned_at(_users_method(task, method))
+    place = diagnostics.defined_at(_users_method(task, method))
     return UsageError(f"{task.name}.{method} {fault}{place}. {fix}")
 
 
@@ -295,7 +287,7 @@ def _checked_outcome(task: Task, outcome: Outcome) -> Outcome:
 def _agree(task: Task, what: str, from_reset: object, later: object, method: str) -> None:
     if found := diagnostics.difference(from_reset, later):
         entry, first, second = found
-        here, there = (diagnostics.returned_at(_users_method(task, m)) for m in ("reset", method))
+        here, there = (diagnostics.defined_at(_users_method(task, m)) for m in ("reset", method))
         raise UsageError(
             f"{task.name}: {what}{entry} is {first} after reset but {second} after {method}{there}. "
             f"Give it the same structure, shapes and dtypes as reset does{here}."

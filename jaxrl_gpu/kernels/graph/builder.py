@@ -135,7 +135,7 @@ class ScalarGraph:
     ) -> list[int]:
         """`outs`, whose computation is skipped if no lane has `cond`.
 
-        In the lanes without `cond`, they must equal `defaults`, or cond unused if there are none.
+        In the lanes without `cond`, they must equal `defaults`, or be unused if there are none.
         """
         if defaults is None:
             defaults = [a if a in self.values else self.const(0, self.type(a)) for a in outs]

@@ -1,7 +1,5 @@
 """A jaxpr as one list of live equations, with its calls inlined."""
 
-from collections.abc import Sequence
-
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from jaxrl_gpu.kernels.jaxprs import traversal
@@ -41,12 +39,3 @@ def inline_calls(closed: Jaxpr | ClosedJaxpr) -> FlatJaxpr:
     used = {id(var) for eqn in live for var in eqn.invars}.union(map(id, outvars))
     constvars = [var for var in constants if id(var) in used]
     return FlatJaxpr(invars, live, outvars, constvars, [constants[var] for var in constvars])
-
-
-def varying_values(flat: FlatJaxpr, known: Sequence[bool]) -> set[int]:
-    """The `id`s of the values that depend on an argument that is not `known`."""
-    found = {id(var) for var, constant in zip(flat.invars, known, strict=True) if not constant}
-    for eqn in flat.eqns:
-        if not found.isdisjoint(map(id, eqn.invars)):
-            found.update(map(id, eqn.outvars))
-    return found

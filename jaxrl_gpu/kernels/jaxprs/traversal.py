@@ -1,6 +1,7 @@
 """Reading, interpreting and rewriting jaxprs, in every version of JAX that we support."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
@@ -51,6 +52,15 @@ def live_equations(
             wanted.update(map(id, eqn.invars))
             live.append(eqn)
     return live[::-1]
+
+
+def varying_values(jaxpr: core.Jaxpr | FlatJaxpr, known: Sequence[bool] = ()) -> set[int]:
+    """The `id`s of the values that depend on an effect, or on an argument that is not `known`."""
+    found = {id(var) for var, constant in zip_longest(jaxpr.invars, known) if not constant}
+    for eqn in jaxpr.eqns:
+        if eqn.effects or not found.isdisjoint(map(id, eqn.invars)):
+            found.update(map(id, eqn.outvars))
+    return found
 
 
 def interpret(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_gpu.kernels.ops.builtin import Builtin
+from jaxrl_gpu.kernels.primitive import Builtin
 from jaxrl_gpu.kernels.switch import kernels_allowed
 
 _PER_INSTANCE = 8

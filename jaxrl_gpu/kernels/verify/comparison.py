@@ -10,12 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.extend import core
 from jax.typing import ArrayLike
 
 from jaxrl_gpu.kernels.jaxprs.keys import as_words
 from jaxrl_gpu.kernels.jaxprs.lapack import without_hangs
+from jaxrl_gpu.kernels.jaxprs.traversal import bind, rewrite
 from jaxrl_gpu.kernels.traced import TracedFunction
-from jaxrl_gpu.kernels.verify.perturbation import perturb, run_perturbed
 
 TOLERANCE = 1e-3
 MAX_WRONG = 0.03
@@ -148,7 +150,7 @@ class Verification:
         )
 
     def _jit_both_ways(self, program: TracedFunction) -> tuple[Callable, Callable]:
-        def on_xla(seed: jax.Array, args: list[jax.Array]) -> list[jax.Array]:
+        def on_xla(seed: Array, args: list[Array]) -> list[Array]:
             batch = without_hangs(self.platform, functools.partial(program.reference, self.size))
             return run_perturbed(jax.make_jaxpr(batch)(args), seed, args)
 
@@ -156,11 +158,8 @@ class Verification:
         return on_kernel, jax.jit(on_xla, compiler_options=_QUICK_TO_COMPILE[self.platform])
 
 
-Trial = Verification
-
-
 def differences(
-    kernel: Sequence[jax.Array], xla: Sequence[jax.Array], state_size: int, size: int
+    kernel: Sequence[Array], xla: Sequence[Array], state_size: int, size: int
 ) -> np.ndarray:
     """For each of `size` instances, the largest |kernel - XLA| / (1 + |XLA|) over all its results.
 
@@ -184,3 +183,38 @@ def differences(
         scale = 10 * (1 + abs(theirs).max(1, keepdims=True)) if k < state_size else 1 + abs(theirs)
         worst = np.fmax(worst, (abs(ours - theirs) / scale).max(1))
     return worst
+
+
+def perturb(array: Array, random: np.random.Generator) -> Array:
+    """Changes the last bits of floats, to measure the conditioning of a function of them."""
+    if array.dtype not in (np.float32, np.float64):
+        return array
+    change = np.finfo(array.dtype).eps * random.choice([-2, -1, 1, 2], array.shape)
+    return jnp.asarray(np.asarray(array) * (1 + change), array.dtype)
+
+
+def run_perturbed(closed: core.ClosedJaxpr, seed: Array, args: Sequence[Array]) -> list[Array]:
+    """Evaluates a jaxpr. Each seed but 0 perturbs its random floats, a reset's only inputs.
+
+    Floats that are drawn inside a `scan` or a `cond` are not perturbed.
+    """
+    return rewrite(closed, args, functools.partial(_perturb_draws, seed), matches=_is_a_draw)
+
+
+def _is_a_draw(eqn: core.JaxprEqn) -> bool:
+    """JAX makes a random float by filling the mantissa of 1.0 with random bits."""
+    if eqn.primitive.name != "bitcast_convert_type":
+        return False
+    return jnp.issubdtype(eqn.params["new_dtype"], jnp.floating)
+
+
+def _perturb_draws(seed: Array, eqn: core.JaxprEqn, operands: list[Array]) -> list[Array]:
+    if _is_a_draw(eqn):
+        (bits,) = operands
+        return bind(eqn, [bits ^ (jax.lax.population_count(bits & seed.astype(bits.dtype)) & 7)])
+    if eqn.primitive.name == "while":
+        first, body = eqn.params["cond_nconsts"], eqn.params["body_jaxpr"]
+        seeded = jax.make_jaxpr(functools.partial(run_perturbed, body))(seed, body.in_avals)
+        operands = [*operands[:first], seed, *operands[first:]]
+        return bind(eqn, operands, body_jaxpr=seeded, body_nconsts=eqn.params["body_nconsts"] + 1)
+    return bind(eqn, operands)

@@ -90,17 +90,12 @@ def _read(checkpoint: Checkpoint, like: T, item: str) -> T:
 def _read_older_episodes(checkpoint: Checkpoint, like: T, fresh: T) -> T:
     """Which of an environment's arrays are carried differs by release. New ones start as `fresh`."""
     saved, wanted = checkpoint.shapes["episodes"], _filled(fresh)
-    added = {
-        n: as_words(a) for n, a in migrations.new_in_episodes(wanted).items() if n not in saved
-    }
-    kept = {
-        n: shape for n, shape in saved.items() if n in wanted or not n.startswith("envs/state/")
-    }
+    new = migrations.new_in_episodes(wanted)
+    added = {name: as_words(array) for name, array in new.items() if name not in saved}
+    kept = {n: saved[n] for n in saved if n in wanted or not n.startswith("envs/state/")}
     _check_fit("episodes", kept | described(added), like)
-    arrays = checkpoint.read(
-        "episodes", {n: wanted[n].sharding if n in kept else None for n in saved}
-    )
-    return _assemble(like, arrays | added)
+    shardings = {name: wanted[name].sharding if name in kept else None for name in saved}
+    return _assemble(like, checkpoint.read("episodes", shardings) | added)
 
 
 def _read_curriculum(
@@ -178,9 +173,7 @@ def restore(
     """
     parts, restarted = _parts(state, totals), not episodes
     if restarted:
-        warnings.warn(
-            "Everything is restored except the simulator, so the episodes restart.", stacklevel=2
-        )
+        warnings.warn("A simulator cannot be restored, so the episodes restart.", stacklevel=2)
     if "memory" not in checkpoint.shapes and _filled(state.memory):
         warnings.warn("The checkpoint holds no replay buffer, so it fills again.", stacklevel=2)
     for item in [name for name in checkpoint.shapes if curriculum or name != "course"]:
@@ -210,9 +203,5 @@ def restore(
             restarted |= item == "episodes"
     if restarted:
         parts["memory"] = interrupted(parts["memory"])
-    running, counters = parts["episodes"], parts["counters"]
-    state = state._replace(
-        agent=parts["agent"], memory=parts["memory"], curriculum_state=parts["course"]
-    )
-    state = state._replace(envs=running["envs"], obs=running["obs"], carry=running["carry"])
-    return state._replace(key=counters["key"], updates=counters["updates"]), parts["totals"]
+    state = state._replace(agent=parts["agent"], memory=parts["memory"], **parts["episodes"])
+    return state._replace(curriculum_state=parts["course"], **parts["counters"]), parts["totals"]

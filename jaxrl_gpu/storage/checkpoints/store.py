@@ -58,9 +58,8 @@ class Damaged(UsageError):
     """A checkpoint's files have been shown not to be what was written."""
 
     def __init__(self, file: Path, checkpoint: Path, fault: str) -> None:
-        self.cause = (
-            f"The checkpoint {checkpoint} is damaged: {file.relative_to(checkpoint)} {fault}."
-        )
+        name = file.relative_to(checkpoint)
+        self.cause = f"The checkpoint {checkpoint} is damaged: {name} {fault}."
         super().__init__(f"{self.cause} Choose another, or restore it from a backup.")
 
 

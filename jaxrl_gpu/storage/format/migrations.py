@@ -59,9 +59,8 @@ def _state_from_1(arrays: Arrays, like: PPOState | OffPolicyState) -> Arrays:
     """
     count = arrays.pop("normalizer/count", None)
     if count is not None:
-        arrays |= dict.fromkeys(
-            names.arrays({"normalizer": {"count": like.normalizer.count}}), count
-        )
+        counts = names.arrays({"normalizer": {"count": like.normalizer.count}})
+        arrays |= dict.fromkeys(counts, count)
     if isinstance(like, PPOState):
         gru = r"^(params|adam/mu|adam/nu)/memory/"
         arrays = _renamed(arrays, {gru: r"\1/gru/", r"^adam/": "optimizer/0/"})
@@ -84,9 +83,8 @@ def _statistics_like_none(like: PPOState | OffPolicyState) -> Arrays:
 
     zeros = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), like.normalizer)
     neutral = zeros._replace(variance=jax.tree.map(variance, like.spec.obs, zeros.variance))
-    return {
-        name: np.asarray(a) for name, a in names.arrays({"normalizer": neutral}).items() if a.size
-    }
+    arrays = names.arrays({"normalizer": neutral})
+    return {name: np.asarray(array) for name, array in arrays.items() if array.size}
 
 
 def _renamed(arrays: Arrays, rules: dict[str, str]) -> Arrays:

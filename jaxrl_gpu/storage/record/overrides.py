@@ -10,8 +10,7 @@ from typing import Any
 
 from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.config import Config
-from jaxrl_gpu.envs.base import Task
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.storage.format import encoding
 from jaxrl_gpu.storage.format.encoding import JsonObject
 from jaxrl_gpu.storage.record.run_record import RunRecord
@@ -77,11 +76,10 @@ def _resumed(given: Settings, overrides: Settings, previous: RunRecord, trust: b
             continue
         if name == "env":
             settings = dict.fromkeys({"episode_length", "action_repeat"} - by_flags) | settings
-        built_with = env.options if isinstance(env, Task | HostTask) else {}
+        built_with = env.options if isinstance(env, AnyTask) else {}
         flagged = previous.decode(options, allowed) if options in by_flags else {}
-        settings.setdefault(
-            options, {k: v for k, v in flagged.items() if built_with.get(k, ...) != v}
-        )
+        lacking = {k: v for k, v in flagged.items() if built_with.get(k, ...) != v}
+        settings.setdefault(options, lacking)
     return previous.to_config(allowed, **settings)
 
 

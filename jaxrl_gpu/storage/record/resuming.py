@@ -58,9 +58,7 @@ def _differences(before: JsonObject, now: JsonObject) -> list[str]:
 
 def _fixed(record: RunRecord, floats: list[str]) -> JsonObject:
     config, spec = record.config, record.entries["spec"]
-    agent = {
-        f"agent.{name}": value for name, value in config["agent"].items() if name not in floats
-    }
+    agent = {f"agent.{k}": value for k, value in config["agent"].items() if k not in floats}
     return {
         "agent": agent.pop("agent.$class"),
         **{name: config[name] for name in _FIXED},

@@ -21,9 +21,8 @@ from jaxrl_gpu.core import population
 from jaxrl_gpu.core.loop import check_settings
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.envs.adjustable import values_of
-from jaxrl_gpu.envs.base import Task
 from jaxrl_gpu.envs.episodes import Episodes
-from jaxrl_gpu.envs.host.base import HostTask
+from jaxrl_gpu.envs.host.base import AnyTask, HostTask
 from jaxrl_gpu.envs.loading import traits_of
 from jaxrl_gpu.envs.tracing.trace import PHYSICS_PRECISION
 from jaxrl_gpu.errors import CannotLearn, UsageError, check_int
@@ -35,6 +34,9 @@ from jaxrl_gpu.storage.record import git
 from jaxrl_gpu.storage.record.trust import OwnProject, is_own
 
 _LIBRARIES = "jax jaxlib flax optax orbax-checkpoint llvmlite numpy brax mujoco mujoco-mjx"
+
+
+_ON_BAD_JSON = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
 
 
 def installed(packages: str) -> dict[str, str]:
@@ -55,14 +57,7 @@ def blamed(path: Path) -> Iterator[None]:
     """Wraps code that can fail only if the record at `path` is damaged."""
     try:
         yield
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-    ) as error:
+    except _ON_BAD_JSON as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise UsageError(
             f"{path} cannot be read as a run's settings: {cause}. Correct the file, or restore it "
@@ -89,12 +84,11 @@ class RunRecord:
         config: Config,
         spec: Spec,
         config_file: Path | None,
-        task: Task | HostTask | None = None,
-        eval_task: Task | HostTask | None = None,
+        task: AnyTask | None = None,
+        eval_task: AnyTask | None = None,
     ) -> Self:
-        project = (
-            config_files.project_of(config_file) if config_file else Path(sys.path[0]).absolute()
-        )
+        script = Path(sys.path[0]).absolute()
+        project = config_files.project_of(config_file) if config_file else script
         entries = {
             "config": {k: encoding.encode(v) for k, v in vars(config).items() if k != "run_dir"},
             "config_file": encoding.encode(config_file),
@@ -163,10 +157,8 @@ class RunRecord:
         agent = self.config["agent"]
         if (built_in := BUILT_IN.get(agent["$class"])) is not None:
             _require_fields(built_in, agent.keys() - {"$class"})
-            data = {
-                k: encoding.decode(v, trust=False) for k, v in agent.items() if encoding.is_data(v)
-            }
-            data.pop("$class")
+            plain = {k: v for k, v in agent.items() if k != "$class" and encoding.is_data(v)}
+            data = encoding.decode(plain, trust=False)
             # Networks and optimisers may be the user's own, which only trust can build.
             checkable: Any = built_in(**data | members[0].agent_settings)
             check_settings(checkable)
@@ -203,9 +195,8 @@ class RunRecord:
 
     @functools.cached_property
     def members(self) -> list[population.Member]:
-        return population.members_of(
-            self.config["seed"], self.config["num_seeds"], self.config["sweep"]
-        )
+        config = self.config
+        return population.members_of(config["seed"], config["num_seeds"], config["sweep"])
 
     def as_text(self) -> dict[str, str]:
         """All that a reader may want to compare between runs."""
@@ -301,7 +292,7 @@ def _names_config_file(value: Json) -> bool:
     return f"{config_files.CONFIG_MODULE}:" in str(value)
 
 
-def _fingerprint(env: object, task: Task | HostTask | None) -> JsonObject:
+def _fingerprint(env: object, task: AnyTask | None) -> JsonObject:
     """Tells whether an environment of the user's own, which no name describes, is still the same."""
     if task is None or env is None or isinstance(env, str):
         return {}

@@ -73,10 +73,10 @@ class OwnProject:
             found = importlib.util.find_spec(package) if package != "jaxrl_gpu" else None
         except (ImportError, ValueError):
             return False
-        places = found and (found.submodule_search_locations or [found.origin or ""])
-        return bool(places) and all(
-            Path(place).exists() and self.holds(Path(place)) for place in places or ()
-        )
+        if found is None:
+            return False
+        places = map(Path, found.submodule_search_locations or [found.origin or ""])
+        return all(place.exists() and self.holds(place) for place in places)
 
     def config_file(self, recorded: Path) -> Path | None:
         """That file, or its counterpart if the project has moved or was cloned."""

@@ -113,7 +113,7 @@ def test_each_episode_draws_a_model_and_floats_of_the_config_adjust(slider, monk
         masses.append(0.05 * (20 - 8 * speed) / (speed - before))  # its damping is implicit
         before = now.obs["privileged_state"][:, 1]
         assert np.std(now.next_obs["state"][:, 0] - position) == pytest.approx(level, rel=0.5)
-    assert envs.fused and np.min(masses) >= 1 and 2.5 < np.max(masses) <= 3
+    assert envs.is_fused() and np.min(masses) >= 1 and 2.5 < np.max(masses) <= 3
     np.testing.assert_allclose(masses[0::2], masses[1::2], rtol=1e-3)
     assert np.abs(masses[0] - masses[2]).mean() > 0.3
 

@@ -139,7 +139,7 @@ def test_a_task_with_state_pushes_pd_control_reward_terms_and_levels():
     state, first = step(key, state, np.full(32, 0.5), {"push": 0.25, "mass_range": (1, 1)})
     state, second = step(key, state, np.full(32, 0.75), {"push": 0.0, "mass_range": (1, 1)})
     first, second = jax.device_get((first, second))
-    assert envs.fused
+    assert envs.is_fused()
     left = (1 - 4 * 0.01 / 4) ** 3  # of the error, since each substep has its own control
     speeds = sorted(set(first.obs["v"].tolist()))
     assert speeds == pytest.approx([0.5 - 0.75 * left, 0.5 - 0.25 * left], abs=1e-6)

@@ -105,7 +105,7 @@ def test_a_step_in_a_kernel_is_gymnasiums(name):
 
 @pytest.mark.slow
 def test_the_largest_fits_in_a_kernel_together_with_its_reset():
-    assert jrl.Vectorize("mjx/HumanoidStandup-v5", 16).stepping.startswith("fused")
+    assert jrl.Vectorize("mjx/HumanoidStandup-v5", 16).describe_stepping().startswith("fused")
 
 
 @pytest.mark.parametrize(

@@ -79,11 +79,8 @@ class Vector(Simulator):
         for part in (info, info.get("final_info", ())):
             if LENGTH in part:
                 length = np.maximum(length, part[LENGTH]).astype(np.int32)
-        reward, terminated, truncated = (
-            reward.astype(np.float32),
-            terminated.copy(),
-            truncated.copy(),
-        )
+        reward = reward.astype(np.float32)
+        terminated, truncated = terminated.copy(), truncated.copy()
         return HostStep(obs, next_obs, reward, terminated, truncated, length, cut_short=cut_short)
 
     @property
@@ -178,9 +175,8 @@ def _open(
     guard = {"limit": task.episode_length, "repeat": task.action_repeat, "masked": bool(task.bare)}
     limit = task.time_limit if task.stagger and task.time_limit else 0
     cuts = [limit - steps if steps else np.inf for steps in head_starts(limit, num_envs).tolist()]
-    makers = [
-        functools.partial(_instance, factory, subprocesses, cut_first_at=k, **guard) for k in cuts
-    ]
+    build = functools.partial(_instance, factory, subprocesses, **guard)
+    makers = [functools.partial(build, cut_first_at=cut) for cut in cuts]
     options: Options = {"autoreset_mode": _Mode.SAME_STEP, "copy": False}
     if not subprocesses:
         batch = gymnasium.vector.SyncVectorEnv(makers, **options)

@@ -148,9 +148,7 @@ def _observation(space: spaces.Space, obs: Any, name: str) -> Obs:
     """`obs` in the structure and the shapes of `space`, from which it may differ by axes of 1."""
     if isinstance(space, spaces.Dict):
         if isinstance(obs, Mapping) and all(key in obs for key in space):
-            return {
-                key: _observation(part, obs[key], f"{name}[{key!r}]") for key, part in space.items()
-            }
+            return {k: _observation(part, obs[k], f"{name}[{k!r}]") for k, part in space.items()}
         found = f"a dict of {list(obs)}" if isinstance(obs, Mapping) else _sketch(obs)
     elif isinstance(space, spaces.Tuple):
         if isinstance(obs, tuple | list | np.ndarray) and len(obs) == len(space):

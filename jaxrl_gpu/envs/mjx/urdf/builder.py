@@ -99,9 +99,7 @@ class Builder:
         raised = np.maximum(moments, 0)
         raised[:2] += max(raised[2] * (1 + 1e-9) - raised[0] - raised[1], 0) / 2
         body = self._welded(self._top_of(link.name))
-        about_joint = sum(
-            a.inertia.trace() + 2 * a.mass * a.centre.pos @ a.centre.pos for a in body
-        )
+        about_joint = sum(a.inertia.trace() + 2 * a.mass * sum(a.centre.pos**2) for a in body)
         if (raised - moments).sum() > _SLIGHT * about_joint + _LEAST_INERTIA:
             raise UsageError(
                 f"No body can have the inertia of the link '{link.name}', whose principal moments "

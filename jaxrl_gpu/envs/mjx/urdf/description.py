@@ -152,9 +152,8 @@ def _joint(element: Element) -> UrdfJoint:
     name, kind = _text(element, "name"), _text(element, "type")
     if kind not in _JOINT_TYPES:
         raise UsageError(f"The joint '{name}' has the type '{kind}'. Use one of {_JOINT_TYPES}.")
-    parent, child, limit, dynamics, mimic = map(
-        element.find, ("parent", "child", "limit", "dynamics", "mimic")
-    )
+    parent, child = element.find("parent"), element.find("child")
+    limit, dynamics, mimic = map(element.find, ("limit", "dynamics", "mimic"))
     if parent is None or child is None:
         raise UsageError(f"The joint '{name}' needs a <parent> and a <child>.")
     axis = numbers(element.find("axis"), "xyz", (1, 0, 0))

@@ -33,7 +33,7 @@ class Reacher(_Arm):
 
     episode_length = 50
 
-    def start(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
+    def start(self, key: Key, data: mjx.Data, info: Any = None) -> mjx.Data:
         arm_key, target_key, velocity_key = jax.random.split(key, 3)
         arm = data.qpos[:2] + 0.1 * uniform(arm_key, (2,))
         area, turn = jax.random.uniform(target_key, (2,))  # evenly over a disc
@@ -41,13 +41,13 @@ class Reacher(_Arm):
         target = 0.2 * jnp.sqrt(area) * jnp.array([jnp.cos(angle), jnp.sin(angle)])
         return data.replace(qpos=jnp.append(arm, target), qvel=self._first_velocities(velocity_key))
 
-    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Terms:
+    def reward(self, data: mjx.Data, action: Array, info: Any = None) -> Terms:
         return {
             "dist": -self.reward_dist_weight * self._distance(data, "fingertip", "target"),
             "ctrl": -self.reward_control_weight * squares(action),
         }
 
-    def observe(self, data: mjx.Data, *info: Any) -> Array:
+    def observe(self, data: mjx.Data, info: Any = None) -> Array:
         angles, target = data.qpos[:2], data.qpos[2:]
         miss = self._place(data, "fingertip") - self._place(data, "target")
         return jnp.concatenate([jnp.cos(angles), jnp.sin(angles), target, data.qvel[:2], miss[:2]])
@@ -60,7 +60,7 @@ class Pusher(_Arm):
 
     episode_length = 100
 
-    def start(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
+    def start(self, key: Key, data: mjx.Data, info: Any = None) -> mjx.Data:
         place_key, velocity_key = jax.random.split(key)
         low, high = jnp.array([-0.3, -0.2]), jnp.array([0.0, 0.2])
         # The first of 32 draws that is far enough from the goal. All fail once in 10^13 episodes.
@@ -69,13 +69,13 @@ class Pusher(_Arm):
         qpos = jnp.asarray(data.qpos).at[-4:-2].set(cylinder)
         return data.replace(qpos=qpos, qvel=self._first_velocities(velocity_key))
 
-    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Terms:
+    def reward(self, data: mjx.Data, action: Array, info: Any = None) -> Terms:
         return {
             "near": -self.reward_near_weight * self._distance(data, "object", "tips_arm"),
             "dist": -self.reward_dist_weight * self._distance(data, "object", "goal"),
             "ctrl": -self.reward_control_weight * squares(action),
         }
 
-    def observe(self, data: mjx.Data, *info: Any) -> Array:
+    def observe(self, data: mjx.Data, info: Any = None) -> Array:
         places = [self._place(data, body) for body in ("tips_arm", "object", "goal")]
         return jnp.concatenate([data.qpos[:7], data.qvel[:7], *places])

@@ -54,14 +54,14 @@ class V5Env(_KeywordFields, MjxEnv):
         model.opt.ls_iterations = min(model.opt.ls_iterations, 8)
         MjxEnv.__init__(self, model, check_int("frame_skip", self.frame_skip))
 
-    def begin_episode(self, key: Key, *info: Any) -> tuple[Any, Obs]:
+    def begin_episode(self, key: Key, info: Any = None) -> tuple[Any, Obs]:
         """As in Gymnasium, there are no contact forces yet, and a quaternion keeps its noise."""
         drawn = self.start(key, mjx.make_data(self.mj_model, impl="jax"))
         with along_capsules():
             data = mjx.forward(self.model, drawn).replace(qpos=drawn.qpos)
         return {"data": data, "model": {}}, self.observe(data)
 
-    def before_step(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
+    def before_step(self, key: Key, data: mjx.Data, info: Any = None) -> mjx.Data:
         """Drops the last step's results, or a reset would have to solve for contact forces too.
 
         That second solver would make a humanoid too large for a kernel.
@@ -83,7 +83,7 @@ class NoisyStart(V5Env):
     normal_velocities: ClassVar[bool] = False
     """Whether the velocities' noise is Gaussian. Otherwise it is uniform, like the positions'."""
 
-    def start(self, key: Key, data: mjx.Data, *info: Any) -> mjx.Data:
+    def start(self, key: Key, data: mjx.Data, info: Any = None) -> mjx.Data:
         position_key, velocity_key = jax.random.split(key)
         draw = jax.random.normal if self.normal_velocities else uniform
         qpos = data.qpos + self.reset_noise_scale * uniform(position_key, data.qpos.shape)
@@ -107,21 +107,21 @@ class Runner(NoisyStart):
     def initial_info(self, key: Key) -> Array:
         return jnp.zeros(())
 
-    def begin_episode(self, key: Key, *info: Any) -> tuple[Any, Obs]:
-        state, obs = super().begin_episode(key, *info)
+    def begin_episode(self, key: Key, info: Any = None) -> tuple[Any, Obs]:
+        state, obs = super().begin_episode(key, info)
         return state | {"info": self.x(state["data"])}, obs
 
     def after_step(self, key: Key, data: mjx.Data, action: Array, info: Array) -> Array:
         return self.x(data)
 
-    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Terms:
-        speed = (self.x(data) - info[0]) / self.dt
+    def reward(self, data: mjx.Data, action: Array, info: Any = None) -> Terms:
+        speed = (self.x(data) - info) / self.dt
         return {
             "forward": self.forward_reward_weight * speed,
             "ctrl": -self.ctrl_cost_weight * squares(action),
         }
 
-    def observe(self, data: mjx.Data, *info: Any) -> Array:
+    def observe(self, data: mjx.Data, info: Any = None) -> Array:
         hidden = self.ground_coordinates * self.exclude_current_positions_from_observation
         return jnp.concatenate([data.qpos[hidden:], *self.other_observations(data)])
 
@@ -138,11 +138,11 @@ class Upright(Runner):
     @abc.abstractmethod
     def is_healthy(self, data: mjx.Data) -> Array: ...
 
-    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Terms:
+    def reward(self, data: mjx.Data, action: Array, info: Any = None) -> Terms:
         survive = self.healthy_reward * self.is_healthy(data)
-        return super().reward(data, action, *info) | {"survive": survive}
+        return super().reward(data, action, info) | {"survive": survive}
 
-    def terminated(self, data: mjx.Data, *info: Any) -> Array:
+    def terminated(self, data: mjx.Data, info: Any = None) -> Array:
         return ~self.is_healthy(data) & self.terminate_when_unhealthy
 
 

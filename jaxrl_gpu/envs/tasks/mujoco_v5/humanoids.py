@@ -21,7 +21,7 @@ class _Body(base.NoisyStart):
     include_qfrc_actuator_in_observation: bool = True
     include_cfrc_ext_in_observation: bool = True
 
-    def observe(self, data: mjx.Data, *info: Any) -> Array:
+    def observe(self, data: mjx.Data, info: Any = None) -> Array:
         parts = [data.qpos[2 * self.exclude_current_positions_from_observation :], data.qvel]
         if self.include_cinert_in_observation:
             parts.append(data._impl.cinert[1:])
@@ -51,10 +51,10 @@ class Humanoid(_Body, base.Upright):
     def is_healthy(self, data: mjx.Data) -> Array:
         return inside(data.qpos[2], self.healthy_z_range)
 
-    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Terms:
+    def reward(self, data: mjx.Data, action: Array, info: Any = None) -> Terms:
         cost = self.contact_cost_weight * squares(contact_forces(data))
         contact = -jnp.clip(cost, *self.contact_cost_range)
-        return super().reward(data, action, *info) | {"contact": contact}
+        return super().reward(data, action, info) | {"contact": contact}
 
 
 class HumanoidStandup(_Body):
@@ -65,7 +65,7 @@ class HumanoidStandup(_Body):
     impact_cost_weight: float = 5e-7
     impact_cost_range: Bounds = (-math.inf, 10.0)
 
-    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Terms:
+    def reward(self, data: mjx.Data, action: Array, info: Any = None) -> Terms:
         impact = self.impact_cost_weight * squares(contact_forces(data))
         return {
             "height": self.uph_cost_weight * data.qpos[2] / self.mj_model.opt.timestep,

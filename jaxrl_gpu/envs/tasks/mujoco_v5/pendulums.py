@@ -14,13 +14,13 @@ class InvertedPendulum(NoisyStart):
     frame_skip: int = 2
     reset_noise_scale: float = 0.01
 
-    def terminated(self, data: mjx.Data, *info: Any) -> Array:
+    def terminated(self, data: mjx.Data, info: Any = None) -> Array:
         return abs(data.qpos[1]) > 0.2
 
-    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Array:
+    def reward(self, data: mjx.Data, action: Array, info: Any = None) -> Array:
         return 1.0 - self.terminated(data)
 
-    def observe(self, data: mjx.Data, *info: Any) -> Array:
+    def observe(self, data: mjx.Data, info: Any = None) -> Array:
         return jnp.concatenate([data.qpos, data.qvel])
 
 
@@ -30,11 +30,11 @@ class InvertedDoublePendulum(NoisyStart):
 
     normal_velocities = True
 
-    def terminated(self, data: mjx.Data, *info: Any) -> Array:
+    def terminated(self, data: mjx.Data, info: Any = None) -> Array:
         tip_height = data.site_xpos[0, 2]
         return tip_height <= 1
 
-    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Terms:
+    def reward(self, data: mjx.Data, action: Array, info: Any = None) -> Terms:
         (tip_x, _, tip_height), (_, lower, upper) = data.site_xpos[0], data.qvel
         return {
             "survive": self.healthy_reward * ~self.terminated(data),
@@ -42,7 +42,7 @@ class InvertedDoublePendulum(NoisyStart):
             "velocity": -1e-3 * lower**2 - 5e-3 * upper**2,
         }
 
-    def observe(self, data: mjx.Data, *info: Any) -> Array:
+    def observe(self, data: mjx.Data, info: Any = None) -> Array:
         cart, angles = data.qpos[:1], data.qpos[1:]
         velocities_and_stop = jnp.clip(jnp.append(data.qvel, data.qfrc_constraint[0]), -10, 10)
         return jnp.concatenate([cart, jnp.sin(angles), jnp.cos(angles), velocities_and_stop])

@@ -82,9 +82,9 @@ class Ant(base.Upright):
         low, high = self.healthy_z_range
         return (low <= data.qpos[2]) & (data.qpos[2] <= high)
 
-    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Terms:
+    def reward(self, data: mjx.Data, action: Array, info: Any = None) -> Terms:
         contact = -self.contact_cost_weight * squares(self._forces(data))
-        return super().reward(data, action, *info) | {"contact": contact}
+        return super().reward(data, action, info) | {"contact": contact}
 
     def other_observations(self, data: mjx.Data) -> list[Array]:
         if not self.include_cfrc_ext_in_observation:

@@ -11,8 +11,14 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 from jaxrl_gpu.kernels.expand.planning.axes import arithmetic
 from jaxrl_gpu.kernels.expand.planning.reroll import reroll
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
-from jaxrl_gpu.kernels.jaxprs.inline import inline_calls, varying_values
-from jaxrl_gpu.kernels.jaxprs.traversal import FlatJaxpr, aval_of, open_jaxpr, result_of
+from jaxrl_gpu.kernels.jaxprs.inline import inline_calls
+from jaxrl_gpu.kernels.jaxprs.traversal import (
+    FlatJaxpr,
+    aval_of,
+    open_jaxpr,
+    result_of,
+    varying_values,
+)
 
 MAX_ESTIMATE = 900_000
 """The limit on a kernel's operations before simplification, which removes 2 in 3 of a robot's."""

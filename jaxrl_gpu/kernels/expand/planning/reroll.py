@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from jax.extend.core import JaxprEqn, Primitive, Var
 
 from jaxrl_gpu.kernels.expand.planning.axes import ParallelAxis, arithmetic, parallel_axes
-from jaxrl_gpu.kernels.jaxprs.inline import varying_values
-from jaxrl_gpu.kernels.jaxprs.traversal import Atom, FlatJaxpr, aval_of
+from jaxrl_gpu.kernels.jaxprs.traversal import Atom, FlatJaxpr, aval_of, varying_values
 
 MIN_WORK = 2000
 """Fewer operations than this are quicker unrolled."""

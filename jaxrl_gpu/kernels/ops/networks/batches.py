@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_gpu.kernels.ops.builtin import Builtin
 from jaxrl_gpu.kernels.ops.networks.functions import Function, Module
 from jaxrl_gpu.kernels.ops.networks.plan import Plan
+from jaxrl_gpu.kernels.primitive import Builtin
 from jaxrl_gpu.kernels.switch import kernels_allowed
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
-from jaxrl_gpu.kernels.ops.builtin import Builtin, Native
 from jaxrl_gpu.kernels.ops.networks import slabs, stages
 from jaxrl_gpu.kernels.ops.networks.stages import Network
+from jaxrl_gpu.kernels.primitive import Builtin, Native
 from jaxrl_gpu.kernels.switch import kernels_allowed
 
 _MAX_WIDTH, _MAX_STAGES = 1024, 64

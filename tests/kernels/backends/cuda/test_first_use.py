@@ -58,11 +58,11 @@ def test_a_bundled_environment_is_checked_once_for_each_kind_of_machine(comparis
     with emulated():
         envs = pendulums(episode_length=3)
         steps = play(envs, 7)[1]  # the first use is inside jit
-        assert envs.fused and pendulums(episode_length=3).fused and len(comparisons) == 1
+        assert envs.is_fused() and pendulums(episode_length=3).is_fused() and len(comparisons) == 1
         monkeypatch.setattr(Emulated, "machine", lambda device: "a newer driver")
-        assert pendulums(episode_length=3).fused and len(comparisons) == 2
+        assert pendulums(episode_length=3).is_fused() and len(comparisons) == 2
         monkeypatch.setattr(Emulated, "machine", lambda device: None)
-        assert pendulums().fused and pendulums().fused and len(comparisons) == 4
+        assert pendulums().is_fused() and pendulums().is_fused() and len(comparisons) == 4
     assert_same(steps, play(pendulums(episode_length=3, fuse=False), 7)[1], atol=1e-4)
 
 
@@ -84,7 +84,7 @@ def test_a_kernel_that_is_wrong_in_one_environment_of_ten_is_dropped(back_end):
             envs = pendulums()
             with pytest.warns(jrl.FuseWarning, match="differs.* in 10% of its results") as caught:
                 steps = play(envs, 3)[1]
-            assert len(caught) == 1 and not envs.fused
+            assert len(caught) == 1 and not envs.is_fused()
         assert_same(steps, play(pendulums(fuse=False), 3)[1], rtol=0, atol=0)
 
 

@@ -97,7 +97,7 @@ def test_a_robots_kernel_assembles_and_agrees_with_xla(name, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ROBOTS)
 def test_a_robot_passes_its_first_use_on_a_card(name):
-    assert jrl.Vectorize(ROBOTS[name](), 1000).stepping == "fused kernel on the GPU"
+    assert jrl.Vectorize(ROBOTS[name](), 1000).describe_stepping() == "fused kernel on the GPU"
 
 
 @pytest.mark.gpu
@@ -107,5 +107,5 @@ def test_one_environment_steps_on_the_card_and_on_the_cpu():
         with jax.default_device(device := jax.local_devices(backend=platform)[0]):
             state, _ = jax.jit(envs.reset)(jax.random.key(0))
             found.append(jax.jit(envs.step)(jax.random.key(1), state, np.zeros((100, 8)))[1].obs)
-            assert envs.fused and found[-1].devices() == {device}
+            assert envs.is_fused() and found[-1].devices() == {device}
     assert np.median(abs(np.subtract(*jax.device_get(found))).max(1)) < 1e-3
