@@ -182,7 +182,8 @@ def env_on_cpu() -> None:
     config = _config("ant_sac_gpu").replace(env=_ant(), env_options={}, num_envs=16)
     config = config.replace(agent=config.agent.replace(warmup_steps=0))
     apart = config.replace(env_device="cpu")
-    _record("Environments on the CPU", stepping=timing.engine_of(apart).stepping)
+    (engine := timing.engine_of(apart)).start(0)
+    _record("Environments on the CPU", stepping=engine.stepping)
     contenders = {"apart": timing.running(apart, 20), "together": timing.running(config, 20)}
     _compare("SAC with 16 Ants", contenders)
 

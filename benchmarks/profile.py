@@ -16,8 +16,8 @@ import jaxrl_gpu as jrl
 from benchmarks import runs, timing
 from benchmarks.sac import products
 from jaxrl_gpu.agents import Rollout
+from jaxrl_gpu.agents.parts.gradients import permutation
 from jaxrl_gpu.agents.parts.on_policy import Batch
-from jaxrl_gpu.agents.parts.shuffle import permutation
 from jaxrl_gpu.kernels.ops.networks.batches import take_rows
 from jaxrl_gpu.storage import config_files
 from jaxrl_gpu.support.trees import merge_leading, take

@@ -21,7 +21,7 @@ import jaxrl_gpu as jrl
 from benchmarks import timing
 from jaxrl_gpu.cli.common import process
 from jaxrl_gpu.core.population import MetricsRow
-from jaxrl_gpu.tuning.batch import QUARTERS
+from jaxrl_gpu.tuning.search import QUARTERS
 
 _CONFIG, _TRIALS, _SEEDS = "cartpole_ppo", 32, 3
 _SEARCH = "--search.learning-rate 1e-4:1e-2:log --search.gamma 0.9:0.999 --search.gae-lambda 0.8:1"

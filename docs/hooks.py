@@ -15,9 +15,9 @@ _LINK_OUT = re.compile(r"\]\(\.\./([^)]+)\)")
 _LINK_OUT_OF_README = re.compile(r"\]\((?!docs/|https?:|#)([^)]+)\)")
 _RETURNED = {
     "jaxrl_gpu": [
-        "training.result.Trained",
+        "training.result.TrainedMember",
         "core.population.Rank",
-        "report.notebook.Video",
+        "report.video.Video",
         "training.rollout.Trajectories",
         "core.evaluation.Evaluation",
     ]

@@ -155,15 +155,12 @@ def _frames_as_channels(stack: Array) -> Array:
 
 
 class View(NamedTuple):
-    """The part of an observation that a network reads.
-
-    Attributes:
-        keys: The entries of a dict, or None for the whole observation.
-        privileged: Whether that includes privileged entries which `keys` does not name.
-    """
+    """The part of an observation that a network reads."""
 
     keys: Sequence[str] | None
+    """The entries of a dict, or None for the whole observation."""
     privileged: bool
+    """Whether that includes privileged entries which `keys` does not name."""
 
     def of(self, obs: Any) -> Any:
         public = obs if self.privileged else without_privileged(obs)

@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike
 from jaxrl_gpu.errors import UsageError, check_int
 from jaxrl_gpu.support.trees import Action, Key, children
 
-NO_BOUND = 1e9
-"""Simulators write 1e10, or the largest float, where they mean infinity."""
+NO_BOUND = 1e9  # simulators write 1e10, or the largest float, where they mean infinity
 _MOST_ELEMENTS = 2**20
 
 
@@ -235,8 +234,7 @@ def without_huge_bounds(space: Space) -> Any:
     return jax.tree.map(lambda p: Box(p.low, p.high) if isinstance(p, Box) else p, space.parts)
 
 
-ACTION_MASK = "action_mask"
-"""The entry of an observation that marks the allowed discrete actions."""
+ACTION_MASK = "action_mask"  # the entry of an observation that marks the allowed discrete actions
 
 
 def is_privileged(name: object) -> bool:

@@ -221,3 +221,9 @@ class Panel(Env):
         reward = (gear >= top) + levers + (switches == np.array([1, 0])).mean()
         reward += 1 - abs(dial[0, 0] - 3) / 3
         return top, Outcome(self.reset(key)[1], reward, True, metrics={"cheats": gear > top})
+
+
+def critic_values(agent, state, obs, action):
+    """An off-policy agent's two Q-values, in the environment's units of reward."""
+    values = agent.apply_critics(state.params, state.normalizer.normalize(obs), action)
+    return values / agent._reward_factor(state)

@@ -22,8 +22,6 @@ def test_a_command_loads_nothing_that_is_merely_installed(tmp_path):
         "import sys\nfrom jaxrl_gpu import cli\n"
         "assert not cli.main(['train', '--config', 'cartpole_ppo', '--total-steps', '1'])\n"
         "with cli.process.as_command():\n    import jaxrl_gpu.envs.mjx\n"
-        "assert not {'torch', 'warp', 'trimesh'} & set(sys.modules)\n"
-        "from mujoco.mjx._src import io\n"
-        "assert io.mesh.box.__module__ == 'mujoco.mjx._src.mesh'"
+        "assert not {'torch', 'warp'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path)

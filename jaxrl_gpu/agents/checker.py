@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl_gpu.agents.base import Agent, Rollout, Spec
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.kernels.switch import kernels_allowed
+from jaxrl_gpu.kernels.primitive import kernels_allowed
 from jaxrl_gpu.spaces import shapes_in
 from jaxrl_gpu.support import diagnostics
 from jaxrl_gpu.support.trees import Action
@@ -18,11 +18,7 @@ _RESULTS = {"init": "state memory", "act": "carry action extras", "learn": "stat
 
 
 def check_agent(agent: Agent, spec: Spec, in_one_program: bool) -> None:
-    """Calls `init`, `act` and `learn` as training will, with the agent's floats traced.
-
-    Args:
-        in_one_program: Training is one `scan`, so the state must keep its shapes and dtypes.
-    """
+    """Calls `init`, `act` and `learn` as training will. In one program, the state must keep its shapes."""
 
     def run(agent: Agent, device: jax.Array | None = None) -> None:
         _check_methods(agent, spec, in_one_program)

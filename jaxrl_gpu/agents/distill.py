@@ -35,17 +35,14 @@ class PolicyLike(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Teacher:
-    """A teacher, as a run's settings record it. Its weights go into the student's checkpoints.
-
-    Attributes:
-        source: The run directory that it came from, if any.
-        state: None once it is read back from the settings.
-    """
+    """A teacher, as a run's settings record it. Its weights go into the student's checkpoints."""
 
     agent: Agent
     spec: Spec
     source: str | None
+    """The run directory that it came from, if any."""
     state: Any = dataclasses.field(default=None, repr=False, metadata={"recorded": False})
+    """None once it is read back from the settings."""
 
 
 class StudentState(NamedTuple):

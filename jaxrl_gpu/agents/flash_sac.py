@@ -14,24 +14,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_gpu.agents import parts
 from jaxrl_gpu.agents.base import Rollout, Spec
-from jaxrl_gpu.agents.parts import OffPolicyState
+from jaxrl_gpu.agents.parts import Gaussian
+from jaxrl_gpu.agents.parts.off_policy import OffPolicyState, action_box
 from jaxrl_gpu.agents.parts.returns import ReturnScale, project_to_bins
 from jaxrl_gpu.agents.sac import SAC, temperature
 from jaxrl_gpu.errors import UsageError, check_float, check_int
 from jaxrl_gpu.networks import Activation, Network
 from jaxrl_gpu.replay import Replay, Sample
-from jaxrl_gpu.support import trees
-from jaxrl_gpu.support.trees import Carry, Key, Loss, Metrics, Obs, Params, Tree
+from jaxrl_gpu.support.trees import Carry, Key, Loss, Metrics, Obs, Params, Tree, where
 
 _MIN_LOG_STD, _MAX_LOG_STD = -10.0, 2.0
 _MAX_HORIZON = 100
 _HEADROOM = 2.0
 """A value at the very end of the range would be too low, since its distribution has only one side."""
 _MOMENTUM, _EXPANSION, _ROUNDING = 0.01, 4, 1e-5
-_RETURN_SCALE = "critics_return_statistics"
-"""The entry of `params` that holds a `ReturnScale`."""
+_RETURN_SCALE = "critics_return_statistics"  # the entry of `params` that holds a `ReturnScale`
 
 
 class HeldNoise(NamedTuple):
@@ -90,7 +88,7 @@ class FlashSAC(SAC):
 
         next_probs = jax.nn.softmax(both(state.targets["critics"])[0][:, rows:])
         first, second = next_probs @ self._bins()
-        lower = trees.where(first <= second, next_probs[0], next_probs[1])
+        lower = where(first <= second, next_probs[0], next_probs[1])
         soft = self._bins() - (temperature(state) * log_prob)[:, None]
         returns = batch.reward[:, None] + batch.discount[:, None] * soft
         target = project_to_bins(returns, lower, self.max_return)
@@ -134,10 +132,10 @@ class FlashSAC(SAC):
         logits = jax.vmap(self.make_critic().apply, (0, None, None))(variables, obs, action)
         return jax.nn.softmax(cast(Array, logits)) @ self._bins()
 
-    def _gaussian(self, outputs: Array) -> parts.Gaussian:
+    def _gaussian(self, outputs: Array) -> Gaussian:
         mean, raw = jnp.split(outputs, 2, axis=1)
         fraction = jax.nn.sigmoid(2 * raw)
-        return parts.Gaussian(mean, _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * fraction)
+        return Gaussian(mean, _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * fraction)
 
     def _bins(self) -> Array:
         return self.max_return * jnp.linspace(-1, 1, self.num_bins, dtype=jnp.float32)
@@ -145,7 +143,7 @@ class FlashSAC(SAC):
     # Exploration.
 
     def exploring_carry(self, spec: Spec) -> HeldNoise:
-        shape = spec.num_envs, self._action_size(spec)
+        shape = spec.num_envs, action_box(spec).size
         return HeldNoise(jnp.zeros(shape, jnp.float32), jnp.zeros(shape[0], jnp.int32))
 
     def _explore(
@@ -155,7 +153,7 @@ class FlashSAC(SAC):
         log_probs = -2 * jnp.log(jnp.arange(1, self.longest_hold + 1, dtype=jnp.float32))
         steps = 1 + jax.random.categorical(hold_key, log_probs, shape=held.steps_left.shape)
         noise = jax.random.normal(noise_key, held.noise.shape, jnp.float32)
-        held = trees.where(held.steps_left > 0, held, HeldNoise(noise, steps.astype(jnp.int32)))
+        held = where(held.steps_left > 0, held, HeldNoise(noise, steps.astype(jnp.int32)))
         policy = self.distribution(params, spec, obs)
         action = jnp.tanh(policy.mean + jnp.exp(policy.log_std) * held.noise)
         return held._replace(steps_left=held.steps_left - 1), action
@@ -230,9 +228,6 @@ class UnitNetwork(nn.Module):
     """BatchNorm; for each width a layer and `blocks` residual blocks; RMSNorm; a linear output.
 
     `to_unit_norms` normalises its weights. Running statistics are in the collection "statistics".
-
-    Attributes:
-        row_mean: The mean of `[row, feature]` over a training batch. None: inference mode.
     """
 
     widths: Sequence[int]
@@ -241,6 +236,7 @@ class UnitNetwork(nn.Module):
     activation: Activation = "relu"
     bfloat16: bool = False
     row_mean: Callable[[Array], Array] | None = None
+    """The mean of `[row, feature]` over a training batch. None: inference mode."""
 
     @nn.compact
     def __call__(self, x: Array) -> Array:

@@ -15,11 +15,19 @@ from jaxrl_gpu.errors import UsageError, check_float
 from jaxrl_gpu.networks import Network
 from jaxrl_gpu.normalizer import Normalizer, standardize
 from jaxrl_gpu.spaces import Box
-from jaxrl_gpu.support import trees
-from jaxrl_gpu.support.trees import Action, Carry, Key, Loss, Metrics, Obs, Params, Tree
+from jaxrl_gpu.support.trees import (
+    Action,
+    Carry,
+    Key,
+    Loss,
+    Metrics,
+    Obs,
+    Params,
+    Tree,
+    reduce_together,
+)
 
-_MAX_LOG_STD_OFFSET = 3.0
-"""Bound on the state-dependent offset from the shared log-std."""
+_MAX_LOG_STD_OFFSET = 3.0  # bound on the state-dependent offset from the shared log-std
 
 
 class PPOState(NamedTuple):
@@ -146,7 +154,7 @@ class PPO(OnPolicy[PPOState]):
             "clip_fraction": jnp.abs(ratio - 1) > self.clip,
         }
         mean = state.spec.masked_mean(batch.valid)
-        return mean(loss), trees.reduce_together(mean, metrics)
+        return mean(loss), reduce_together(mean, metrics)
 
     def distribution(
         self, params: Params, spec: Spec, inputs: PolicyInput | Batch
@@ -161,10 +169,7 @@ class PPO(OnPolicy[PPOState]):
         return distributions.distribution_over(space, outputs, log_std, inputs.mask, gaussian)
 
     def value(self, state: PPOState, obs: Obs, carry: Carry = None) -> Array:
-        """The critic's estimate of the discounted return, in the environment's units.
-
-        `carry` is the one that `act` returned for `obs`.
-        """
+        """The critic's expected return, in the reward's units. `carry` is the one after `obs`."""
         value = self._critic(state.params, state.normalizer.normalize(obs), carry)
         return state.value_normalizer.restore(value) / self.reward_scale
 

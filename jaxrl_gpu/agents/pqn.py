@@ -78,10 +78,7 @@ class PQN(OnPolicy[OnPolicyState]):
         return mean(error), trees.reduce_together(mean, metrics)
 
     def value(self, state: OnPolicyState, obs: Obs, carry: Carry = None) -> Array:
-        """The largest Q among the allowed actions, in the environment's units.
-
-        `carry` is the one that `act` returned for `obs`.
-        """
+        """The largest Q of an allowed action, in the reward's units. `carry` is the one after `obs`."""
         inputs = PolicyInput(state.normalizer.normalize(obs), carry, self._mask(state, obs))
         choices = _as_logits(state.spec, self._q_values(state.params, state.spec, inputs), inputs)
         return _q_of(choices, choices.mode()) / self.reward_scale

@@ -7,19 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_gpu.agents import parts
 from jaxrl_gpu.agents.base import ACTIVE, Rollout, Spec
-from jaxrl_gpu.agents.parts import OffPolicyState
+from jaxrl_gpu.agents.parts import Gaussian, OffPolicy, OffPolicyState, squared_error, td_target
 from jaxrl_gpu.errors import check_float
 from jaxrl_gpu.replay import Replay, Sample
 from jaxrl_gpu.support.trees import Key, Loss, Metrics, Obs, Params
 
 _MIN_LOG_STD, _MAX_LOG_STD = -5.0, 2.0
-MEAN_ENTROPY = "critics_entropy_statistics"
-"""The entry of `params` that `center_entropy` subtracts."""
+MEAN_ENTROPY = "critics_entropy_statistics"  # the entry of `params` that `center_entropy` subtracts
 
 
-class SAC(parts.OffPolicy):
+class SAC(OffPolicy):
     """SAC, for bounded continuous actions. A variant overrides `critic_loss` or `actor_loss`."""
 
     initial_alpha: float = 1.0
@@ -39,11 +37,11 @@ class SAC(parts.OffPolicy):
         next_action, log_prob = self.sample(params, state.spec, batch.next_obs, key)
         next_q = self.apply_critics(state.targets, batch.next_obs, next_action).min(0)
         bonus = -log_prob - cast(Array, state.params.get(MEAN_ENTROPY, 0))
-        target = parts.td_target(batch, next_q + temperature(state) * bonus)
+        target = td_target(batch, next_q + temperature(state) * bonus)
 
         q = self.apply_critics(params, batch.obs, batch.action)
         mean = state.spec.masked_mean(batch.valid)
-        loss = mean(parts.squared_error(q, target).mean(0))
+        loss = mean(squared_error(q, target).mean(0))
         metrics = {"critic_loss": loss, "q": mean(q.mean(0)), "entropy": -mean(log_prob)}
         if self.center_entropy:
             metrics[MEAN_ENTROPY] = state.spec.mean(metrics["entropy"])
@@ -65,14 +63,14 @@ class SAC(parts.OffPolicy):
         excess = entropy - self.target_entropy * action.shape[1]  # which lowers the temperature
         return policy_loss + cast(Array, params["log_alpha"]) * excess
 
-    def distribution(self, params: Params, spec: Spec, obs: Obs) -> parts.Gaussian:
+    def distribution(self, params: Params, spec: Spec, obs: Obs) -> Gaussian:
         """π(·|obs) before tanh, for normalised observations."""
         return self._gaussian(self.apply_actor(params, spec, obs))
 
-    def _gaussian(self, outputs: Array) -> parts.Gaussian:
+    def _gaussian(self, outputs: Array) -> Gaussian:
         mean, raw = jnp.split(outputs, 2, axis=1)
         fraction = jax.nn.sigmoid(raw + 0.9)  # the offset starts the std near 1
-        return parts.Gaussian(mean, _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * fraction)
+        return Gaussian(mean, _MIN_LOG_STD + (_MAX_LOG_STD - _MIN_LOG_STD) * fraction)
 
     def sample(self, params: Params, spec: Spec, obs: Obs, key: Key) -> tuple[Array, Array]:
         """Actions, and their log-probabilities."""

@@ -35,11 +35,11 @@ def main(
         env: Evaluate in this environment instead. --eval-env and --eval-env-options mean the same.
     """
     import jax
-    from scipy import stats
 
     from jaxrl_gpu.engines.environments import for_episodes
     from jaxrl_gpu.engines.evaluation import evaluate
     from jaxrl_gpu.storage import loading
+    from jaxrl_gpu.support.statistics import margin_of
 
     process.cache_compilations()
     episodes, seed = check_int("episodes", episodes, 2), check_int("seed", seed, 0)
@@ -49,7 +49,7 @@ def main(
         episodes_per_env = math.ceil(episodes / envs.num_envs)
         evaluation = evaluate(policy, envs, jax.random.key(seed), episodes_per_env)
     returns, lengths = np.asarray([evaluation.returns, evaluation.lengths], float)
-    mean, margin = returns.mean(), stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
+    mean, margin = returns.mean(), margin_of([returns])
     print(
         f"Return {mean:.2f} ± {margin:.2f} (95% confidence interval {mean - margin:.2f} to "
         f"{mean + margin:.2f}) over {len(returns)} episodes of mean length {lengths.mean():.1f}"

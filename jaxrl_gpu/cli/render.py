@@ -6,7 +6,7 @@ import re
 from jaxrl_gpu.cli.common import process
 from jaxrl_gpu.cli.common.flags import EnvOptions
 from jaxrl_gpu.errors import UsageError, check_int
-from jaxrl_gpu.support.files import output_file, replacing
+from jaxrl_gpu.support.files import output_file
 
 _MAX_PIXELS = 4096
 
@@ -41,7 +41,7 @@ def main(
         size: The width and height, as in 1280x720.
         env: Use this environment instead.
     """
-    from jaxrl_gpu.report.video import SUFFIXES, Film
+    from jaxrl_gpu.report.video import SUFFIXES, Video
     from jaxrl_gpu.storage import loading
 
     process.cache_compilations()
@@ -51,10 +51,9 @@ def main(
     path = output_file(output or loading.locate(run_dir)[0].path / name, SUFFIXES)
     gif = path.suffix.lower() == ".gif"
     task = loading.load_task(run_dir, trust, env, env_options)
-    film = Film(policy, task, seconds, fps=25 if gif else 34, seed=seed)
-    film.view(camera, pixels)
-    with replacing(path) as partial:
-        film.write(partial)
+    video = Video(policy, task, seconds, fps=25 if gif else 34, seed=seed)
+    video.view(camera, pixels)
+    video.save(path)
     print(f"Wrote {path}")
 
 

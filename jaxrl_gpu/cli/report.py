@@ -53,7 +53,7 @@ def main(
     compared = comparison.compare(runs, dict(map(comparison.parse_scale, scale)))
     if video:
         process.cache_compilations()
-        runs = [report.filmed(run, p, trust) for run, p in zip(runs, paths, strict=True)]
+        runs = [report.with_video(run, p, trust) for run, p in zip(runs, paths, strict=True)]
     write_whole(page, report.page(runs, compared))
     print(f"Wrote {page}")
     if paper and compared.entries:

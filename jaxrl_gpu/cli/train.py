@@ -20,7 +20,7 @@ from jaxrl_gpu.engines import devices
 from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.storage.config_files import find_config, load_config
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.storage.record.overrides import merge
+from jaxrl_gpu.storage.record.resuming import merge
 from jaxrl_gpu.training.progress import Monitor, format_return
 from jaxrl_gpu.training.resolve import resolve
 from jaxrl_gpu.training.result import Result

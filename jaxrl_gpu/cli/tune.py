@@ -117,9 +117,7 @@ def _with_recorded_flags(
     """The flags that the study began with, updated by `args`, and the directory to work in."""
     changeable = "--trials", "--together", "--config"
     if fixed := functools.reduce(flags.without, changeable, args):
-        raise UsageError(
-            f"A resumed study can change only --trials and --together, not {fixed[0]}."
-        )
+        raise UsageError(f"A resume can change only --trials and --together, not {fixed[0]}.")
     before = folder.read_command()
     changed = [flag for flag in changeable if flag in args]
     recorded = functools.reduce(flags.without, changed, flags.split(before.args))

@@ -20,16 +20,13 @@ Curriculum = Callable[[dict[str, jax.Array], jax.Array, Metrics], Values]
 
 
 class CurriculumState(NamedTuple):
-    """The state of a curriculum.
-
-    Attributes:
-        progress: The largest fraction of the budget so far, so that extending the run does not lower it.
-        at_level: How many episodes have ended since a level last moved, up to one per environment.
-    """
+    """The state of a curriculum."""
 
     values: dict[str, jax.Array]
     progress: jax.Array
+    """The largest fraction of the budget so far, so that extending the run does not lower it."""
     at_level: jax.Array
+    """How many episodes have ended since a level last moved, up to one per environment."""
 
     @classmethod
     def init(cls, values: dict[str, jax.Array]) -> Self:

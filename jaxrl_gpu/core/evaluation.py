@@ -18,8 +18,7 @@ from jaxrl_gpu.support.trees import Key, by_name
 
 SomeTask = TypeVar("SomeTask", bound=AnyTask)
 
-MAX_STEPS = 100_000
-"""Without a time limit, an episode is cut off after this many steps."""
+MAX_STEPS = 100_000  # without a time limit, an episode is cut off after this many steps
 
 
 class Evaluation(NamedTuple):
@@ -66,7 +65,7 @@ def run_episodes(policy: Policy, envs: Vectorize, key: Key, quota: int) -> Evalu
     return jax.tree.map(jnp.ravel, jax.lax.while_loop(unfinished, step, start).results)
 
 
-def playable(spec: Spec, task: AnyTask) -> AnyTask:
+def task_for_policy(spec: Spec, task: AnyTask) -> AnyTask:
     """`task`, for a policy that was trained for `spec`. Refuses other observations or actions."""
     task = as_trained(spec, task)
     obs = task.obs_shape if isinstance(task, HostTask) else Episodes.of(task).traced.obs

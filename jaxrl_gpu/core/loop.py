@@ -15,7 +15,7 @@ from jaxrl_gpu.envs.host.base import HostVectorize
 from jaxrl_gpu.envs.vectorize import Vectorize
 from jaxrl_gpu.errors import UsageError, check_int, choose
 from jaxrl_gpu.kernels.jaxprs.keys import typed_key
-from jaxrl_gpu.kernels.switch import kernels_allowed
+from jaxrl_gpu.kernels.primitive import kernels_allowed
 from jaxrl_gpu.support import control, diagnostics
 from jaxrl_gpu.support.trees import Action, Carry, Key, Metrics, Obs, Tree, reduce_together, where
 
@@ -45,20 +45,17 @@ class LoopState(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Sums over one or more updates, which add up across updates.
-
-    Attributes:
-        episodes: How many episodes ended.
-        episode: The sums of their "return", their "length" and the environment's metrics.
-        diverged: How many steps were dropped because the physics diverged.
-        learner: The sums of the agent's metrics.
-    """
+    """Sums over one or more updates, which add up across updates."""
 
     updates: jax.Array
     episodes: jax.Array
+    """How many episodes ended."""
     episode: Metrics
+    """The sums of their "return", their "length" and the environment's metrics."""
     diverged: jax.Array
+    """How many steps were dropped because the physics diverged."""
     learner: Metrics
+    """The sums of the agent's metrics."""
 
 
 class Interaction(NamedTuple):

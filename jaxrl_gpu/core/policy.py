@@ -15,7 +15,7 @@ from jaxrl_gpu.agents.base import Agent, Spec
 from jaxrl_gpu.envs import Transition, Vectorize
 from jaxrl_gpu.envs.episodes import EnvState
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.kernels.switch import kernels_allowed
+from jaxrl_gpu.kernels.primitive import kernels_allowed
 from jaxrl_gpu.spaces import Choices
 from jaxrl_gpu.support.trees import Action, Carry, Key, Obs, Shapes, Tree, children, where
 
@@ -38,9 +38,7 @@ class Policy:
     def __call__(self, obs: Obs) -> Any:
         """The action for an observation. A recurrent policy needs `step`."""
         if self.agent.initial_carry(1) is not None:
-            raise UsageError(
-                "This policy is recurrent. Use policy.step(carry, obs), from policy.initial_carry()."
-            )
+            raise UsageError("This policy is recurrent. Use step(carry, obs) and initial_carry().")
         return self.step(None, obs)[1]
 
     def initial_carry(self, batch_shape: int | tuple[int, ...] = ()) -> Carry:
@@ -116,10 +114,7 @@ def _one_hot(space: Choices, value: Any) -> Obs:
 
 
 def _conform(like: object, value: object) -> Obs:
-    """`value` in the node types and dtypes of `like`, with None for entries that it lacks.
-
-    A loaded policy knows only the fields' names.
-    """
+    """`value` in the node types and dtypes of `like`, by its fields' names, with None for any it lacks."""
     if isinstance(like, Choices):
         return _one_hot(like, value)
     if isinstance(like, jax.ShapeDtypeStruct):

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl_gpu.agents import Agent
-from jaxrl_gpu.agents.base import float_fields
+from jaxrl_gpu.agents.base import Agent, float_fields
 from jaxrl_gpu.envs.adjustable import Values, spelled
 from jaxrl_gpu.errors import UsageError, check_int, choose
 from jaxrl_gpu.support import statistics
@@ -19,10 +18,8 @@ MetricsRow = dict[str, Any]
 """One member's metrics at one step."""
 
 _MAX_MEMBERS = 100_000
-OF_ENV = "env."
-"""The prefix of a swept value that is the environment's, not the agent's."""
-FAILED = "diverged"
-"""The entry that marks the rows of a member whose weights are no longer finite."""
+OF_ENV = "env."  # the prefix of a swept value that is the environment's, not the agent's
+FAILED = "diverged"  # the entry that marks the rows of a member whose weights are no longer finite
 
 
 class Member(NamedTuple):

@@ -38,20 +38,17 @@ _take_member = jax.jit(take)
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What an engine trains.
-
-    Attributes:
-        config: The settings, with every default filled in.
-        members: One for each seed of each point of the sweep.
-        spec: What the agent knows of the run, on each of the `devices`.
-    """
+    """What an engine trains."""
 
     config: Config
+    """The settings, with every default filled in."""
     task: AnyTask
     eval_task: AnyTask
     members: list[population.Member]
+    """One for each seed of each point of the sweep."""
     devices: list[jax.Device]
     spec: Spec
+    """What the agent knows of the run, on each of the `devices`."""
     budget: Budget
 
 
@@ -59,20 +56,17 @@ class Engine(abc.ABC):
     """Trains and evaluates the members of a resolved run. Building one compiles nothing.
 
     In a population of several members, every array of the state has a first axis of members.
-
-    Attributes:
-        stepping: How the environments step, in words. `start` sets it.
-        restorable: Whether running episodes can continue from a checkpoint.
-        in_one_program: Whether the environments step inside the agent's program.
-        longest_chunk: The most updates that one `advance` takes.
     """
 
     in_one_program: ClassVar[bool]
+    """Whether the environments step inside the agent's program."""
     longest_chunk: ClassVar[int]
+    """The most updates that one `advance` takes."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.config, self.members = plan, plan.config, plan.members
-        self.stepping, self.restorable = "", True
+        self.stepping = ""  # how the environments step, in words, once `start` has found out
+        self.restorable = True  # whether running episodes can continue from a checkpoint
         self._agent, self._seed, self._values = population.stack(self.config.agent, self.members)
         self._eval_envs: Envs
         self._totals_shape: Totals

@@ -93,10 +93,7 @@ class CompiledEngine(Engine):
             self.plan.budget.check_program(compiled)
             return compiled
 
-        pool = ThreadPoolExecutor(1)
-        future = pool.submit(compile_and_check)
-        pool.shutdown(wait=False)
-        return future, lowered.out_info
+        return ThreadPoolExecutor(1).submit(compile_and_check), lowered.out_info
 
     def advance(self, state: LoopState, totals: Totals, updates: int) -> Advanced:
         for count in [None] * updates if self._queues_updates else [np.int32(updates)]:

@@ -13,18 +13,13 @@ from jaxrl_gpu.kernels.backends.platforms import devices_of
 from jaxrl_gpu.support.trees import T
 
 AXIS = "devices"
-_MAX_VIRTUAL = 256
-"""Each virtual CPU device has threads of its own."""
+_MAX_VIRTUAL = 256  # each virtual CPU device has threads of its own
 
 
 def start(cpu_devices: int = 1) -> None:
-    """Starts JAX's backends, with a message in place of a traceback if they fail.
-
-    Args:
-        cpu_devices: How many virtual devices to make. That works only before any computation.
-    """
+    """Starts JAX's backends, with a message in place of a traceback if they fail."""
     if 1 < cpu_devices <= _MAX_VIRTUAL:
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError):  # virtual devices must precede any computation
             jax.config.update("jax_num_cpu_devices", cpu_devices)
     try:
         jax.local_devices()

@@ -6,15 +6,13 @@ import jax
 import numpy as np
 
 from jaxrl_gpu.envs import Transition, Vectorize
-from jaxrl_gpu.envs.adjustable import Values
 from jaxrl_gpu.envs.episodes import EnvState
 from jaxrl_gpu.envs.host.base import AnyTask, HostTask, HostVectorize
 from jaxrl_gpu.support.trees import Action, Obs
 
 Envs = Vectorize | HostVectorize
 
-MAX_SIMULATORS = 16
-"""The most simulators that an evaluation opens."""
+MAX_SIMULATORS = 16  # the most simulators that an evaluation opens
 
 
 def vectorize(task: AnyTask, num_envs: int) -> Envs:
@@ -37,18 +35,14 @@ def for_python_loop(envs: Envs, device: jax.Device) -> "OnDevice | HostVectorize
 
 
 class OnDevice:
-    """JAX environments on a device of their own, behind the interface of `HostVectorize`.
-
-    Attributes:
-        values: The adjustable values to step with.
-    """
+    """JAX environments on a device of their own, behind the interface of `HostVectorize`."""
 
     restorable = True
 
     def __init__(self, envs: Vectorize, device: jax.Device) -> None:
         self._envs, self._device = envs, device
         self.env, self.num_envs = envs.env, envs.num_envs
-        self.values: Values = envs.values
+        self.values = envs.values  # the adjustable values to step with
         self._reset, self._step = jax.jit(envs.reset), jax.jit(envs.step)
 
     def describe_stepping(self) -> str:

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl_gpu.core.evaluation import MAX_STEPS, Evaluation, playable, run_episodes, with_actions_of
+from jaxrl_gpu.core.evaluation import (
+    MAX_STEPS,
+    Evaluation,
+    run_episodes,
+    task_for_policy,
+    with_actions_of,
+)
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.engines import programs
 from jaxrl_gpu.engines.environments import Envs, OnDevice, vectorize
@@ -34,7 +40,7 @@ def evaluate(policy: Policy, envs: object, key: Key, episodes_per_env: int = 1) 
     """
     quota = check_int("episodes_per_env", episodes_per_env, most=2**20)
     if not isinstance(envs, Envs):
-        task = playable(policy.spec, make(envs))
+        task = task_for_policy(policy.spec, make(envs))
         with contextlib.closing(vectorize(task, task.num_envs or 1)) as batch:
             return evaluate(policy, batch, key, quota)
     if isinstance(envs, HostVectorize):
@@ -77,18 +83,15 @@ def _run_on_host(policy: Policy, envs: HostVectorize, key: Key, quota: int) -> E
 
 
 class EpisodeStep(NamedTuple):
-    """One step of a batch.
-
-    Attributes:
-        episodes_before: How many episodes each environment had finished before it.
-        ended: Where an episode within the quota ended in it.
-    """
+    """One step of a batch."""
 
     obs: Obs
     action: Action
     transition: Transition
     episodes_before: np.ndarray
+    """How many episodes each environment had finished before it."""
     ended: np.ndarray
+    """Where an episode within the quota ended in it."""
 
 
 def episode_steps(

@@ -13,8 +13,9 @@ from jaxrl_gpu.core import loop
 from jaxrl_gpu.core.curriculum import Curriculum
 from jaxrl_gpu.core.evaluation import Evaluation
 from jaxrl_gpu.core.loop import Interaction, LoopState, Totals
-from jaxrl_gpu.engines import devices, environments, programs
+from jaxrl_gpu.engines import devices, programs
 from jaxrl_gpu.engines.base import Advanced, Announce, Engine, Plan
+from jaxrl_gpu.engines.environments import MAX_SIMULATORS, for_episodes, for_python_loop, vectorize
 from jaxrl_gpu.envs import Transition
 from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.errors import UsageError
@@ -88,12 +89,10 @@ class HostEngine(Engine):
         super().__init__(plan)
         config = plan.config
         self._env_device = devices.find(config.env_device or plan.devices[0])
-        batch = environments.vectorize(plan.task, config.num_envs)
-        self._envs: Any = environments.for_python_loop(batch, self._env_device)
-        simulators = min(config.num_envs, environments.MAX_SIMULATORS)
-        self._eval_envs = environments.for_episodes(
-            plan.eval_task, config.eval_episodes, simulators
-        )
+        batch = vectorize(plan.task, config.num_envs)
+        self._envs: Any = for_python_loop(batch, self._env_device)
+        episodes, simulators = config.eval_episodes, min(config.num_envs, MAX_SIMULATORS)
+        self._eval_envs = for_episodes(plan.eval_task, episodes, max_simulators=simulators)
         self.restorable = self._envs.restorable
         self._keys: jax.Array | None = None
         self._sharding = jax.sharding.SingleDeviceSharding(plan.devices[0])

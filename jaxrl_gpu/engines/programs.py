@@ -29,8 +29,7 @@ from jaxrl_gpu.support.trees import Action, Carry, Key, Obs, Tree, all_finite, w
 F = TypeVar("F", bound=Callable[..., object])
 _Sums = tuple[LoopState, Totals]
 
-KEPT = 2
-"""The programs of this many recent runs stay compiled, for a later run of the same sizes."""
+KEPT = 2  # the programs of this many recent runs stay compiled, for a later run of the same sizes
 _EVALUATION_STREAM = 2**32 - 1
 """Folded into the seed. Training splits the same key, which yields the streams from 0 up."""
 
@@ -42,17 +41,14 @@ def spec_on(envs: Vectorize | HostVectorize, num_updates: int, num_devices: int)
 
 
 class Layout(NamedTuple):
-    """What fixes the programs, apart from the agent's sizes. Equal layouts share their programs.
-
-    Attributes:
-        envs: The environments of one member on one device.
-        mesh: None on one device.
-    """
+    """What fixes the programs, apart from the agent's sizes. Equal layouts share their programs."""
 
     envs: Vectorize
+    """The environments of one member on one device."""
     num_updates: int
     population: bool = False
     mesh: jax.sharding.Mesh | None = None
+    """None on one device."""
     stagger: bool = False
     curriculum: Curriculum | None = None
 

@@ -1,7 +1,5 @@
 """One environment's step with what `Vectorize` adds: action repeat, time limit, NaN guard, reset."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable
@@ -19,16 +17,23 @@ from jaxrl_gpu.kernels.backends.platforms import BACK_ENDS
 from jaxrl_gpu.kernels.choice import Choice
 from jaxrl_gpu.kernels.primitive import Program
 from jaxrl_gpu.kernels.verify.comparison import Verification
-from jaxrl_gpu.support import trees
-from jaxrl_gpu.support.trees import Action, Key, Metrics, Obs, masked, where, zeros_like
+from jaxrl_gpu.support.trees import (
+    Action,
+    Key,
+    Metrics,
+    Obs,
+    masked,
+    shapes_of,
+    take,
+    where,
+    zeros_like,
+)
 
 DIVERGED = 1e12
 """An observation or reward this large counts as not finite: its square would soon overflow."""
 
-_NOT_BEGUN = -1
-"""The length of the episode before the first."""
-_RESETS_PER_BATCH = 32
-"""On XLA, resets run for one in this many environments at a time."""
+_NOT_BEGUN = -1  # the length of the episode before the first
+_RESETS_PER_BATCH = 32  # on XLA, resets run for one in this many environments at a time
 
 
 class Episode(NamedTuple):
@@ -97,17 +102,14 @@ def _is_finite(tree: object) -> jax.Array:
 
 
 class Episodes:
-    """The two programs of one instance, to be vmapped.
-
-    They are `reset(key, index, values)` and `step(state, key, index, action, values)`.
-    """
+    """One instance's programs, `reset(key, index, values)` and `step(state, key, index, action, values)`."""
 
     def __init__(self, task: Task) -> None:
         self.task, self.traced = task, Traced(task)
         # These are traced once, however many programs they appear in.
         self.start, self.advance = jax.jit(self._start), jax.jit(self._advance)
         key, index = key_shape(), jax.ShapeDtypeStruct((), jnp.uint32)
-        values = trees.shapes_of(self.traced.values)
+        values = shapes_of(self.traced.values)
         self.choice = choice = Choice(task.name, self.verify_kernel, doubted=not task.checked)
         args: tuple[object, ...] = key, index, values
         self.reset = Program(
@@ -123,7 +125,7 @@ class Episodes:
             choice.refuse("it closes over traced values, so its kernel cannot be checked")
 
     @classmethod
-    def of(cls, task: Task) -> Episodes:
+    def of(cls, task: Task) -> "Episodes":
         """The task's cached instance, which all batch sizes share until the task is edited."""
         episodes = task.cache.get("episodes")
         if episodes is None or not episodes.traced.is_current():
@@ -277,7 +279,7 @@ class Episodes:
         def reset_some(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
             finished, (envs, obs) = carry
             rows = jnp.searchsorted(rank, finished + some, method="scan_unrolled")
-            keys, ended, own = trees.take((reset_keys, envs, values), jnp.minimum(rows, size - 1))
+            keys, ended, own = take((reset_keys, envs, values), jnp.minimum(rows, size - 1))
             fresh = jax.vmap(self._follow)(keys, ended, own)
             rows = jnp.where(rows < size, rows, size + some)  # past the last that ended
             batch = jax.tree.map(functools.partial(put, rows), (envs, obs), fresh)

@@ -8,7 +8,6 @@ from jaxrl_gpu.envs.episodes import EnvState, Episodes, Transition, head_starts
 from jaxrl_gpu.envs.registry import make_pure
 from jaxrl_gpu.errors import UsageError, check_int
 from jaxrl_gpu.kernels.backends.platforms import default_platform
-from jaxrl_gpu.kernels.choice import Choice
 from jaxrl_gpu.kernels.jaxprs.keys import typed_key
 from jaxrl_gpu.spaces import entries_of, shapes_in
 from jaxrl_gpu.support.trees import Key, Obs, Tree, shapes_of
@@ -32,6 +31,7 @@ class Vectorize:
         self.env = make_pure(env)
         self.action_space = self.env.action_space
         self._episodes = Episodes.of(self.env)
+        self.choice = self._episodes.choice  # between the kernel and XLA
         self._identity = self._episodes, self.num_envs
         self.obs_shape = shapes_of(self._episodes.traced.obs)
         self.values: Values = self._episodes.traced.values
@@ -42,11 +42,6 @@ class Vectorize:
 
     def __hash__(self) -> int:
         return hash(self._identity)
-
-    @property
-    def choice(self) -> Choice:
-        """The object that decides between the kernel and XLA."""
-        return self._episodes.choice
 
     def is_fused(self) -> bool:
         """Whether the step runs as a kernel on the default device. The first call compiles it."""
@@ -64,9 +59,7 @@ class Vectorize:
         """Refuses an edit since this batch was built, which its compiled step would not have."""
         traced = self._episodes.traced
         if not (traced.is_current() or traced.computes_as(Episodes.of(self.env).traced)):
-            raise UsageError(
-                f"{self.env.name} has been edited since this Vectorize was built. Build it again."
-            )
+            raise UsageError(f"{self.env.name} has been edited since. Build this Vectorize again.")
 
     def reset(self, key: Key, values: Values | None = None) -> tuple[EnvState, Obs]:
         """Returns `(state, obs)`."""

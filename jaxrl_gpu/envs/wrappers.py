@@ -20,8 +20,7 @@ from jaxrl_gpu.support.trees import Action, Key, Obs, Tree, children, shapes_of
 
 __all__ = ["ActionDelay", "History", "ObservationNoise", "Wrapper"]
 
-_MOST_STEPS = 1000
-"""The longest history or delay."""
+_MOST_STEPS = 1000  # the longest history or delay
 
 
 class Wrapper(BaseWrapper):

@@ -4,14 +4,13 @@ The export is the policy's own JAX program, operation by operation, so the norma
 clipping and the action bounds come with it, and so do your own agents and networks.
 """
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.export.graph import graph_of
-from jaxrl_gpu.support.files import absolute, write_whole
+from jaxrl_gpu.support.files import AnyPath, absolute, write_whole
 
 if TYPE_CHECKING:
     import torch
@@ -20,7 +19,7 @@ __all__ = ["to_onnx", "to_torch"]
 
 
 def to_torch(
-    policy: Policy, path: str | os.PathLike[str] | None = None, *, one_hot: bool = True
+    policy: Policy, path: AnyPath | None = None, *, one_hot: bool = True
 ) -> "torch.nn.Module":
     """A `torch.nn.Module`: `module(obs)`, or if recurrent, `module(carry, obs) -> (carry, action)`.
 
@@ -39,7 +38,7 @@ def to_torch(
     return module
 
 
-def to_onnx(policy: Policy, path: str | os.PathLike[str], *, one_hot: bool = True) -> None:
+def to_onnx(policy: Policy, path: AnyPath, *, one_hot: bool = True) -> None:
     """Writes an ONNX file whose arrays have a free first axis.
 
     Its input is "obs", or the entries of a dict observation by name, and its output is "action",

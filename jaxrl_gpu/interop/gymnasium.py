@@ -66,9 +66,7 @@ def metadata(stepper: Stepper, render_mode: str | None) -> Info:
     task = stepper.task
     modes = ["rgb_array"] if can_render(task.env) else []
     if render_mode not in (None, *modes):
-        raise UsageError(
-            f"The render_mode of {task.name} must be one of {[None, *modes]}, not {render_mode!r}."
-        )
+        raise UsageError(f"render_mode must be one of {[None, *modes]} here, not {render_mode!r}.")
     return {"render_modes": modes, "render_fps": max(round(1 / (task.dt * task.action_repeat)), 1)}
 
 

@@ -23,8 +23,7 @@ from jaxrl_gpu.interop import gymnasium as bridge
 from jaxrl_gpu.interop.stepper import Device, Stepper, choose_device
 
 _Indices = int | Iterable[int] | None
-_WIDEST_ACTION = 100.0
-"""Stable-Baselines3 refuses infinite bounds, so they become this."""
+_WIDEST_ACTION = 100.0  # Stable-Baselines3 refuses infinite bounds, so they become this
 
 
 def _offered(space: Space) -> Space:

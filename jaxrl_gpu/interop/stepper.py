@@ -79,11 +79,7 @@ def choose_device(device: Device, num_envs: int | None) -> jax.Device:
 
 
 class Stepper:
-    """A stateful batch of environments, whose `reset` and `step` return new JAX arrays.
-
-    Args:
-        in_numpy: Return NumPy arrays that are valid until the next call. None: whichever is faster.
-    """
+    """A stateful batch. Results `in_numpy` are valid until the next call. None takes the faster form."""
 
     def __init__(
         self,

@@ -7,8 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 
 from jaxrl_gpu.kernels.choice import FuseWarning
-from jaxrl_gpu.kernels.primitive import Program
-from jaxrl_gpu.kernels.switch import kernels_allowed
+from jaxrl_gpu.kernels.primitive import Program, kernels_allowed
 
 __all__ = ["FuseWarning", "fuse"]
 

@@ -140,12 +140,10 @@ class Choice:
 
 def _in_thread(function: Callable[[], Any], device: jax.Device) -> Future:
     """Starts `function` on `device`, outside the caller's trace and mesh but with its precision."""
-    pool, x64 = ThreadPoolExecutor(1), jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
     def run() -> Any:
         with jax.default_device(device), jax.enable_x64(x64):
             return function()
 
-    future = pool.submit(run)
-    pool.shutdown(wait=False)
-    return future
+    return ThreadPoolExecutor(1).submit(run)

@@ -22,6 +22,9 @@ from jaxrl_gpu.kernels.jaxprs.lapack import without_hangs
 from jaxrl_gpu.kernels.traced import TracedFunction, vmapped
 from jaxrl_gpu.kernels.verify.random_inputs import compare_on_random_inputs
 
+kernels_allowed = jax.make_user_context(True)
+"""`with kernels_allowed(False): ...`. JAX keeps what it traces under each value apart."""
+
 
 class Program(TracedFunction):
     """A traced function whose call is the `fused` primitive, so that `vmap` makes it one batch.

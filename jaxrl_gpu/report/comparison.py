@@ -16,7 +16,6 @@ from jaxrl_gpu.report.curves import Line
 from jaxrl_gpu.storage.format.encoding import as_text, short_name
 from jaxrl_gpu.storage.record.run_record import RunRecord
 from jaxrl_gpu.support import statistics
-from jaxrl_gpu.support.statistics import Estimate
 
 _METHOD_SETTINGS = (
     "total_steps num_envs curriculum stagger init_from init_actor_only "
@@ -35,8 +34,8 @@ class RunData(NamedTuple):
     record: RunRecord
     rows: list[MetricsRow]
     method: str = ""
-    video: bytes | None = None
-    note: str = ""
+    video: str = ""
+    """HTML: the video, or why there is none."""
 
 
 class SeedHistory(NamedTuple):
@@ -68,14 +67,14 @@ class FinalReturn(NamedTuple):
     returns: list[float]
     seed_scores: np.ndarray
 
-    estimate: Estimate
+    estimate: statistics.Estimate
 
 
 class Comparison(NamedTuple):
     entries: list[SeedGroup]
     scores: list[FinalReturn]
     scales: dict[str, Scale]
-    across_tasks: dict[str, Estimate]
+    across_tasks: dict[str, statistics.Estimate]
 
 
 def compare(runs: Sequence[RunData], scales: Mapping[str, Scale]) -> Comparison:
@@ -166,10 +165,7 @@ def _method(run: RunData, member: population.Member) -> _Identity:
 
 
 def _unique_names(groups: Sequence[Sequence[_Identity]]) -> dict[_Identity, str]:
-    """Adds to each name the settings in which same-named items of any one group differ.
-
-    So one agent, tuned for each task, stays one method across the tasks.
-    """
+    """Adds to each name the settings that tell it from namesakes in any one group, such as a task's."""
     distinguishing: dict[str, set[str]] = collections.defaultdict(set)
     for group in groups:
         first: dict[str, _Identity] = {}
@@ -258,7 +254,9 @@ def parse_scale(text: str) -> tuple[str, Scale]:
     return task, (low, high)
 
 
-def _across_tasks(found: Sequence[FinalReturn], scales: Mapping[str, Scale]) -> dict[str, Estimate]:
+def _across_tasks(
+    found: Sequence[FinalReturn], scales: Mapping[str, Scale]
+) -> dict[str, statistics.Estimate]:
     """The normalised score of each method that has run on every task. Empty for a single task."""
     by_method = collections.defaultdict(list)
     for score in found if len(scales) > 1 else ():

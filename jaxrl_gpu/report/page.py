@@ -1,6 +1,5 @@
 """The report's HTML. Every name and setting goes through `escape`."""
 
-import base64
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
@@ -107,15 +106,8 @@ def legend_key(style: int) -> str:
     return f'<span style="{box};border-top:3px {dashes} {color}"></span>'
 
 
-def video_tag(webp: bytes) -> str:
-    data = base64.b64encode(webp).decode()
-    return f'<img alt="The policy in motion" src="data:image/webp;base64,{data}">'
-
-
 def _video(run: RunData) -> str:
-    note = run.note and f"<p>{escape(run.note)}</p>"
-    content = note if run.video is None else video_tag(run.video)
-    return content and f"<figure><figcaption>{escape(run.name)}</figcaption>{content}</figure>"
+    return run.video and f"<figure><figcaption>{escape(run.name)}</figcaption>{run.video}</figure>"
 
 
 def _table(head: Sequence[str], rows: Iterable[str]) -> str:

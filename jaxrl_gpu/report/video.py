@@ -1,5 +1,6 @@
 """Videos of a policy: rendering frames, and encoding them."""
 
+import base64
 import contextlib
 import io
 import itertools
@@ -20,6 +21,7 @@ from jaxrl_gpu.envs.drawing.canvas import HEIGHT, WIDTH
 from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import UsageError, check_float, check_int
+from jaxrl_gpu.support.files import AnyPath, output_file, replacing
 from jaxrl_gpu.support.trees import Key, Tree, unstack
 
 SUFFIXES = ".mp4", ".gif", ".webp"
@@ -30,7 +32,7 @@ _MAX_STEPS, _MAX_FRAMES = 1_000_000, 10_000
 """All poses are held in RAM, and so are all frames unless the file is an MP4."""
 
 
-def can_film(task: AnyTask) -> TypeGuard[Task]:
+def can_render_video(task: AnyTask) -> TypeGuard[Task]:
     return isinstance(task, Task) and can_render(task.env)
 
 
@@ -39,13 +41,16 @@ def _check_length(count: int, unit: str, most: int) -> None:
         raise UsageError(f"The video needs {count:,} {unit} (limit {most:,}). Give fewer seconds.")
 
 
-class Film:
-    """Real-time frames of a deterministic policy, for `seconds`, or for one episode if None."""
+class Video:
+    """A deterministic policy in real time, for `seconds`, or for one episode if None.
+
+    As the last value of a notebook's cell, it plays inline.
+    """
 
     def __init__(
         self, policy: Policy, task: AnyTask, seconds: float | None, fps: int, seed: int = 0
     ) -> None:
-        if not can_film(task):
+        if not can_render_video(task):
             raise UsageError(f"{task.name} cannot be drawn: it is no JAX Env with a render method.")
         if seconds is not None:
             check_float("seconds", seconds, 0, _MAX_SECONDS, above=True)
@@ -87,12 +92,20 @@ class Film:
             frame = Image.fromarray(self._task.render(pose))
             yield frame if self._size is None else frame.resize(self._size)
 
-    def write(self, path: Path) -> None:
-        """Writes the video in the format of the path's suffix."""
-        if path.suffix == ".mp4":
-            self._write_mp4(path)
-        else:
-            path.write_bytes(self.animation(path.suffix[1:].upper()))
+    def save(self, path: AnyPath) -> None:
+        """Writes an .mp4 (with the `video` extra), .gif or .webp file."""
+        with replacing(output_file(path, SUFFIXES)) as partial:
+            if partial.suffix == ".mp4":
+                self._write_mp4(partial)
+            else:
+                partial.write_bytes(self.animation(partial.suffix[1:].upper()))
+
+    def _repr_html_(self) -> str:
+        data = base64.b64encode(self.animation("WEBP")).decode()
+        return f'<img alt="The policy in motion" src="data:image/webp;base64,{data}">'
+
+    def __repr__(self) -> str:
+        return "Video(it plays in a notebook; elsewhere, call save)"
 
     def animation(self, kind: str) -> bytes:
         """The video as a looping GIF or WEBP."""

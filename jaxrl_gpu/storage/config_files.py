@@ -12,10 +12,9 @@ from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.config import Config, belongs_to_the_agent
 from jaxrl_gpu.errors import UnknownArgument, UsageError, choose
 from jaxrl_gpu.support import diagnostics
-from jaxrl_gpu.support.files import absolute
+from jaxrl_gpu.support.files import AnyPath, absolute
 
-CONFIG_MODULE = "jaxrl_gpu_config"
-"""The module that a config file runs as."""
+CONFIG_MODULE = "jaxrl_gpu_config"  # the module that a config file runs as
 
 
 def starter() -> Path:
@@ -61,7 +60,7 @@ def project_of(config_file: Path) -> Path:
     return folders[0].parent if folders else config_file.parent
 
 
-def load_config(name: str | os.PathLike[str]) -> Config:
+def load_config(name: AnyPath) -> Config:
     """Runs a config file and returns its `config`, to pass to `train`.
 
     Args:

@@ -15,11 +15,11 @@ from jaxrl_gpu.core.population import MetricsRow
 from jaxrl_gpu.errors import TrainingError, UsageError, check_int
 from jaxrl_gpu.storage.format.migrations import FORMAT, check_format, upgrade_settings
 from jaxrl_gpu.storage.record.run_record import RunRecord, blamed
-from jaxrl_gpu.support.files import absolute, accessing, why_unwritable, write_whole
+from jaxrl_gpu.support.files import AnyPath, absolute, accessing, why_unwritable, write_whole
 
 
 class RunDirectory:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.path = absolute(path)
         self._record_file = self.path / "config.json"
         self.rows = RowFile(self.path / "metrics.jsonl")
@@ -37,7 +37,7 @@ class RunDirectory:
     def check_writable(self, fresh: bool) -> None:
         """Raises `UsageError` unless a run could be written here. Writes nothing."""
         if cause := why_unwritable(self.path):
-            raise self._unwritable(cause)
+            raise UsageError(f"The run directory {self.path} cannot be written: {cause}.")
         if (self.path / ".lock").exists():
             with self.locked():
                 pass
@@ -51,17 +51,12 @@ class RunDirectory:
                 "resume=True), or choose another run directory."
             )
 
-    def _unwritable(self, cause: object) -> UsageError:
-        return UsageError(f"The run directory {self.path} cannot be written: {cause}.")
-
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Creates the directory and keeps other writers out. The lock dies with the process."""
-        try:
+        with accessing(self.path, "written"):
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise self._unwritable(error.strerror) from error
         with file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,7 +1,6 @@
 """Reads policies and weights from a run directory, also while its run is training."""
 
 import contextlib
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import jax
 from jaxrl_gpu.agents import Agent, Spec
 from jaxrl_gpu.agents.parts import ActorCritic
 from jaxrl_gpu.config import Config, make_evaluation_task, make_task
-from jaxrl_gpu.core.evaluation import as_trained, playable
+from jaxrl_gpu.core.evaluation import as_trained, task_for_policy
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.core.population import checked_member
 from jaxrl_gpu.engines import devices
@@ -23,16 +22,14 @@ from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.storage.format import encoding
 from jaxrl_gpu.storage.format.names import BUILT_IN
 from jaxrl_gpu.storage.record.run_record import RunRecord, blamed
-from jaxrl_gpu.support.files import absolute
+from jaxrl_gpu.support.files import AnyPath, absolute
 from jaxrl_gpu.support.trees import take
 
 CheckpointName = int | str
 _RETRIES = 100
 
 
-def locate(
-    path: str | os.PathLike[str], which: CheckpointName = "newest"
-) -> tuple[RunDirectory, CheckpointName]:
+def locate(path: AnyPath, which: CheckpointName = "newest") -> tuple[RunDirectory, CheckpointName]:
     """Accepts the folder of one checkpoint in place of its run directory."""
     path = absolute(path)
     numbered = path.parent.name == "checkpoints" and path.name.isdecimal()
@@ -99,7 +96,7 @@ class Members(NamedTuple):
 
 
 def load_members(
-    run_dir: str | os.PathLike[str], which: CheckpointName, trust: bool, agent: Agent | None
+    run_dir: AnyPath, which: CheckpointName, trust: bool, agent: Agent | None
 ) -> Members:
     devices.start()
     directory, which = locate(run_dir, which)
@@ -112,7 +109,7 @@ def load_members(
 
 
 def load_policy(
-    run_dir: str | os.PathLike[str],
+    run_dir: AnyPath,
     *,
     checkpoint: CheckpointName = "newest",
     member: int | None = None,
@@ -136,7 +133,7 @@ def load_policy(
 
 
 def load_task(
-    run_dir: str | os.PathLike[str],
+    run_dir: AnyPath,
     trust: bool,
     env: str | None = None,
     options: Mapping[str, object] | None = None,
@@ -152,7 +149,7 @@ def load_task(
     config = config.replace(eval_env_options={**config.eval_env_options, **(options or {})})
     task = remake_task(config, record, make_evaluation_task)
     try:
-        return playable(record.spec, task)
+        return task_for_policy(record.spec, task)
     except UsageError as error:
         raise UsageError(f"{error} See {record.path}.") from error
 
@@ -180,9 +177,7 @@ def weights_for(config: Config, spec: Spec) -> object:
     for name in agent.fixed_by_weights:
         now = encoding.encode(getattr(agent, name))
         if (before := record.config["agent"].get(name, now)) != now:
-            raise UsageError(
-                f"{directory.path} was trained with agent.{name} {before!r}, not {now!r}."
-            )
+            raise UsageError(f"{directory.path} has agent.{name} {before!r}, not {now!r}.")
     if swept := [name for name in config.sweep if name.startswith("initial_")]:
         raise UsageError(f"init_from brings its own {swept[0]}, so that cannot be swept.")
     progress, weights = _read_weights(directory.path, which, _shapes(agent, spec), size)

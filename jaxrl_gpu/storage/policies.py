@@ -1,9 +1,5 @@
-"""A policy saved on its own: a run directory with no environment, whose checkpoint has only weights.
+"""A policy saved alone: a run directory with only weights, so that one loader and its migrations serve."""
 
-So whatever reads a run's policy reads this too, and one chain of migrations serves both.
-"""
-
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,12 +12,12 @@ from jaxrl_gpu.storage.checkpoints import snapshot
 from jaxrl_gpu.storage.checkpoints.store import Checkpoints, Progress
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.storage.record.run_record import RunRecord
-from jaxrl_gpu.support.files import accessing
+from jaxrl_gpu.support.files import AnyPath, accessing
 
 _NO_PROGRESS = Progress(step=0, seconds=0.0, score=None, best_member=0, failed=[])
 
 
-def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
+def save_policy(policy: Policy, path: AnyPath) -> None:
     if jax.process_count() > 1:  # Orbax would wait for the others, which may never call this
         raise UsageError("policy.save works in a single process. Use load_policy on the run there.")
     directory = RunDirectory(path)

@@ -15,11 +15,7 @@ from jaxrl_gpu.support.files import absolute
 
 
 def with_teacher(agent: Agent, previous: RunRecord | None) -> Agent:
-    """`agent`, with its teacher loaded as a `Teacher` if it is a student.
-
-    Args:
-        previous: The record of the run whose checkpoint is about to be restored, if there is one.
-    """
+    """`agent` with its teacher loaded, if it has one. `previous` is the record of a run being restored."""
     if not isinstance(agent, Distill):
         return agent
     teacher = agent.teacher

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from jaxrl_gpu.errors import UsageError
 
+AnyPath = str | os.PathLike[str]
 
-def absolute(path: str | os.PathLike[str]) -> Path:
+
+def absolute(path: AnyPath) -> Path:
     if re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)):  # a Path keeps one slash of two
         raise UsageError(
             f"{path} is a URL, and only local paths work. Use a local folder and copy it, or mount "
@@ -29,7 +31,7 @@ def why_unwritable(folder: Path) -> str | None:
     return None
 
 
-def output_file(name: str | os.PathLike[str], suffixes: Sequence[str]) -> Path:
+def output_file(name: AnyPath, suffixes: Sequence[str]) -> Path:
     """The path of a file that is about to be written. Writes nothing."""
     path = absolute(name)
     if path.suffix.lower() not in suffixes or path.is_dir():

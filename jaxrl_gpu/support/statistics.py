@@ -71,13 +71,13 @@ def estimate(tasks: Sequence[ArrayLike]) -> Estimate:
     lowest = np.where(kept > 1e-9, ordered, np.inf).min(-1, keepdims=True)
     highest = np.where(kept > 1e-9, ordered, -np.inf).max(-1, keepdims=True)
     winsorised = [np.clip(sample, lowest, highest) for sample in samples]
-    margin = _margin(winsorised, trimmed=2 * (len(weights) // 4))
+    margin = margin_of(winsorised, trimmed=2 * (len(weights) // 4))
     # Clipping hides a few seeds that failed, though another draw might have more than are trimmed.
-    margin = np.maximum(margin, _margin(samples, trimmed=0))
+    margin = np.maximum(margin, margin_of(samples))
     return Estimate(centre, centre - margin, centre + margin)
 
 
-def _margin(samples: Sequence[np.ndarray], trimmed: int) -> np.ndarray:
+def margin_of(samples: Sequence[np.ndarray], trimmed: int = 0) -> np.ndarray:
     """Half of the interval's width. With nothing `trimmed`, it is Welch's for the tasks' mean."""
     from scipy import special  # slow to import, and a single seed does not need it
 

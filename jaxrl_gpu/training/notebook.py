@@ -5,14 +5,13 @@ from html import escape
 from typing import Self
 
 from jaxrl_gpu.config import Config
-from jaxrl_gpu.core import population
-from jaxrl_gpu.core.population import MetricsRow
-from jaxrl_gpu.report.notebook import learning_curves
+from jaxrl_gpu.core.population import MetricsRow, members_of
+from jaxrl_gpu.report import curves
+from jaxrl_gpu.report.page import chart, legend_key
 from jaxrl_gpu.training.progress import Monitor
 
 _REDRAW_SECONDS = 0.5
-_DRAWING_SHARE = 0.02
-"""The curves are redrawn so rarely that they take only this share of the time."""
+_DRAWING_SHARE = 0.02  # the curves are redrawn so rarely that they take only this share of the time
 
 
 class NotebookMonitor(Monitor):
@@ -33,7 +32,7 @@ class NotebookMonitor(Monitor):
 
     def begin(self, config: Config, stepping: str, step: int, total: int) -> None:
         super().begin(config, stepping, step, total)
-        self._members = population.members_of(config.seed, config.num_seeds, config.sweep)
+        self._members = members_of(config.seed, config.num_seeds, config.sweep)
         self._draw("Training")
 
     def advance(self, step: int) -> None:
@@ -53,10 +52,18 @@ class NotebookMonitor(Monitor):
         self._next_curves = 0.0
         self._draw(f"{how} at step {self.step:,} of {self.total:,}." if self.total else f"{how}.")
 
+    def _learning_curves(self) -> str:
+        lines = curves.lines_of(self._members, self._rows)
+        drawn = [chart(lines, metric) for metric in curves.RETURNS]
+        boxes = "".join(f'<div style="width:440px">{html}</div>' for html in drawn if html)
+        keys = [legend_key(k) + escape(line.label) for k, line in enumerate(lines)]
+        legend = f"<div>{' &ensp; '.join(keys)}</div>" * (len(lines) > 1)
+        return f'<div style="display:flex;flex-wrap:wrap;font-size:12px">{boxes}</div>{legend}'
+
     def _draw(self, text: str) -> None:
         started = time.monotonic()
         if self._rows and started >= self._next_curves:
-            self._curves = learning_curves(self._members, self._rows)
+            self._curves = self._learning_curves()
             spent = time.monotonic() - started
             # The first drawing also imports Matplotlib, so it says little about the next.
             self._next_curves = started + (spent / _DRAWING_SHARE if self._next_curves else 1)

@@ -13,19 +13,15 @@ if TYPE_CHECKING:
 
 
 class Monitor:
-    """Follows a run's progress. Subclasses show it, and this base class is silent.
-
-    Attributes:
-        latest: The newest metrics. A population's are its members' means.
-        keeps_result: An interrupt ends the run as if it had finished, and is not raised.
-    """
+    """Follows a run's progress. Subclasses show it, and this base class is silent."""
 
     keeps_result = False
+    """An interrupt ends the run as if it had finished, and is not raised."""
 
     def __init__(self) -> None:
         self.headline = ""
         self.step = self.total = 0
-        self.latest: MetricsRow = {}
+        self.latest: MetricsRow = {}  # for a population, its members' means
         self._first = time.monotonic(), 0
 
     def stage(self, text: str) -> None:

@@ -15,7 +15,7 @@ from jaxrl_gpu.agents import Agent, Spec, parts
 from jaxrl_gpu.config import Config, checked, make_evaluation_task, make_task
 from jaxrl_gpu.core import loop, population
 from jaxrl_gpu.core.curriculum import check_curriculum
-from jaxrl_gpu.core.evaluation import as_trained, playable
+from jaxrl_gpu.core.evaluation import as_trained, task_for_policy
 from jaxrl_gpu.engines import devices, programs
 from jaxrl_gpu.engines.base import Announce, Engine, Plan, diagnosing_agent, naming_action_space
 from jaxrl_gpu.engines.budget import Budget
@@ -31,7 +31,7 @@ from jaxrl_gpu.storage import loading
 from jaxrl_gpu.storage.checkpoints.store import Checkpoints
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.storage.record import resuming
-from jaxrl_gpu.storage.record.overrides import merge
+from jaxrl_gpu.storage.record.resuming import merge
 from jaxrl_gpu.storage.record.run_record import RunRecord
 from jaxrl_gpu.storage.teachers import with_teacher
 from jaxrl_gpu.support import diagnostics
@@ -43,22 +43,19 @@ _MAX_UPDATES_PER_ROW = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class Run(Plan):
-    """A run that is ready to train: its engine's plan, where it starts from, and where it is saved.
-
-    Attributes:
-        engine: The kind of training loop.
-        initial_weights: The agent's state in `init_from`, unless a checkpoint supersedes it.
-        record: What `config.json` will hold.
-        previous: The record so far, if the run is resumed.
-        is_own: The user chose all the code that `record` names, so a later resume may import it.
-    """
+    """A run that is ready to train: its engine's plan, where it starts from, and where it is saved."""
 
     engine: type[Engine]
+    """The kind of training loop."""
     initial_weights: object | None
+    """The agent's state in `init_from`, unless a checkpoint supersedes it."""
     directory: RunDirectory | None
     record: RunRecord
+    """What `config.json` will hold."""
     previous: RunRecord | None
+    """The record so far, if the run is resumed."""
     is_own: bool
+    """The user chose all the code that `record` names, so a later resume may import it."""
 
 
 def resolve(
@@ -112,7 +109,7 @@ def resolve(
             used = devices.for_training(config.num_devices, config.num_envs)
         envs = vectorize(task, config.num_envs // len(used))
         spec = programs.spec_on(envs, _num_updates(config), num_devices=len(used))
-        eval_task = playable(spec, eval_task)
+        eval_task = task_for_policy(spec, eval_task)
 
         sweep = population.checked_sweep(config.sweep, config.agent, envs.values)
         config = config.replace(sweep=sweep)
@@ -201,10 +198,7 @@ def _default_intervals(config: Config) -> dict[str, Any]:
 
 
 def _needs_stagger(agent: Agent, task: AnyTask) -> bool:
-    """Episodes that begin together and outlast a rollout would fill it with one phase of the task.
-
-    A replay buffer holds every phase anyway.
-    """
+    """Synchronised episodes that outlast a rollout would fill it with one phase. A replay buffer has all."""
     outlasts_rollout = (task.time_limit or 0) > agent.rollout_length * task.action_repeat
     return outlasts_rollout and task.can_stagger and not agent.off_policy
 

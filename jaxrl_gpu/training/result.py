@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING
 
 from jaxrl_gpu.agents import Agent
 from jaxrl_gpu.core import population
-from jaxrl_gpu.core.evaluation import playable
+from jaxrl_gpu.core.evaluation import task_for_policy
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.core.population import Member, MetricsRow, Rank
 from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.envs.registry import make
-from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.report import notebook
-from jaxrl_gpu.report.notebook import Video
-from jaxrl_gpu.report.video import Film
+from jaxrl_gpu.errors import UsageError, choose
+from jaxrl_gpu.report import curves
+from jaxrl_gpu.report.video import Video
 from jaxrl_gpu.storage import loading
 
 if TYPE_CHECKING:
@@ -106,8 +105,18 @@ class Result:
             ax: Draw here, for example to compare several runs.
             label: Names this run in the legend.
         """
+        from jaxrl_gpu.report import figures
+
+        logged = population.metrics_in(self.history)
+        metric = metric or next((name for name in curves.RETURNS if name in logged), None)
+        if metric is None:
+            raise UsageError("There is no return to plot, since no episode has ended yet.")
+        metric, across = choose("metric", metric, logged), choose("axis", across, curves.ACROSS)
         members = [Member(member.seed, member.settings) for member in self.members]
-        return notebook.plot(members, self.history, metric, across=across, ax=ax, label=label)
+        lines = curves.lines_of(members, self.history)
+        lines = [a._replace(label=", ".join(filter(None, (label, a.label)))) for a in lines]
+        drawn = curves.curves_of(lines, metric, across, curves.interval)
+        return figures.plot(drawn, metric, across, ax)
 
     def video(
         self,
@@ -130,8 +139,8 @@ class Result:
             failed = [k for k, each in enumerate(self.members) if each.failed]
             number = population.checked_member(member, len(self.members), failed)
             policy = self.members[number].policy or policy
-        task = self._own_task() if env is None else playable(policy.spec, make(env))
-        return Video(Film(policy, task, seconds, fps=25, seed=seed))
+        task = self._own_task() if env is None else task_for_policy(policy.spec, make(env))
+        return Video(policy, task, seconds, fps=25, seed=seed)
 
     def _own_task(self) -> AnyTask:
         if self._task is not None:

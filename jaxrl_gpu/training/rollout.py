@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_gpu.core.evaluation import playable
+from jaxrl_gpu.core.evaluation import task_for_policy
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.engines import environments
 from jaxrl_gpu.engines.evaluation import EpisodeStep, episode_steps
@@ -35,6 +35,7 @@ class Trajectories(Mapping[str, Any]):
         episode: Which episode the row belongs to, from 0.
         step: Its place in that episode, from 0.
         metrics: The environment's own, as the differences of their float32 sums over the episode.
+        returns: One for each episode, also for one that has no row. It is not in the mapping.
     """
 
     obs: Obs
@@ -46,24 +47,16 @@ class Trajectories(Mapping[str, Any]):
     episode: np.ndarray
     step: np.ndarray
     metrics: dict[str, np.ndarray]
-    episodes: dataclasses.InitVar[int]
-
-    def __post_init__(self, episodes: int) -> None:
-        object.__setattr__(self, "_episodes", episodes)
-
-    @property
-    def returns(self) -> np.ndarray:
-        """One for each episode, also for one that diverged at once and so has no row."""
-        return np.bincount(self.episode, self.reward, minlength=vars(self)["_episodes"])
+    returns: np.ndarray
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
 
     def __iter__(self) -> Iterator[str]:
-        return (field.name for field in dataclasses.fields(self))
+        return (name for name in vars(self) if name != "returns")
 
     def __len__(self) -> int:
-        return len(dataclasses.fields(self))
+        return len(vars(self)) - 1
 
     def __repr__(self) -> str:
         size = f"{len(self.returns):,} episodes, {len(self.step):,} steps"
@@ -84,7 +77,7 @@ def rollout(policy: Policy, env: object, *, episodes: int = 1, seed: int = 0) ->
     if not isinstance(policy, Policy):
         raise UsageError(f"rollout takes a policy, such as result.policy, not {policy!r}.")
     episodes, key = check_int("episodes", episodes), jax.random.key(check_int("seed", seed, 0))
-    task = playable(policy.spec, make(env))
+    task = task_for_policy(policy.spec, make(env))
     batch = environments.for_episodes(task, min(episodes, _MAX_ENVS))
     envs = environments.for_python_loop(batch, jax.local_devices()[0])
     with contextlib.closing(envs):
@@ -123,5 +116,5 @@ def _by_episode(steps: EpisodeStep, episodes: int) -> Trajectories:
         episode=episode,
         step=step,
         metrics=metrics,
-        episodes=episodes,
+        returns=np.bincount(episode, transition.reward, minlength=episodes),
     )

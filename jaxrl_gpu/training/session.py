@@ -28,10 +28,8 @@ from jaxrl_gpu.training.result import Result, trained_members
 
 Callback = Callable[[MetricsRow, Policy], bool | None]
 
-_CHUNK_SECONDS = 0.5
-"""The host takes over this often, to show progress and to notice a signal."""
-_PATIENCE = 100
-"""A run stops once every environment has diverged in this many steps in a row."""
+_CHUNK_SECONDS = 0.5  # the host takes over this often, to show progress and to notice a signal
+_PATIENCE = 100  # a run stops once every environment has diverged in this many steps in a row
 SAVE_SECONDS, SAVE_SHARE = 60.0, 0.02
 """By default a run saves every minute, or so rarely that saving takes this share of the time."""
 
@@ -42,20 +40,17 @@ class MemberFailed(UserWarning):
 
 @dataclass(kw_only=True)
 class Session:
-    """A run in progress. Of several processes, all train and save, and the leader evaluates and logs.
-
-    Attributes:
-        step: The steps that each member has taken.
-        origin: The reading of `time.monotonic` at which the run's `seconds` were 0.
-    """
+    """A run in progress. Of several processes, all train and save, and the leader evaluates and logs."""
 
     run: Run
     engine: Engine
     state: LoopState
     totals: Totals
     step: int
+    """The steps that each member has taken."""
     checkpoints: Checkpoints | None
     origin: float
+    """The reading of `time.monotonic` at which the run's `seconds` were 0."""
     log: Log
     callback: Callback | None
 
@@ -65,7 +60,8 @@ class Session:
         self.failed = population.failed_members(self.log.history)
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self._score: float | None = None
-        self._best_score = self.checkpoints.best_score() if self.checkpoints else None
+        best = self.checkpoints.best(quietly=True) if self.checkpoints else None
+        self._best_score = best.progress.score if best else None
         self._evaluated_step: int | None = None
         self._logged_step, self._dropped_steps = self.step, 0
         self._chunk_size, self._timed_steps, self._timed_seconds = 1, 0, 0.0
@@ -155,9 +151,7 @@ class Session:
         if len(failed) == self._size:
             is_saved = self.checkpoints and self._saved_step
             kept = " The last good checkpoint is kept." if is_saved else ""
-            raise NotFinite(
-                f"The weights {cause}{kept} Lower the learning rate or the reward scale."
-            )
+            raise NotFinite(f"The weights {cause}{kept} Lower learning_rate or reward_scale.")
         for member in sorted(failed - self.failed) if devices.is_leader() else ():
             message = f"The weights of member {member} {cause} The others continue."
             warnings.warn(message, MemberFailed, stacklevel=2)

@@ -7,34 +7,30 @@ from typing import NamedTuple, Self
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.storage.format import encoding
-from jaxrl_gpu.storage.format.encoding import JsonObject
+from jaxrl_gpu.storage.format.encoding import JsonObject, as_text, encode
 from jaxrl_gpu.storage.format.migrations import FORMAT, check_format
 from jaxrl_gpu.storage.record import resuming, trust
 from jaxrl_gpu.storage.record.run_record import RunRecord
-from jaxrl_gpu.support.files import accessing, write_whole
+from jaxrl_gpu.support.files import AnyPath, accessing, write_whole
 
 _OF_TASK = "environment", "evaluation", "versions"
 
 
 class Command(NamedTuple):
-    """The flags that a study began with, where they were typed, and the settings that they gave.
-
-    Attributes:
-        task: A run's record of the user's own environments, to tell when they have changed.
-    """
+    """The flags that a study began with, where they were typed, and the settings that they gave."""
 
     args: list[str]
     cwd: str
     settings: dict[str, str]
     task: JsonObject
+    """A run's record of the user's own environments, to tell when they have changed."""
     format: int = FORMAT
 
     @classmethod
     def of(cls, args: list[str], config: Config, record: RunRecord) -> Self:
-        encoded = {name: encoding.encode(value) for name, value in vars(config).items()}
+        encoded = {name: encode(value) for name, value in vars(config).items()}
         task = {name: record.entries[name] for name in _OF_TASK}
-        return cls(args, os.getcwd(), dict(encoding.as_text(encoded)), task)
+        return cls(args, os.getcwd(), dict(as_text(encoded)), task)
 
     def check_unchanged(self, now: "Command") -> None:
         """A setting that a later release has added is absent here, and is not compared."""
@@ -54,7 +50,7 @@ class Command(NamedTuple):
 
 
 class StudyFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.directory = RunDirectory(path)
         self.path = self.directory.path
         self.database, self.table = self.path / "study.db", self.path / "trials.csv"
@@ -84,9 +80,7 @@ class StudyFolder:
             task = {name: dict(stored["task"][name]) for name in _OF_TASK}
             command = Command(args, str(stored["cwd"]), settings, task, version)
         except (ValueError, LookupError, TypeError) as error:
-            raise UsageError(
-                f"{self._command} is damaged ({error!r}). Restore a backup."
-            ) from error
+            raise UsageError(f"{self._command} is damaged: {error!r}. Restore a backup.") from error
         check_format(version, self._command)
         return command
 

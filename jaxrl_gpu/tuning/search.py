@@ -1,22 +1,27 @@
-"""The search: a study's trials train, one batch after another."""
+"""The search: trials train in batches, as one population, a quarter of their budget at a time."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import time
+import warnings
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl_gpu.config import Config, checked
+from jaxrl_gpu.core import population
 from jaxrl_gpu.core.loop import check_settings
-from jaxrl_gpu.core.population import OF_ENV, seeds_from
-from jaxrl_gpu.errors import OutOfMemory, TooLarge, UsageError, check_int
+from jaxrl_gpu.errors import NotFinite, OutOfMemory, TooLarge, UsageError, check_int
 from jaxrl_gpu.training.progress import Monitor
-from jaxrl_gpu.training.resolve import Run
-from jaxrl_gpu.tuning.batch import QUARTERS, resolve_trial, train_by_quarters, with_members
+from jaxrl_gpu.training.resolve import Run, resolve
+from jaxrl_gpu.training.session import MemberFailed, Session
+from jaxrl_gpu.training.train import open_session
 from jaxrl_gpu.tuning.space import Dimension, Hyperparameters, Interval, applied
-from jaxrl_gpu.tuning.study import Study, Trial
+from jaxrl_gpu.tuning.study import QUARTERS, Study, Trial
 
 _TOGETHER_ON_A_CPU, _TOGETHER_ELSEWHERE = 1, 16
 """A trial's seeds already fill a few cores, and one that trains alone saves time when it is pruned."""
@@ -37,7 +42,7 @@ class Search:
     def __init__(self, config: Config, space: Sequence[Dimension], together: int | None) -> None:
         for name, values in checked(config).sweep.items():
             # An earlier study's winner holds an environment's value as a sweep of one point.
-            if len(values) > 1 or not name.lower().startswith(OF_ENV):
+            if len(values) > 1 or not name.lower().startswith(population.OF_ENV):
                 raise UsageError(f"A study takes the place of a sweep. Search {name}, or set it.")
         floats = {each.name: each.extremes[0] for each in space if each.traced}
         run = resolve_trial(applied(checked(config), floats).replace(num_seeds=1))
@@ -101,15 +106,11 @@ class Search:
             return [config]
         return [
             config.replace(seed=seed, num_seeds=1, run_dir=f"{config.run_dir}-seed-{seed}")
-            for seed in seeds_from(config.seed, config.num_seeds)
+            for seed in population.seeds_from(config.seed, config.num_seeds)
         ]
 
     def run(self, study: Study, trials: int, show: Callable[[], None], monitor: Monitor) -> None:
-        """Trains until the study has that many ended trials, or has tried every setting.
-
-        Args:
-            show: Is called whenever some trials may have ended.
-        """
+        """Trains until that many trials have ended or none is left, and calls `show` as they end."""
         size = min(self._together, self._largest_batch(trials))
         while batch := study.ask(min(size, trials - len(study.ended()))):
             try:
@@ -117,9 +118,7 @@ class Search:
             except (UsageError, OutOfMemory) as error:
                 if isinstance(error, TooLarge | OutOfMemory) and len(batch) > 1:
                     size = len(batch) // 2
-                    monitor.stage(
-                        f"{len(batch)} trials do not fit in memory at once. Trying {size}"
-                    )
+                    monitor.stage(f"{len(batch)} trials do not fit in memory. Trying {size}")
                 else:  # sizes that are incompatible
                     study.fail(batch[0], str(error))
                     show()
@@ -152,7 +151,7 @@ class Search:
         traced = [each.name for each in self.space if each.traced]
         floats = [{name: trial.hyperparameters[name] for name in traced} for trial in trials]
         shared = {k: v for k, v in trials[0].hyperparameters.items() if k not in traced}
-        seeds = seeds_from(self.config.seed, self.config.num_seeds)
+        seeds = population.seeds_from(self.config.seed, self.config.num_seeds)
         if self._resolved is None or self._resolved[0] != (shared, len(trials)):
             size = len(trials) * len(seeds) if self._in_one_program else 1
             config = self.config_of(trials[0].hyperparameters).replace(num_seeds=size)
@@ -165,3 +164,40 @@ class Search:
 def _unit(config: Config) -> int:
     """The steps of one update in every quarter."""
     return QUARTERS * config.steps_per_update
+
+
+def resolve_trial(config: Config) -> Run:
+    """A run that writes nothing, and that logs and evaluates after each quarter."""
+    quarter = math.ceil(config.total_steps / QUARTERS)
+    return resolve(config.replace(run_dir=None, wandb=None, log_every=quarter, eval_every=quarter))
+
+
+def with_members(run: Run, trials: Sequence[Hyperparameters], seeds: Sequence[int]) -> Run:
+    """`run` with each of the seeds of each trial as a member. It needs no new compilation."""
+    members, names = [], [name.removeprefix(population.OF_ENV) for name in run.config.sweep]
+    for floats in trials:
+        values: Any = {name: value for (name, (value,)) in run.config.sweep.items()}
+        values |= {population.swept_name(k, run.config.agent, names): v for k, v in floats.items()}
+        members += [population.Member(seed, values) for seed in seeds]
+    return dataclasses.replace(run, members=members)
+
+
+def train_by_quarters(runs: Sequence[Run]) -> Generator[list[float], None, None]:
+    """After each quarter, the evaluation returns of all runs' members. A failed one has -∞."""
+    with contextlib.ExitStack() as stack:
+        opening = (open_session(run, Monitor(), started=time.monotonic()) for run in runs)
+        sessions = list(map(stack.enter_context, opening))
+        for quarter in range(1, QUARTERS + 1):
+            yield [value for session in sessions for value in _train_to(session, quarter)]
+
+
+def _train_to(session: Session, quarter: int) -> list[float]:
+    size, returns = len(session.run.members), {}
+    if len(session.failed) < size:
+        try:
+            with warnings.catch_warnings(action="ignore", category=MemberFailed):
+                session.train(until=session.total_steps * quarter // QUARTERS)
+            returns = population.last_returns(session.log.history)
+        except NotFinite:
+            session.failed = set(range(size))
+    return [returns.get(k, -math.inf) for k in range(size)]

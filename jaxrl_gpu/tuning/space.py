@@ -26,16 +26,13 @@ class Interval(NamedTuple):
 
 
 class Dimension(NamedTuple):
-    """One setting to search.
-
-    Attributes:
-        values: A range, or choices by the words that they were given in.
-        traced: Its values are floats of one program, so trials that differ in it train together.
-    """
+    """One setting to search."""
 
     name: str
     values: Interval | dict[str, object]
+    """A range, or choices by the words that they were given in."""
     traced: bool
+    """Its values are floats of one program, so trials that differ in it train together."""
 
     @property
     def extremes(self) -> list[object]:
@@ -116,10 +113,7 @@ def _range(name: str, word: str, integer: bool, read: Callable[[str], object]) -
 
 
 def applied(config: Config, values: Hyperparameters) -> Config:
-    """`config` with a trial's values.
-
-    An environment's value becomes a sweep of one point, which leaves evaluation as it is.
-    """
+    """`config` with a trial's values. An environment's is a sweep of one point, which evaluation ignores."""
     sweep = {name: (value,) for name, value in values.items() if name.startswith(OF_ENV)}
     own = {name: value for name, value in values.items() if name in _OF_RUN}
     agent = {name: value for name, value in values.items() if name not in sweep | own}

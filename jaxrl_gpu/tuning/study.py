@@ -14,7 +14,6 @@ import numpy as np
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.errors import TrainingError, UsageError
 from jaxrl_gpu.support.statistics import iqm, score_seeds
-from jaxrl_gpu.tuning.batch import QUARTERS
 from jaxrl_gpu.tuning.space import Dimension, Hyperparameters, Interval
 
 with needs("tune"):
@@ -25,6 +24,7 @@ with needs("tune"):
 OptunaParams = dict[str, object]
 """A trial's settings as Optuna has them, with each choice as the word that was typed."""
 
+QUARTERS = 4  # a trial is evaluated, and may be pruned, after each quarter of its budget
 _NAME = "tune"
 _ATTEMPTS_OF_TPE = 3
 """TPE keeps proposing the best of a few choices, so then random draws look for an untried one."""

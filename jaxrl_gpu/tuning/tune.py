@@ -10,10 +10,9 @@ from jaxrl_gpu.report.tables import write_csv
 from jaxrl_gpu.support.files import write_whole
 from jaxrl_gpu.training.progress import Monitor, format_return
 from jaxrl_gpu.tuning import winner
-from jaxrl_gpu.tuning.batch import QUARTERS
 from jaxrl_gpu.tuning.folder import Command, StudyFolder
 from jaxrl_gpu.tuning.search import Search
-from jaxrl_gpu.tuning.study import EndedTrial, Study, check_intact, explaining
+from jaxrl_gpu.tuning.study import QUARTERS, EndedTrial, Study, check_intact, explaining
 
 
 def tune(
@@ -44,9 +43,7 @@ def tune(
         if before.format < 3:
             search.check_older_budgets()
     elif folder.holds_study() or folder.table.exists():
-        raise UsageError(
-            f"{folder.path} already holds a study. Continue it with --resume, or choose another."
-        )
+        raise UsageError(f"{folder.path} already holds a study. Use --resume, or another folder.")
     elif output.exists():
         raise UsageError(f"{output} already exists. Choose another --output.")
 

@@ -7,6 +7,7 @@ import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import FlashSAC, Rollout, Spec
 from jaxrl_gpu.agents.flash_sac import UnitNetwork
 from jaxrl_gpu.agents.parts import returns
+from tests import probes
 from tests.agents.test_sac import Steady, trained, zero_state
 
 SMALL = FlashSAC(hidden_sizes=(8,), critic_hidden_sizes=None, batch_size=32, buffer_size=1000)
@@ -73,7 +74,7 @@ def test_noise_is_held_for_n_steps_with_a_probability_like_one_over_n_squared():
 
 def value_of_policy(agent, state):
     obs = np.zeros((1, 1), np.float32)
-    return agent.q_values(state.agent, obs, state.policy(agent)(obs))
+    return probes.critic_values(agent, state.agent, obs, state.policy(agent)(obs))
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def trained(agent, env, updates, num_envs=4):
 
 def q_values(agent, state, obs):
     return np.asarray(
-        jax.jit(agent.q_values)(state.agent, np.float32(obs), np.zeros((len(obs), 1)))
+        jax.jit(probes.critic_values)(agent, state.agent, np.float32(obs), np.zeros((len(obs), 1)))
     )
 
 

@@ -71,7 +71,7 @@ def test_help_shows_each_setting_with_its_meaning_and_the_configs_value():
     text = " ".join(re.sub(r"[^ -~]", " ", out).split())
     assert status == 0
     assert "or 8 on the host. (default: 8192)" in text
-    assert "--agent.gamma FLOAT The discount" in text
+    assert "--agent.gamma FLOAT Discount factor" in text
     assert "--resume DIR" in text
 
 

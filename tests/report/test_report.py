@@ -19,7 +19,7 @@ from envs.rocket_landing import RocketLanding
 from jaxrl_gpu import report
 from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.envs.tasks import classic
-from jaxrl_gpu.report.video import Film
+from jaxrl_gpu.report.video import Video
 from jaxrl_gpu.storage.directory import RunDirectory
 from tests import probes
 from tests.commands import ROOT, here
@@ -64,11 +64,10 @@ def test_matplotlib_is_imported_for_the_first_curve_and_pyplot_never():
     script = """
 import sys
 from jaxrl_gpu import train
-from jaxrl_gpu.core.population import Member
-from jaxrl_gpu.report.notebook import learning_curves
-learning_curves([Member(0, {})], [])
+from jaxrl_gpu.report.page import Line, chart
+chart([Line("", [[]])], "eval/return")
 assert "matplotlib" not in sys.modules
-assert "<svg" in learning_curves([Member(0, {})], [{"step": 1, "eval/return": 2.0}])
+assert "<svg" in chart([Line("", [[{"step": 1, "eval/return": 2.0}]])], "eval/return")
 assert "matplotlib.pyplot" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -77,9 +76,9 @@ assert "matplotlib.pyplot" not in sys.modules
 def test_a_video_has_one_episode_at_the_given_size(tmp_path):
     task = jrl.make("classic/Pendulum-v1", fuse=False, episode_length=10)
     policy = probes.untrained(probes.Fixed(action=1.0), jrl.Vectorize(task, 1))
-    film = Film(policy, task, seconds=None, fps=25)
-    film.view(camera=None, size=(64, 48))
-    film.write(tmp_path / "a.gif")
+    video = Video(policy, task, seconds=None, fps=25)
+    video.view(camera=None, size=(64, 48))
+    video.write(tmp_path / "a.gif")
     with Image.open(tmp_path / "a.gif") as gif:
         assert (gif.n_frames, gif.size, gif.info["duration"]) == (10, (64, 48), 50)
 

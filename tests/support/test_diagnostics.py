@@ -81,6 +81,19 @@ MISTAKES = [
     (MOVE, "x[0] = action[0]", r"\.at\["),
     (MOVE, "x = x + jnp.ones(3)", "incompatible shapes"),
     (MOVE, "x = x + self.sped", "no attribute 'sped'"),
+    ("reset(self, key)", "reset(self)", r"def reset\(self, key\)\."),
+    ("step(self, key, x, action)", "step(self, action)", r"def step\(self, key, state, action\)"),
+    (ACT, "return carry, np.tanh(obs), None", "in place of np"),
+    ("carry, obs, explore)", "obs)", r"def act\(self, state, key, carry, obs, explore\)"),
+    ("state = state + self.rate", "state = state + (1 if self.rate > 0 else 0)", "in place of if"),
+    (HARDER, "return {'speed': 2.0 if episodes['return'] > 1 else 1.0}", "in place of if"),
+    (HARDER, "return {'speed': np.minimum(progress, 1)}", "in place of np"),
+    (HARDER, "return {'speed': episodes['reward']}", "episodes have .*length, return"),
+    ("(values, progress, episodes)", "(progress)", "those three arguments"),
+    (AGENT, "agent=PPO(total_steps=10),", r"Config\(total_steps=\.\.\.\)"),
+    (AGENT, "agent=PPO(lr=0.1),", "Did you mean 'learning_rate'"),
+]
+WRONG_RESULTS = [
     (OUTCOME, "return x, reward, False, False, {}", r"Write return state, Outcome\("),
     (OUTCOME, "return x, reward", r"Write return state, Outcome\("),
     (OUTCOME, "return x, Outcome(x, x)", r"reward the shape \(2,\).*\.sum\(\)"),
@@ -91,29 +104,20 @@ MISTAKES = [
     (OUTCOME, "return x > 0, Outcome(x, reward)", r"but bool\[2\] after step"),
     ("return x, x", "return x", "Write return state, obs"),
     ("return x, x", "return {'x': x, 'mode': 'walk'}, x", r"state\['mode'\] is a str"),
-    ("reset(self, key)", "reset(self)", r"def reset\(self, key\)\."),
-    ("step(self, key, x, action)", "step(self, action)", r"def step\(self, key, state, action\)"),
     (ACT, "return obs * state", "Write return carry, action, extras"),
     (ACT, "return carry, state, None", r"shape \(2,\).*of shape \(8, 2\)"),
-    (ACT, "return carry, np.tanh(obs), None", "in place of np"),
-    ("carry, obs, explore)", "obs)", r"def act\(self, state, key, carry, obs, explore\)"),
     ("return jnp.zeros(2), None", "return jnp.zeros(2)", "Write return state, memory"),
-    ("state = state + self.rate", "state = state + (1 if self.rate > 0 else 0)", "in place of if"),
     (LEARNED, "return state[:1], memory, {}", r"float32\[1\], which init made float32\[2\]"),
     (LEARNED, "return state, memory, None", "Write a dict"),
     (LEARNED, "return state, memory, {'paid': rollout.reward}", r"'paid' of shape \(4, 8\)"),
-    (HARDER, "return {'speed': 2.0 if episodes['return'] > 1 else 1.0}", "in place of if"),
-    (HARDER, "return {'speed': np.minimum(progress, 1)}", "in place of np"),
-    (HARDER, "return {'speed': episodes['reward']}", "episodes have .*length, return"),
     (HARDER, "return progress", r"return values \| {'speed': new}"),
     (HARDER, "return {'sped': progress}", "Did you mean 'speed'"),
-    ("(values, progress, episodes)", "(progress)", "those three arguments"),
+]
+WRONG_SETTINGS = [
     ("num_envs=8,", "learning_rate=0.1,", r"agent=PPO\(learning_rate=\.\.\.\)"),
     ("num_envs=8,", "num_envs='8',", "num_envs must be a positive"),
     ("env=Mine,", "env='classic/Pendulum',", "Did you mean 'classic/Pendulum-v1'"),
     (AGENT, "agent=Own,", r"Write Own\(\)"),
-    (AGENT, "agent=PPO(total_steps=10),", r"Config\(total_steps=\.\.\.\)"),
-    (AGENT, "agent=PPO(lr=0.1),", "Did you mean 'learning_rate'"),
     (AGENT, "agent=PPO(learning_rate='3e-4'),", "must be a number"),
     (AGENT, "agent=PPO(hidden_sizes=(64)),", r"\(64, 64\)"),
 ]
@@ -123,7 +127,7 @@ BLAMING_ANOTHER_LINE = [
     ({PAY: "return np.random.default_rng().normal()"}, "def step", "jax.random.uniform"),
     ({"def step(": "def stp("}, "class Mine", r"lacks step.*def step\(self, key, state, action\)"),
     ({"action_space =": "actions ="}, "class Mine", r"action_space = jaxrl_gpu.Box"),
-    ({"def learn(": "def train("}, "class Own", r"def learn\(self, state, memory, key, rollout\)"),
+    ({"def learn(": "def train("}, "agent=Own()", "Own with.* abstract method .?learn"),
     ({"rollout_length:": "steps:"}, "class Own", "rollout_length: int = 16"),
     (
         {AGENT: "agent=PPO(encoder=Eyes()),", "return obs\n": "return np.abs(obs)\n"},
@@ -165,6 +169,19 @@ def named_lines(lines, message):
 def test_a_mistake_is_traced_to_its_line(launch, old, new, advice):
     lines, message = launch({old: new})
     assert re.search(advice, message) and new in named_lines(lines, message)[0], message
+
+
+@pytest.mark.parametrize(("old", "new", "advice"), WRONG_RESULTS)
+def test_a_wrong_result_is_traced_to_its_function(launch, old, new, advice):
+    lines, message = launch({old: new})
+    returned_at = next(k for k, line in enumerate(lines) if line.strip() == new)
+    function = next(line for line in lines[returned_at::-1] if "def " in line)
+    assert re.search(advice, message) and function == named_lines(lines, message)[0], message
+
+
+@pytest.mark.parametrize(("old", "new", "advice"), WRONG_SETTINGS)
+def test_a_wrong_setting_is_named(launch, old, new, advice):
+    assert re.search(advice, launch({old: new})[1])
 
 
 @pytest.mark.parametrize(("changes", "blamed", "advice"), BLAMING_ANOTHER_LINE)

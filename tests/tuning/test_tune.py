@@ -16,7 +16,7 @@ from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.engines.compiled import CompiledEngine
 from jaxrl_gpu.engines.programs import Programs
 from jaxrl_gpu.errors import OutOfMemory
-from jaxrl_gpu.tuning import batch, winner
+from jaxrl_gpu.tuning import search, winner
 from tests.commands import here, wait_for
 from tests.storage.test_damage import full_disk
 
@@ -64,15 +64,14 @@ RATE = "--search.rate", "0:1"
 STUCK_IN_THE_FIFTH_QUARTER = """
 import itertools, pathlib, sys, time
 from jaxrl_gpu import cli
-from jaxrl_gpu.tuning import batch
-
-def quarter(*args, original=batch._train_to, count=itertools.count()):
+from jaxrl_gpu.tuning import search
+def quarter(*args, original=search._train_to, count=itertools.count()):
     if next(count) == 4:
         pathlib.Path("stuck").touch()
         time.sleep(999)
     return original(*args)
 
-batch._train_to = quarter
+search._train_to = quarter
 cli.main(sys.argv[1:])
 """
 
@@ -271,9 +270,9 @@ def test_ppo_in_a_later_batch_learns_as_it_does_in_a_run_of_its_own():
     first, second = (
         [{"learning_rate": rate} for rate in pair] for pair in ((0.1, 0.2), (0.003, 0.01))
     )
-    run = batch.resolve_trial(config.replace(num_seeds=4))
-    next(batch.train_by_quarters([batch.with_members(run, first, [0, 1])]))
-    *_, returns = batch.train_by_quarters([batch.with_members(run, second, [0, 1])])
+    run = search.resolve_trial(config.replace(num_seeds=4))
+    next(search.train_by_quarters([search.with_members(run, first, [0, 1])]))
+    *_, returns = search.train_by_quarters([search.with_members(run, second, [0, 1])])
     last = [sum(returns[:2]) / 2, sum(returns[2:]) / 2]
     alone = jrl.train(config, sweep={"learning_rate": [0.003, 0.01]}).ranking
     expected = {rank.settings["learning_rate"]: rank.iqm for rank in alone}

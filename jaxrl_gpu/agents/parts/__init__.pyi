@@ -7,4 +7,4 @@ from .off_policy import Metrics as Metrics, Obs as Obs, Params as Params
 from .off_policy import OffPolicy as OffPolicy, OffPolicyState as OffPolicyState
 from .gradients import adam as adam, clip_gradients as clip_gradients, descend as descend
 from .returns import gae as gae, td_target as td_target
-from .shuffle import minibatches as minibatches
+from .gradients import minibatches as minibatches

@@ -13,12 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_gpu import spaces
 from jaxrl_gpu.agents.base import Spec
 from jaxrl_gpu.errors import CannotLearn
 from jaxrl_gpu.kernels.ops import noise
 from jaxrl_gpu.networks import flatten
-from jaxrl_gpu.spaces import ACTION_MASK, Box, Choices, Discrete, MultiBinary, Space
+from jaxrl_gpu.spaces import (
+    ACTION_MASK,
+    Box,
+    Choices,
+    Discrete,
+    MultiBinary,
+    Space,
+    without_privileged,
+)
 from jaxrl_gpu.support.trees import Action, Key, Tree, children
 
 _MAX_UNROLLED = 32
@@ -168,7 +175,7 @@ class MaskMismatch(CannotLearn):
 
 def find_mask(obs: object) -> Tree | None:
     """The `action_mask` entry, at any depth. One outside privileged entries is preferred."""
-    public = _first_mask(spaces.without_privileged(obs))
+    public = _first_mask(without_privileged(obs))
     return _first_mask(obs) if public is None else public
 
 
@@ -213,10 +220,7 @@ def has_mask(spec: Spec) -> bool:
 
 
 def _mask_logits(space: Choices, logits: Array, mask: Array | None) -> Array:
-    """`[row, *shape, value]` logits that give masked and padded values probability 0.
-
-    If every value is masked, as in a terminal observation, all are allowed.
-    """
+    """`[row, *shape, value]` logits under which masked values have probability 0, unless all are."""
     counts, widest = space.nvec.ravel(), space.nvec.max()
     if mask is None and counts.min() == widest:
         return logits

@@ -1,27 +1,28 @@
-"""Gradients of a loss over a sharded batch, and optimiser steps through optax."""
+"""Minibatch gradient descent: shuffling, gradients over a sharded batch, and optax's steps."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
 from jaxrl_gpu.agents.base import Spec
 from jaxrl_gpu.support.control import by_platform, kind_of
-from jaxrl_gpu.support.trees import Loss, Metrics, Params, T
+from jaxrl_gpu.support.trees import Key, Loss, Metrics, Params, T
 
 Weights = TypeVar("Weights", bound=optax.Params)
 Optimizer = Callable[[optax.ScalarOrSchedule], optax.GradientTransformation]
 """A function of the learning rate, such as `optax.adamw`."""
 
-_ONE_STAGE = 4096
-"""XLA sums up to this many rows in a single stage."""
-_MAX_SHARDS, _MAX_FLOATS = 32, 2**23
-"""The shards' gradients should stay in the GPU's cache."""
+_ONE_STAGE = 4096  # XLA sums up to this many rows in a single stage
+_MAX_SHARDS, _MAX_FLOATS = 32, 2**23  # the shards' gradients should stay in the GPU's cache
 _SHARDS = "shards"
+_SHUFFLE_ROUNDS = 3
 
 
 def adam(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
@@ -45,10 +46,7 @@ def clip_gradients(grads: Weights, max_norm: float) -> Weights:
 
 
 def gradient(
-    loss: Callable[[Params, Spec, T], Loss],
-    params: Params,
-    spec: Spec,
-    batch: T,
+    loss: Callable[[Params, Spec, T], Loss], params: Params, spec: Spec, batch: T
 ) -> tuple[Params, Metrics]:
     """The gradient and the metrics of `loss(params, spec, batch)`, a `spec.masked_mean` over rows.
 
@@ -85,3 +83,31 @@ def _count_shards(arrays: list[jax.Array], column: jax.Array) -> int:
         return 1
     limit = min(_MAX_SHARDS, _MAX_FLOATS // sum(array.size for array in arrays))
     return max(n for n in range(1, max(limit, 1) + 1) if rows % n == 0)
+
+
+def minibatches(key: Key, size: int, num_epochs: int, num_minibatches: int) -> jax.Array:
+    """The rows of each gradient step, as `[step, row]`. An epoch takes each of `size` rows once."""
+    epochs = jax.vmap(lambda key: permutation(key, size))(jax.random.split(key, num_epochs))
+    return epochs.reshape(num_epochs * num_minibatches, -1)
+
+
+def permutation(key: Key, size: int) -> jax.Array:
+    """The numbers below `size` in a random order, without a sort, which is slow on a CPU.
+
+    They are laid out as a grid, whose rows and columns alternately rotate by random amounts: a
+    Feistel network with tables for round functions. A size with no near-square grid uses a sort.
+    """
+    height = next(h for h in range(math.isqrt(size), 0, -1) if size % h == 0)
+    if height < 16:
+        return jax.random.permutation(key, size)
+    width = size // height
+    bits = jax.random.bits(key, (_SHUFFLE_ROUNDS, height + width), jnp.uint32)
+    row, column = jnp.divmod(jnp.arange(size), width)
+    for shift in (bits >> 1).astype(jnp.int32):
+        column = _wrap(column + (shift[:height] % width)[row], width)
+        row = _wrap(row + (shift[height:] % height)[column], height)
+    return row * width + column
+
+
+def _wrap(index: jax.Array, size: int) -> jax.Array:
+    return jnp.where(index >= size, index - size, index)

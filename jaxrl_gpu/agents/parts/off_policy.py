@@ -106,11 +106,6 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         each = jax.vmap(self.make_critic(self.layer_norm).apply, (0, None, None))
         return cast(Array, each(params["critics"], obs, action))[..., 0]
 
-    def q_values(self, state: OffPolicyState, obs: Obs, action: Array) -> Array:
-        """`apply_critics` for the environment's own observations, and in its units of reward."""
-        obs = state.normalizer.normalize(obs)
-        return self.apply_critics(state.params, obs, action) / self._reward_factor(state)
-
     def act(
         self, state: OffPolicyState, key: Key, carry: Carry, obs: Obs, explore: bool
     ) -> tuple[Carry, Array, None]:
@@ -121,7 +116,7 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
             action = jnp.where(state.gradient_steps == 0, uniform, action)
         else:
             carry, action = None, self.action(state.params, state.spec, obs, None)
-        return carry, action.reshape(-1, *_box(state.spec).shape), None
+        return carry, action.reshape(-1, *action_box(state.spec).shape), None
 
     def _explore(
         self, params: Params, spec: Spec, obs: Obs, key: Key, carry: Carry
@@ -252,15 +247,12 @@ class OffPolicy(ActorCritic[OffPolicyState, Replay]):
         return round(self.updates_per_step * self.rollout_length)
 
     def _actor(self, spec: Spec) -> Network:
-        return self.make_actor(spec, self.outputs_per_action * self._action_size(spec))
-
-    def _action_size(self, spec: Spec) -> int:
-        return _box(spec).size
+        return self.make_actor(spec, self.outputs_per_action * action_box(spec).size)
 
     def init_params(self, key: Key, spec: Spec) -> Params:
         """The initial weights. A subclass may add entries, which then learn from `actor_loss`."""
         keys, obs = jax.random.split(key, 3), spec.blank_obs()
-        action = jnp.zeros((1, *_box(spec).shape), jnp.float32)
+        action = jnp.zeros((1, *action_box(spec).shape), jnp.float32)
         each = jax.vmap(self.make_critic(self.layer_norm).init, (0, None, None))
         actor = self._actor(spec).init(keys[0], obs)
         return {"actor": actor, "critics": each(keys[1:], obs, action)}
@@ -322,5 +314,5 @@ def _trainable(entries: dict[str, T]) -> dict[str, T]:
     return {name: entry for name, entry in entries.items() if not name.endswith("_statistics")}
 
 
-def _box(spec: Spec) -> Box:
+def action_box(spec: Spec) -> Box:
     return cast(Box, spec.action_space)  # `check` refuses any other

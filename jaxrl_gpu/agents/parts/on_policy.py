@@ -12,9 +12,8 @@ from jax import Array
 from jaxrl_gpu.agents.base import Rollout, Spec
 from jaxrl_gpu.agents.parts.actor_critic import ActorCritic
 from jaxrl_gpu.agents.parts.distributions import MaskMismatch, find_mask, has_mask
-from jaxrl_gpu.agents.parts.gradients import clip_gradients, descend, gradient
+from jaxrl_gpu.agents.parts.gradients import clip_gradients, descend, gradient, minibatches
 from jaxrl_gpu.agents.parts.returns import next_values
-from jaxrl_gpu.agents.parts.shuffle import minibatches
 from jaxrl_gpu.errors import UsageError, check_float, check_int
 from jaxrl_gpu.kernels.ops.networks.batches import take_rows
 from jaxrl_gpu.networks import GRU, MLP, Network
@@ -45,28 +44,25 @@ class PolicyInput(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A minibatch for an on-policy loss. Fields that an agent does not use are None.
-
-    Attributes:
-        obs: Normalised observations.
-        log_prob: The action's log-probability under the policy that took it.
-        advantage: Standardised over the rollout.
-        target: The critic's regression target, in the critic's units.
-        value: The critic's output before this update.
-        carry: The GRU's state after `obs`.
-        mask: The observation's `action_mask`, unnormalised.
-    """
+    """A minibatch for an on-policy loss. Fields that an agent does not use are None."""
 
     obs: Obs
+    """Normalised observations."""
     action: Action
     valid: Array
     done: Array
     log_prob: Array = _UNUSED
+    """The action's log-probability under the policy that took it."""
     advantage: Array = _UNUSED
+    """Standardised over the rollout."""
     target: Array = _UNUSED
+    """The critic's regression target, in the critic's units."""
     value: Array = _UNUSED
+    """The critic's output before this update."""
     carry: Carry = None
+    """The GRU's state after `obs`."""
     mask: Tree | None = None
+    """The observation's `action_mask`, unnormalised."""
 
 
 class OnPolicy(ActorCritic[State, None]):

@@ -47,15 +47,12 @@ def project_to_bins(returns: Array, probs: Array, limit: float) -> Array:
 
 
 class ReturnScale(NamedTuple):
-    """Running statistics of discounted returns, for reward scaling.
-
-    Attributes:
-        normalizer: Their mean and variance over all steps so far.
-        largest: Their largest magnitude so far, plus what `widened` has added.
-    """
+    """Running statistics of discounted returns, for reward scaling."""
 
     normalizer: Normalizer
+    """Their mean and variance over all steps so far."""
     largest: Array
+    """Their largest magnitude so far, plus what `widened` has added."""
 
     @classmethod
     def create(cls) -> Self:

@@ -14,8 +14,7 @@ from jaxrl_gpu.engines import devices
 from jaxrl_gpu.errors import TrainingError, UsageError, check_int
 
 _BY_HAND = "--coordinator HOST:PORT --num-processes N --process-id I"
-_SILENCE_SECONDS = 60
-"""A process that sends no heartbeat for this long ends the others."""
+_SILENCE_SECONDS = 60  # a process that sends no heartbeat for this long ends the others
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from jaxrl_gpu.agents import Agent
-from jaxrl_gpu.agents.base import field_types
+from jaxrl_gpu.agents.base import Agent, field_types
 from jaxrl_gpu.cli.common import flags
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.errors import UsageError, choose, items_in
@@ -36,8 +35,8 @@ def parse(config: Config, args: Sequence[str], about: str, also: Sequence[str]) 
     agent = _schema(config.agent, {})
     shown = config.replace(agent=agent, stagger=config.stagger is not False)
     schema = _schema(shown, _CONFIG_TYPES | {"agent": type(agent)})
-    types = {f"agent.{name}": hint for name, hint in _types_of(agent).items()}
-    types |= {name: hint for name, hint in _types_of(schema).items() if name != "agent"}
+    types = {f"agent.{name}": hint for name, hint in field_types(agent.__class__).items()}
+    types |= {name: hint for name, hint in field_types(schema.__class__).items() if name != "agent"}
     words, names = _normalize(args, types, also)
     # tyro warns of generic classes, and of values of the wrong type, which get our own messages.
     with warnings.catch_warnings(action="ignore"):
@@ -53,8 +52,9 @@ def parse(config: Config, args: Sequence[str], about: str, also: Sequence[str]) 
 
 def _schema(settings: Any, types: dict[str, object]) -> Any:
     """`settings` as an instance of a subclass that shows tyro only what a flag can spell."""
-    cls, values, types = type(settings), dict(vars(settings)), dict(types)
-    for name, hint in _types_of(settings).items():
+    cls: type = type(settings)
+    values, types = dict(vars(settings)), dict(types)
+    for name, hint in field_types(cls).items():
         value = values[name]
         if types.get(name) == _TEXT or "PathLike" in str(hint):
             types[name], values[name] = _TEXT, _as_text(value)
@@ -64,11 +64,6 @@ def _schema(settings: Any, types: dict[str, object]) -> Any:
     if not issubclass(cls, Agent):  # whose subclasses become dataclasses by themselves
         subclass = dataclasses.dataclass(subclass, frozen=True, kw_only=True)  # type: ignore[call-overload]
     return subclass(**values)
-
-
-def _types_of(settings: object) -> dict[str, object]:
-    cls: type = type(settings)
-    return field_types(cls)
 
 
 def _as_text(value: object) -> str | None:
@@ -85,10 +80,7 @@ def _is_plain(value: object) -> bool:
 def _normalize(
     args: Sequence[str], types: dict[str, object], also: Sequence[str]
 ) -> tuple[list[str], list[str]]:
-    """`args` as tyro takes them, and the names of the settings that they give.
-
-    Users may also write `--fuse false` and `64,64`.
-    """
+    """The arguments as tyro takes them, also `--fuse false` and `64,64`, and the settings that they name."""
     names = {"--" + name.replace("_", "-"): name for name in types}
     switches = [flag for flag, name in names.items() if types[name] is bool]
     names |= {_negated(flag): names[flag] for flag in switches}

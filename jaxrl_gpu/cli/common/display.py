@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from jaxrl_gpu.config import Config
     from jaxrl_gpu.core.population import MetricsRow
 
-_LINE_SECONDS = 5.0
-"""Off a terminal, rows without an evaluation are shown at most this often."""
+_LINE_SECONDS = 5.0  # off a terminal, rows without an evaluation are shown at most this often
 _SILENT_SECONDS = 6.0
 """After this long without output, the display repeats what the command is doing."""
 

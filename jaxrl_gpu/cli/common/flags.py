@@ -141,10 +141,7 @@ def take_sweep(args: list[str]) -> dict[str, list[object]]:
 
 
 def call(function: Callable[..., T], args: Sequence[str], command: str) -> T:
-    """Calls a function with flags for its arguments.
-
-    If it takes `env_options`, then `train`'s flags for the evaluation environment work too.
-    """
+    """Calls a function with flags for its arguments. Its `env_options` come from dotted flags."""
     words, given = split(args), {}
     if "env_options" in inspect.signature(function).parameters:
         words = [re.sub("^--eval-env", "--env", word) for word in words]

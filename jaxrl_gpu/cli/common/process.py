@@ -13,8 +13,7 @@ from collections.abc import Iterator
 
 from jaxrl_gpu.support import imports
 
-STARTED = time.monotonic()
-"""When the command began: before it imports anything slow."""
+STARTED = time.monotonic()  # when the command began: before it imports anything slow
 
 
 class Terminated(KeyboardInterrupt):

@@ -32,8 +32,7 @@ if not hasattr(MjSpec, "find_body"):
     MjSpec.find_body = MjSpec.body
 
 
-_DRAW = "jaxrl_gpu/draw"
-"""The entry of `info` with the key of this episode's model."""
+_DRAW = "jaxrl_gpu/draw"  # the entry of `info` with the key of this episode's model
 
 
 class _Playground(MujocoRendering, StateEnv):

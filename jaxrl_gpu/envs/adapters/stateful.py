@@ -68,10 +68,7 @@ class StateEnv(Adapter):
         return self._counted(after), outcome
 
     def _counted(self, state: State) -> State:
-        """Advances the counters that `EpisodeWrapper` keeps in `info`, once for each action.
-
-        They cost nothing unless the environment reads them, since unread state is not carried.
-        """
+        """Advances `EpisodeWrapper`'s counters in `info`, once per action. Unless read, they cost nothing."""
         info, repeat = state.info, self.action_repeat
         steps, reward = info[_HELD] if repeat > 1 else (0, 0)
         steps, reward = steps + 1, reward + state.reward.sum().astype(float)

@@ -32,11 +32,7 @@ def pose_of(data: object) -> Pose:
 
 
 class Camera:
-    """A view of a model. Its process starts at the first frame, and ends when it is collected.
-
-    Args:
-        index: One of the model's cameras. By default a view from the side that follows the robot.
-    """
+    """A view by the model's camera `index`, or from the side. Its process lives until it is collected."""
 
     def __init__(
         self, model: mujoco.MjModel, index: int | None = None, size: Size = (WIDTH, HEIGHT)

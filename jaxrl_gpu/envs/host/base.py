@@ -1,7 +1,5 @@
 """The protocol of a host simulator, and `HostVectorize`, which gives one `Vectorize`'s interface."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import functools
@@ -33,24 +31,21 @@ class ApiError(SimulatorError, UsageError):
 
 
 class HostStep(NamedTuple):
-    """The result of a batch's step, in NumPy or JAX arrays that the simulator will not change later.
-
-    Attributes:
-        obs: The observation to act on next.
-        next_obs: The observation that the action led to.
-        length: How many of the simulator's own steps that took: 0 for a step that only reset it.
-        known: False where `next_obs` is needed and the simulator did not give it.
-        cut_short: True where staggering has ended an episode early.
-    """
+    """The result of a batch's step, in NumPy or JAX arrays that the simulator will not change later."""
 
     obs: Obs
+    """The observation to act on next."""
     next_obs: Obs
+    """The observation that the action led to."""
     reward: Column
     terminated: Column
     truncated: Column
     length: Column
+    """How many of the simulator's own steps that took: 0 for a step that only reset it."""
     known: Column | bool = True
+    """False where `next_obs` is needed and the simulator did not give it."""
     cut_short: Column | bool = False
+    """True where staggering has ended an episode early."""
 
 
 class Simulator(abc.ABC):
@@ -69,41 +64,38 @@ class Simulator(abc.ABC):
 
 @dataclass(frozen=True, eq=False)
 class HostTask:
-    """What `make` returns for a simulator on the host.
-
-    Attributes:
-        open: `open(task, num_envs)` builds a batch.
-        built: A batch that the user built, of which there is only that one.
-        actor_keys: The entries of the observation for an actor, where the agents' default is wrong.
-        one_hot: As in `Spec`, and so is `actuators`.
-        traits: The result of `traits_of` when it was built.
-        most_envs: The largest batch that can be opened.
-        inner_limit: A time limit that the simulator applies itself, where that is known.
-        can_repeat: Whether the adapter applies `action_repeat`.
-        can_stagger: Whether the adapter can end an episode early.
-        stagger: Whether a new batch staggers its first episodes.
-        bare: Removes the action mask that the adapter has added to an observation.
-        older_inputs: As in `Spec`. Observations then have no such mask, and floats for integers.
-    """
+    """What `make` returns for a simulator on the host."""
 
     name: str
-    open: Callable[[HostTask, int], Simulator] = field(repr=False)
+    open: Callable[["HostTask", int], Simulator] = field(repr=False)
+    """`open(task, num_envs)` builds a batch."""
     obs_shape: Shapes
     action_space: Space
     episode_length: int | None = None
     action_repeat: int = 1
     fuse: bool = field(default=True, repr=False)
     built: Any = field(default=None, repr=False)
+    """A batch that the user built, of which there is only that one."""
     actor_keys: tuple[str, ...] | None = field(default=None, repr=False)
+    """The entries of the observation for an actor, where the agents' default is wrong."""
     one_hot: tuple[Choices | None, ...] = field(default=(), repr=False)
+    """As in `Spec`, and so is `actuators`."""
     traits: Mapping[str, object] = field(default_factory=dict, repr=False)
+    """The result of `traits_of` when it was built."""
     most_envs: int = field(default=2**16, repr=False)
+    """The largest batch that can be opened."""
     inner_limit: int | None = field(default=None, repr=False)
+    """A time limit that the simulator applies itself, where that is known."""
     can_repeat: bool = field(default=True, repr=False)
+    """Whether the adapter applies `action_repeat`."""
     can_stagger: bool = field(default=False, repr=False)
+    """Whether the adapter can end an episode early."""
     stagger: bool = field(default=False, repr=False)
+    """Whether a new batch staggers its first episodes."""
     bare: Callable[[Any], Any] | None = field(default=None, repr=False)
+    """Removes the action mask that the adapter has added to an observation."""
     older_inputs: bool = field(default=False, repr=False)
+    """As in `Spec`. Observations then have no such mask, and floats for integers."""
     actuators: tuple[str, ...] = field(default=(), repr=False)
     source: object = field(default=None, repr=False)
     options: Mapping[str, object] = field(default_factory=dict, repr=False)

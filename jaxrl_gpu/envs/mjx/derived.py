@@ -12,8 +12,7 @@ INERTIAL = frozenset(
     "dof_armature tendon_armature actuator_gear".split()
 )
 """The fields of a model that `constants` depends on."""
-_SLIDES_ONLY = 2
-"""A value of `body_simple`, for a body that MuJoCo treats as a point mass."""
+_SLIDES_ONLY = 2  # a value of `body_simple`, for a body that MuJoCo treats as a point mass
 
 
 def constants(model: mjx.Model, blank: mjx.Data) -> dict[str, Array]:

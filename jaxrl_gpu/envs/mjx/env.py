@@ -116,9 +116,7 @@ class MjxEnv(MujocoRendering, Env[_MjxState]):
         """An array, or a dict of arrays."""
 
     @abc.abstractmethod
-    def reward(
-        self, data: mjx.Data, action: Array, info: Any = None
-    ) -> Array | Mapping[str, Array]:
+    def reward(self, data: mjx.Data, action: Array, *info: Any) -> Array | Mapping[str, Array]:
         """The reward for the `data` that `action` led to. A dict's terms are summed, and logged."""
 
     def terminated(self, data: mjx.Data, *info: Any) -> Array | bool:

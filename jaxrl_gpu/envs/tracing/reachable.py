@@ -23,7 +23,7 @@ _CODE = type | types.FunctionType | types.ModuleType
 
 
 def reachable(root: object, through_code: bool = True) -> list[object]:
-    """All objects that `root` leads to, in a stable order. Plain values are listed at every use."""
+    """All that `root` leads to, in a stable order. `through_code` follows classes and functions."""
     found, waiting, seen = [], [root], set()
     while waiting:
         found.append(thing := waiting.pop())
@@ -35,11 +35,7 @@ def reachable(root: object, through_code: bool = True) -> list[object]:
 
 
 class Fingerprint:
-    """A snapshot of all that is reachable from an object. Two differ if there was an edit between.
-
-    Args:
-        through_code: Includes what other instances share: classes, functions and their globals.
-    """
+    """A snapshot of all that is reachable from an object. Two differ if there was an edit between."""
 
     def __init__(self, root: object, through_code: bool = True) -> None:
         self._things = reachable(root, through_code)  # kept, so that their ids are not reused

@@ -24,7 +24,7 @@ from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.kernels.backends.base import Arrays
 from jaxrl_gpu.kernels.jaxprs.digest import digest
 from jaxrl_gpu.kernels.jaxprs.traversal import equations, varying_values
-from jaxrl_gpu.kernels.switch import kernels_allowed
+from jaxrl_gpu.kernels.primitive import kernels_allowed
 from jaxrl_gpu.spaces import shapes_in
 from jaxrl_gpu.support import diagnostics
 from jaxrl_gpu.support.trees import Action, Key, Obs, T, Tree, shapes_of

@@ -25,10 +25,7 @@ def buffer_spec(aval: ShapedArray) -> BufferSpec:
 
 
 def expand(jaxpr: ClosedJaxpr, platform: str) -> KernelBody:
-    """The scheduled graph of a jaxpr. Raises `Unsupported` if it cannot be a kernel.
-
-    The platform only chooses among the branches of `lax.platform_dependent`.
-    """
+    """The scheduled graph of a jaxpr, with the branches for `platform`. May raise `Unsupported`."""
     inputs = [buffer_spec(aval) for aval in jaxpr.in_avals if aval.size]
     outputs = [buffer_spec(aval) for aval in jaxpr.out_avals if aval.size]
     scalars = sum(row.columns for row in inputs + outputs)

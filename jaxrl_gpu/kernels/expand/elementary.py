@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from statistics import NormalDist
 
 import numpy as np
 
@@ -15,8 +16,7 @@ from jaxrl_gpu.kernels.graph.nodes import F32, F64
 from jaxrl_gpu.kernels.graph.scalar import Scalar, call, convert, maximum, minimum, where
 
 _LARGE_ANGLE = 1e5
-_PI_BITS = 1300
-"""Enough to reduce the largest float64 angle."""
+_PI_BITS = 1300  # enough to reduce the largest float64 angle
 
 
 def _arctan_of_inverse(n: int) -> int:
@@ -58,11 +58,8 @@ def _in_square(f: Callable[[float], float], high: float, degree: int) -> list[fl
 def _inverse_erf(w: float) -> float:
     """erfinv(x) / x, where w = -log(1 - x²)."""
     x = math.sqrt(-math.expm1(-w))
-    tail, low, high = math.exp(-w) / (1 + x), 0.0, 6.0
-    for _ in range(60):
-        middle = (low + high) / 2
-        low, high = (middle, high) if math.erfc(middle) > tail else (low, middle)
-    return low / x
+    tail = math.exp(-w) / (1 + x)  # 1 - x, without cancellation
+    return -NormalDist().inv_cdf(tail / 2) / math.sqrt(2) / x
 
 
 def _interpolated() -> dict[str, list[float]]:

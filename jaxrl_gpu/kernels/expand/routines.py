@@ -11,8 +11,7 @@ from jaxrl_gpu.kernels.expand.elementary import LOG_2, bits_of, exact_product, e
 from jaxrl_gpu.kernels.graph.nodes import F64
 from jaxrl_gpu.kernels.graph.scalar import Scalar, convert, maximum, minimum, where
 
-_LARGE = 1e8
-"""Beyond this, x² ± 1 is x² in float64."""
+_LARGE = 1e8  # beyond this, x² ± 1 is x² in float64
 
 
 def _in_float64(function: Callable[..., Scalar]) -> Callable[..., Scalar]:

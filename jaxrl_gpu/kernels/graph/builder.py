@@ -1,7 +1,5 @@
 """Builds a scalar graph, with constant folding and algebraic simplification at every node."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +20,7 @@ _SCALAR_TYPES = {code: np.dtype(code).type for code in TYPES}
 class Routine(NamedTuple):
     """A long function of scalars with a graph of its own, so that a kernel holds its code once."""
 
-    graph: ScalarGraph
+    graph: "ScalarGraph"
     arguments: list[int]
     result: int
 

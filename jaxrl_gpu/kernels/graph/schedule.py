@@ -85,21 +85,18 @@ class OutputStore(NamedTuple):
 
 
 class KernelBody(NamedTuple):
-    """The scheduled function of one instance, as the back ends get it.
-
-    Attributes:
-        inputs: The input buffers that are not empty, as are `outputs`. A key is two words in them.
-        read: The numbers of the inputs that are read, in order.
-        operations: The kernel's size, with each loop's body counted once.
-    """
+    """The scheduled function of one instance, as the back ends get it."""
 
     graph: ScalarGraph
     block: Block
     inputs: list[BufferSpec]
+    """The input buffers that are not empty, as are `outputs`. A key is two words in them."""
     outputs: list[BufferSpec]
     stores: list[OutputStore]
     read: list[int]
+    """The numbers of the inputs that are read, in order."""
     operations: int
+    """The kernel's size, with each loop's body counted once."""
 
 
 class Scheduler:
@@ -275,10 +272,7 @@ def _reach(roots: Iterable[int], edges: Callable[[int], Iterable[int]]) -> set[i
 
 
 def _depth_first(needs: dict[int, list[int]], roots: Sequence[int]) -> Iterator[int]:
-    """Each node after its needs, the longest chain first, which keeps few values in registers.
-
-    `needs` is in the order of the graph.
-    """
+    """Each node after its `needs` (in graph order), the longest chain first, to save registers."""
     height: dict[int, int] = {}
     for a, earlier in needs.items():
         earlier.sort(key=height.__getitem__)

@@ -22,8 +22,7 @@ _ROUTINES = _CUBIC | set(
     "eig eigh geqp3 geqrf hessenberg householder_product ormqr schur svd tridiagonal "
     "tridiagonal_solve".split()
 )
-_UNSHARED = 100_000
-"""Half of the operation count above which jaxlib splits a batch among threads."""
+_UNSHARED = 100_000  # half of the operation count above which jaxlib splits a batch among threads
 
 
 def without_hangs(platform: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -9,12 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_gpu.kernels.primitive import Builtin
-from jaxrl_gpu.kernels.switch import kernels_allowed
+from jaxrl_gpu.kernels.primitive import Builtin, kernels_allowed
 
 _PER_INSTANCE = 8
-_MIN_SIZE = 256
-"""Fewer numbers are not worth a kernel's compilation."""
+_MIN_SIZE = 256  # fewer numbers are not worth a kernel's compilation
 
 
 def normal(key: Array, shape: tuple[int, ...]) -> Array:

@@ -116,11 +116,7 @@ class Verification:
         group: str = "",
         diverged: Callable[[Any], ArrayLike] = lambda results: False,
     ) -> Any:
-        """Compares one batch, and returns the kernel's results. Each `group` must pass.
-
-        Args:
-            diverged: Maps the program's results to the instances in which it has masked a NaN.
-        """
+        """Compares one batch of a `group`, and returns the kernel's results. `diverged` finds masked NaNs."""
         (on_kernel, on_xla), operands = self._both_ways(program), jax.tree.leaves(args)
         results, expected = on_kernel(operands), on_xla(jnp.uint32(0), operands)
         found = differences(results, expected, program.state_size, self.size)

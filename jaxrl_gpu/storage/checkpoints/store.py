@@ -28,26 +28,24 @@ from jaxrl_gpu.support.files import accessing, write_whole
 
 Arrays = Mapping[str, jax.Array]
 
-ONLY_FOR_RESUMING = ("memory", "episodes")
-"""The items that a policy does not need."""
+ONLY_FOR_RESUMING = ("memory", "episodes")  # the items that a policy does not need
 _MANIFEST = "manifest.json"
+# On a GPU Orbax would copy through pinned RAM, which XLA never gives back.
+_HANDLER_OPTIONS: dict[str, Any] = {"use_compression": False, "enable_pinned_host_transfer": False}
 _PIECE = 32 * 2**20
 """Large arrays are written in pieces of this many bytes, which bounds the writer's own RAM."""
 
 
 class Progress(NamedTuple):
-    """A run's progress at a checkpoint.
-
-    Attributes:
-        score: Its evaluation return at that step, if it was evaluated there.
-        failed: The members whose weights are no longer finite.
-    """
+    """A run's progress at a checkpoint."""
 
     step: int
     seconds: float
     score: float | None
+    """Its evaluation return at that step, if it was evaluated there."""
     best_member: int
     failed: list[int]
+    """The members whose weights are no longer finite."""
 
 
 _PROGRESS = ("step", "seconds", "score", "best_member", "diverged")
@@ -97,11 +95,7 @@ def _sync(path: Path) -> None:
 
 
 class Checkpoint:
-    """One checkpoint on disk.
-
-    Attributes:
-        shapes: For each item, the `[shape, dtype]` of each array.
-    """
+    """One checkpoint on disk. `shapes` has the `[shape, dtype]` of each array of each item."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -160,14 +154,11 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """The checkpoints of a run. Saves run in the background, one at a time.
-
-    Attributes:
-        seconds: How long the last save took, from start to end.
-    """
+    """The checkpoints of a run. Saves run in the background, one at a time."""
 
     def __init__(self, run_dir: Path, keep: int = 1) -> None:
-        self.path, self._keep, self.seconds = run_dir / "checkpoints", keep, 0.0
+        self.path, self._keep = run_dir / "checkpoints", keep
+        self.seconds = 0.0  # that the last save took, from start to end
         self._saving: Future[None] | None = None
 
     def steps(self) -> list[int]:
@@ -184,19 +175,13 @@ class Checkpoints:
             except Damaged as error:
                 damage.append(error)
 
-    def _best(self, damage: list[Damaged]) -> Checkpoint | None:
-        scored = [c for c in self._opened(damage) if c.progress.score is not None]
-        scored.sort(key=lambda checkpoint: -(checkpoint.progress.score or 0))
-        return _first_intact(scored, ONLY_FOR_RESUMING, damage)
-
-    def best_score(self) -> float | None:
-        best = self._best([])
-        return best.progress.score if best else None
-
-    def best(self) -> Checkpoint | None:
+    def best(self, quietly: bool = False) -> Checkpoint | None:
         """The intact checkpoint with the highest evaluation return."""
         damage: list[Damaged] = []
-        return _reported(self._best(damage), damage)
+        scored = [c for c in self._opened(damage) if c.progress.score is not None]
+        scored.sort(key=lambda checkpoint: -(checkpoint.progress.score or 0))
+        found = _first_intact(scored, ONLY_FOR_RESUMING, damage)
+        return found if quietly else _reported(found, damage)
 
     def newest(self, skip: Sequence[str] = ()) -> Checkpoint | None:
         """The newest one that is intact, apart from the items in `skip`. None if there is none at all."""
@@ -244,9 +229,7 @@ class Checkpoints:
                 self._prune()
             self.seconds = time.monotonic() - started
 
-        pool = ThreadPoolExecutor(1)
-        self._saving = pool.submit(finish)
-        pool.shutdown(wait=False)
+        self._saving = ThreadPoolExecutor(1).submit(finish)
 
     def check(self) -> None:
         """Raises if a save has failed."""
@@ -270,7 +253,7 @@ class Checkpoints:
 
     def _prune(self) -> None:
         """Removes only what is shown to be neither among the newest nor the best."""
-        best = self._best([])
+        best = self.best(quietly=True)
         for old in list(self._opened([]))[self._keep :]:
             if best is None or best.path != old.path:
                 # Renamed first, so that a crash leaves no half of a checkpoint under its name.
@@ -304,12 +287,8 @@ def _start_writing(path: Path, items: Mapping[str, Arrays]) -> ocp.AsyncCheckpoi
     args = {}
     for item, arrays in items.items():
         if arrays:
-            # On a GPU Orbax would copy through pinned RAM, which XLA never gives back.
-            handler = ocp.PyTreeCheckpointHandler(
-                use_compression=False, enable_pinned_host_transfer=False
-            )
-            registry.add(item, ocp.args.PyTreeSave, handler)
-            pieces = {name: ocp.SaveArgs(chunk_byte_size=_PIECE) for name in arrays}
+            registry.add(item, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(**_HANDLER_OPTIONS))
+            pieces = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_PIECE))
             args[item] = ocp.args.PyTreeSave(
                 dict(arrays), save_args=pieces, ocdbt_target_data_file_size=4 * _PIECE
             )

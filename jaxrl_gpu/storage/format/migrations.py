@@ -24,15 +24,12 @@ Arrays = dict[str, np.ndarray]
 
 
 class Migration(NamedTuple):
-    """From one format to the next.
-
-    Attributes:
-        settings: For the content of `config.json`.
-        state: For the arrays of one built-in agent's state, given the state that they are to fill.
-    """
+    """From one format to the next."""
 
     settings: Callable[[JsonObject], JsonObject]
+    """For the content of `config.json`."""
     state: Callable[[Arrays, PPOState | OffPolicyState], Arrays]
+    """For the arrays of one built-in agent's state, given the state that they are to fill."""
 
 
 def _settings_from_1(record: JsonObject) -> JsonObject:
@@ -128,8 +125,7 @@ _CHAIN = {
 }
 """By the format that each reads."""
 
-FORMAT = max(_CHAIN) + 1
-"""The version of all that this release writes into a run directory."""
+FORMAT = max(_CHAIN) + 1  # the version of all that this release writes into a run directory
 
 
 def new_in_episodes(fresh: Mapping[str, jax.Array]) -> dict[str, jax.Array]:

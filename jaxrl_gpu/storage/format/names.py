@@ -1,4 +1,4 @@
-"""The names under which classes and fields are stored. Renaming one in the code leaves these alone.
+"""The names under which classes and fields are stored, which outlive their names in the code.
 
 Changing a name here changes the format, and needs an entry in `migrations`. Settings are stored
 under their public names, which never change.
@@ -11,17 +11,11 @@ import optax
 
 from jaxrl_gpu import networks
 from jaxrl_gpu.agents import PPO, PQN, SAC, Distill, FlashSAC, parts
-from jaxrl_gpu.agents.distill import Carries, StudentState, Teacher
-from jaxrl_gpu.agents.flash_sac import FlashMemory, HeldNoise
+from jaxrl_gpu.agents.distill import StudentState, Teacher
 from jaxrl_gpu.agents.parts.on_policy import OnPolicyState
-from jaxrl_gpu.agents.parts.returns import ReturnScale
 from jaxrl_gpu.agents.ppo import PPOState
-from jaxrl_gpu.core.curriculum import CurriculumState
-from jaxrl_gpu.core.loop import Totals
-from jaxrl_gpu.envs.episodes import EnvState, Episode
+from jaxrl_gpu.envs.episodes import EnvState
 from jaxrl_gpu.envs.tasks import classic
-from jaxrl_gpu.normalizer import Normalizer
-from jaxrl_gpu.replay import Replay, Rows
 from jaxrl_gpu.support.trees import children
 
 _OPTIMIZERS = "adabelief adafactor adagrad adam adamax adamw amsgrad lamb lion radam rmsprop sgd"
@@ -45,24 +39,12 @@ BUILT_IN: dict[str, Callable[..., object]] = {
 }
 """What a run may name without being trusted."""
 
-_FIELDS: dict[type, str] = {
-    PPOState: "spec params optimizer normalizer value_normalizer rate_factor updates obeys_mask",
-    parts.OffPolicyState: "spec params optimizer targets normalizer gradient_steps",
-    OnPolicyState: "spec params optimizer normalizer updates",
-    StudentState: "spec params optimizer normalizer updates teacher",
-    Carries: "student teacher",
-    FlashMemory: "replay returns",
-    HeldNoise: "noise steps_left",
-    ReturnScale: "normalizer largest",
-    Normalizer: "count mean variance",
-    Replay: "rows position steps",
-    Rows: "obs action reward next_obs terminated truncated valid",
-    EnvState: "state episode sound head_start",
-    Episode: "reward length metrics",
-    CurriculumState: "values progress at_level",
-    Totals: "updates episodes episode diverged learner",
+_AGENT_STATES = PPOState, parts.OffPolicyState, OnPolicyState, StudentState
+_RENAMED: dict[type, dict[str, str]] = {
+    **dict.fromkeys(_AGENT_STATES, {"opt_state": "optimizer"}),
+    EnvState: {"finite": "sound"},
 }
-"""In the order of each class's fields. Those of other classes are stored under their own names."""
+"""The stored name of each field that the code has renamed since it was first stored."""
 
 
 def nodes(tree: object, *keys: str) -> Iterator[tuple[tuple[str, ...], object]]:
@@ -70,9 +52,9 @@ def nodes(tree: object, *keys: str) -> Iterator[tuple[tuple[str, ...], object]]:
     yield keys, tree
     if not jax.tree_util.all_leaves([tree]):
         inside, _ = children(tree)
-        stored = _FIELDS[type(tree)].split() if type(tree) in _FIELDS else inside
-        for name, child in zip(stored, inside.values(), strict=True):
-            yield from nodes(child, *keys, name)
+        renamed = _RENAMED.get(type(tree), {})
+        for name, child in inside.items():
+            yield from nodes(child, *keys, renamed.get(name, name))
 
 
 def arrays(tree: object) -> dict[str, jax.Array]:

@@ -66,13 +66,7 @@ def blamed(path: Path) -> Iterator[None]:
 
 
 class RunRecord:
-    """The content of a run's `config.json`.
-
-    Attributes:
-        entries: All of it, as JSON.
-        config: The entry with the fields of its `Config`.
-        path: The file that it was read from.
-    """
+    """The `entries` of the `config.json` at `path`. That named `config` has a `Config`'s fields."""
 
     def __init__(self, entries: JsonObject, path: Path = Path("config.json")) -> None:
         self.entries, self.config = entries, entries["config"]

@@ -53,7 +53,7 @@ def test_an_episode_steps_with_the_edited_and_randomised_model(tmp_path):
     model = puck.mj_model
     model.opt.timestep, model.body_mass[1], model.actuator_ctrlrange[0] = 0.1, 8, [-1, 2]
     assert (puck.dt, puck.action_space) == (0.2, jrl.Box([-1], [2]))
-    assert np.asarray(puck.model.dof_invweight0) == pytest.approx(1 / 10)
+    assert np.asarray(puck.model.dof_invweight0) == pytest.approx(1 / 8)
 
     def episode(key):
         state, outcome = puck.step(key, puck.reset(key)[0], jnp.array([2.0]))

@@ -9,7 +9,7 @@ import pytest
 from jaxrl_gpu.kernels.backends.cpu import native
 from jaxrl_gpu.kernels.ops.networks import plan, products, stages
 from jaxrl_gpu.kernels.ops.networks.network import apply_network
-from jaxrl_gpu.kernels.switch import kernels_allowed
+from jaxrl_gpu.kernels.primitive import kernels_allowed
 from jaxrl_gpu.networks import MLP
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")

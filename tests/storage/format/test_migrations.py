@@ -1,7 +1,7 @@
 """Runs that earlier releases wrote. They are never written again, and must always open."""
 
-import collections
 import contextlib
+import functools
 import json
 import shutil
 
@@ -11,7 +11,17 @@ import pytest
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO, Spec
+from jaxrl_gpu.agents.distill import Carries, StudentState
+from jaxrl_gpu.agents.flash_sac import FlashMemory, HeldNoise
+from jaxrl_gpu.agents.parts import OffPolicyState
+from jaxrl_gpu.agents.parts.on_policy import OnPolicyState
+from jaxrl_gpu.agents.parts.returns import ReturnScale
+from jaxrl_gpu.agents.ppo import PPOState
+from jaxrl_gpu.core.curriculum import CurriculumState
+from jaxrl_gpu.core.loop import Totals
+from jaxrl_gpu.envs.episodes import EnvState, Episode
 from jaxrl_gpu.normalizer import Normalizer
+from jaxrl_gpu.replay import Replay, Rows
 from jaxrl_gpu.storage.format import migrations, names
 from tests.commands import ROOT, here, rows
 
@@ -84,14 +94,33 @@ def test_a_policy_that_was_saved_alone_loads():
     np.testing.assert_allclose(found, expected["actions"][-1], rtol=1e-4, atol=1e-5)
 
 
-def test_stored_names_do_not_follow_the_names_in_the_code(monkeypatch):
-    renamed = collections.namedtuple("Statistics", "n centre spread")
-    monkeypatch.setitem(names._FIELDS, renamed, names._FIELDS[Normalizer])
-    assert names.arrays({"own": renamed(1, 2, 3)}) == {
-        "own/count": 1,
-        "own/mean": 2,
-        "own/variance": 3,
-    }
+@pytest.mark.parametrize(
+    ("cls", "stored"),
+    [
+        (
+            PPOState,
+            "spec params optimizer normalizer value_normalizer rate_factor updates obeys_mask",
+        ),
+        (OffPolicyState, "spec params optimizer targets normalizer gradient_steps"),
+        (OnPolicyState, "spec params optimizer normalizer updates"),
+        (StudentState, "spec params optimizer normalizer updates teacher"),
+        (Carries, "student teacher"),
+        (FlashMemory, "replay returns"),
+        (HeldNoise, "noise steps_left"),
+        (ReturnScale, "normalizer largest"),
+        (Normalizer, "count mean variance"),
+        (functools.partial(Replay, capacity=1), "rows position steps"),
+        (Rows, "obs action reward next_obs terminated truncated valid"),
+        (EnvState, "state episode sound head_start"),
+        (Episode, "reward length metrics"),
+        (CurriculumState, "values progress at_level"),
+        (Totals, "updates episodes episode diverged learner"),
+    ],
+)
+def test_stored_names_stay_as_checkpoints_have_them(cls, stored):
+    """A field that is renamed in the code needs an entry in `names._RENAMED`."""
+    stored = stored.split()
+    assert list(names.arrays(cls(*range(len(stored))))) == stored
 
 
 def test_a_built_in_state_is_migrated_inside_a_users_own():

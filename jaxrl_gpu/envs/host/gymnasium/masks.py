@@ -53,9 +53,7 @@ class Masking:
     def flat(self, mask: object, is_last: bool) -> np.ndarray:
         """One boolean for each value of each choice. Only a last observation may lack its mask."""
         if mask is None and not is_last:
-            raise ApiError(
-                f"info has no {ACTION_MASK}, as it had after the first reset. Give it in every step."
-            )
+            raise ApiError(f"info has no {ACTION_MASK}, unlike at reset. Give it in every step.")
         try:
             return _flat(self.parts, mask)
         except (TypeError, ValueError, LookupError):
@@ -68,9 +66,7 @@ class Masking:
 def refuse_late(info: Mapping[str, object]) -> None:
     """Refuses a mask from an environment that gave none at its first reset."""
     if info.get(ACTION_MASK) is not None:
-        raise ApiError(
-            f"info has an {ACTION_MASK}, but had none after the first reset. Give it in reset too."
-        )
+        raise ApiError(f"info has an {ACTION_MASK}, but had none after reset. Give it there too.")
 
 
 def row_of(batched: Any, row: int) -> object:

@@ -214,10 +214,7 @@ class Builder:
         return [(joint, self._welded(joint.child)) for joint in joints if joint.type != "fixed"]
 
     def _exclude_neighbours(self, body: list[Link], fixed_in_place: bool) -> None:
-        """Excludes contacts between bodies that a joint connects, in the subtree of `body`.
-
-        MuJoCo does so itself, unless one is fixed in place or an empty link lies between them.
-        """
+        """Excludes neighbours' contacts below `body` where MuJoCo does not: at a fixed or an empty link."""
         waiting = [(joint, other, fixed_in_place) for joint, other in self._next_bodies(body)]
         for joint, other, unseen in waiting:
             if joint.type == "floating":

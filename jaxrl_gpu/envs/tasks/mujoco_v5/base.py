@@ -62,10 +62,7 @@ class V5Env(_KeywordFields, MjxEnv):
         return {"data": data, "model": {}}, self.observe(data)
 
     def before_step(self, key: Key, data: mjx.Data, info: Any = None) -> mjx.Data:
-        """Drops the last step's results, or a reset would have to solve for contact forces too.
-
-        That second solver would make a humanoid too large for a kernel.
-        """
+        """Drops the last step's results. Otherwise a reset needs a solver too, too much for a kernel."""
         kept = {name: getattr(data, name) for name in _STATE}
         return mjx.make_data(self.mj_model, impl="jax").replace(**kept)
 

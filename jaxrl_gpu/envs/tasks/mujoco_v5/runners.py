@@ -8,18 +8,25 @@ from jax import Array
 from mujoco import mjx
 
 from jaxrl_gpu.envs.mjx.randomization import Bounds
-from jaxrl_gpu.envs.tasks.mujoco_v5 import base
-from jaxrl_gpu.envs.tasks.mujoco_v5.base import Terms, XmlFile, contact_forces, inside, squares
+from jaxrl_gpu.envs.tasks.mujoco_v5.base import (
+    Runner,
+    Terms,
+    Upright,
+    XmlFile,
+    contact_forces,
+    inside,
+    squares,
+)
 from jaxrl_gpu.errors import UsageError
 
 
-class HalfCheetah(base.Runner):
+class HalfCheetah(Runner):
     xml_file: XmlFile = "half_cheetah.xml"
 
     normal_velocities = True
 
 
-class Swimmer(base.Runner):
+class Swimmer(Runner):
     xml_file: XmlFile = "swimmer.xml"
     frame_skip: int = 4
     ctrl_cost_weight: float = 1e-4
@@ -27,7 +34,7 @@ class Swimmer(base.Runner):
     ground_coordinates = 2
 
 
-class Walker2d(base.Upright):
+class Walker2d(Upright):
     xml_file: XmlFile = "walker2d_v5.xml"
     frame_skip: int = 4
     ctrl_cost_weight: float = 1e-3
@@ -54,7 +61,7 @@ class Hopper(Walker2d):
         return super().is_healthy(data) & inside(angles_and_velocities, self.healthy_state_range)
 
 
-class Ant(base.Upright):
+class Ant(Upright):
     xml_file: XmlFile = "ant.xml"
     ctrl_cost_weight: float = 0.5
     contact_cost_weight: float = 5e-4

@@ -16,8 +16,7 @@ _OPERATIONS_PER_THREAD = 120_000
 """Less work than this, about 60 µs, is done sooner than Python can hand it to another thread."""
 _JOB_WORDS = 16
 """The header of `%Job` in handler.ll is this long, and so is each thread's counter after it."""
-_TASKS, _FRAME, _THREADS = 3, 4, 5
-"""Indices into that header."""
+_TASKS, _FRAME, _THREADS = 3, 4, 5  # indices into that header
 
 
 def cores() -> int:

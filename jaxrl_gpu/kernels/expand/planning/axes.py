@@ -126,6 +126,7 @@ def _scatter(p: dict, shapes: list[Dims], result: Dims, axis: int) -> Sources | 
     return (axis, None, source) if updates[source] == result[axis] else None
 
 
+_unless_along_axis = _unless(lambda p, axis: axis == p["axis"])
 _RULES: dict[str, _Rule] = {
     "broadcast_in_dim": _broadcast,
     "reshape": lambda p, *rest: None if p["dimensions"] else _reshape(p, *rest),
@@ -141,9 +142,7 @@ _RULES: dict[str, _Rule] = {
     "tile": _unless(lambda p, axis: p["reps"][axis] != 1),
     **dict.fromkeys(("slice", "dynamic_slice", "dynamic_update_slice"), _unless(lambda *_: False)),
     **dict.fromkeys(("concatenate", "sort"), _unless(lambda p, axis: axis == p["dimension"])),
-    **dict.fromkeys(
-        ("split", "cumsum", "cumprod", "cummax", "cummin"), _unless(lambda p, k: k == p["axis"])
-    ),
+    **dict.fromkeys(("split", "cumsum", "cumprod", "cummax", "cummin"), _unless_along_axis),
     **dict.fromkeys(("argmax", "argmin"), _reduction),
     **{f"reduce_{kind}": _reduction for kind in ("sum", "prod", "max", "min", "and", "or", "xor")},
     **{f"scatter{kind}": _scatter for kind in ("", "-add", "-sub", "-mul", "-min", "-max")},

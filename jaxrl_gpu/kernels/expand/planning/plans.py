@@ -11,10 +11,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 from jaxrl_gpu.kernels.expand.planning.axes import arithmetic
 from jaxrl_gpu.kernels.expand.planning.reroll import reroll
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
-from jaxrl_gpu.kernels.jaxprs.inline import inline_calls
 from jaxrl_gpu.kernels.jaxprs.traversal import (
     FlatJaxpr,
     aval_of,
+    inline_calls,
     open_jaxpr,
     result_of,
     varying_values,
@@ -22,8 +22,7 @@ from jaxrl_gpu.kernels.jaxprs.traversal import (
 
 MAX_ESTIMATE = 900_000
 """The limit on a kernel's operations before simplification, which removes 2 in 3 of a robot's."""
-MAX_UNROLLED = 300_000
-"""A kernel whose estimate is higher than this gets loops."""
+MAX_UNROLLED = 300_000  # a kernel whose estimate is higher than this gets loops
 MAX_SMALL = 5_000
 MAX_UNROLLED_SCAN = 4000
 """A scan is unrolled if all its iterations together produce at most this many array elements."""

@@ -13,15 +13,11 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jaxrl_gpu.kernels.expand.planning.axes import ParallelAxis, arithmetic, parallel_axes
 from jaxrl_gpu.kernels.jaxprs.traversal import Atom, FlatJaxpr, aval_of, varying_values
 
-MIN_WORK = 2000
-"""Fewer operations than this are quicker unrolled."""
-MIN_ROW_WORK = 200
-"""A row with less work would, if unrolled, share much of it with other equations."""
-_MIN_WORK_OF_FEW = 3000
-"""The minimum for two or three rows, which are mostly just x, y and z."""
+MIN_WORK = 2000  # fewer operations than this are quicker unrolled
+MIN_ROW_WORK = 200  # a row with less work would, if unrolled, share much of it with other equations
+_MIN_WORK_OF_FEW = 3000  # the minimum for two or three rows, which are mostly just x, y and z
 _WORK_PER_ELEMENT = 2.5
-_MAX_CONSTANT = 20_000
-"""Slicing a larger constant into rows has a cost too."""
+_MAX_CONSTANT = 20_000  # slicing a larger constant into rows has a cost too
 
 rows_p = Primitive("rows")
 """Runs `body` on each of `length` rows of the operands, along `in_axes`. A row keeps its axis."""

@@ -16,8 +16,7 @@ from jaxrl_gpu.kernels.jaxprs.traversal import aval_of, open_jaxpr
 
 _LOOP_SHARE = 0.5
 """A loop over rows must take at most this share of the nodes that they take when unrolled."""
-_BRANCH_SIZE = 100
-"""A smaller branch is cheaper to compute than to skip."""
+_BRANCH_SIZE = 100  # a smaller branch is cheaper to compute than to skip
 
 
 @rule("call_hi_primitive")

@@ -21,8 +21,7 @@ from jaxrl_gpu.kernels.jaxprs.traversal import result_of
 
 Offset = Scalar | int
 
-MAX_SELECTS = 8
-"""A gather takes about as long as this many selects."""
+MAX_SELECTS = 8  # a gather takes about as long as this many selects
 
 _COMBINE = dict(add=operator.add, sub=operator.sub, mul=operator.mul, min=minimum, max=maximum)
 
@@ -47,11 +46,7 @@ def _all(x: Expander, conditions: Sequence[Scalar | bool]) -> int:
 def _read_window(
     x: Expander, a: Ids, starts: Sequence[Offset], sizes: Sequence[int], reads: int = 1
 ) -> Ids:
-    """The window of `a` at `starts`, which are clamped so that it fits.
-
-    Args:
-        reads: How many windows are read from these elements, and so share the cost of an array.
-    """
+    """The window of `a` at `starts`, clamped to fit. It shares the cost of an array with so many `reads`."""
     dynamic: dict[int, Scalar] = {}
     fixed = [slice(None)] * a.ndim
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):

@@ -20,12 +20,10 @@ from jaxrl_gpu.kernels.graph.scalar import Scalar
 from jaxrl_gpu.kernels.jaxprs.traversal import aval_of, result_of
 
 MIN_ROWS = 4
-MIN_LOOPED = 400
-"""Rows share a loop if they have this many multiplications between them."""
+MIN_LOOPED = 400  # rows share a loop if they have this many multiplications between them
 MIN_TERMS = 8
 """Shorter sums stay unrolled. A loop would compute the many that nothing reads."""
-MIN_SKIPPED = 100
-"""Fewer multiplications than this are cheaper to do than to test for."""
+MIN_SKIPPED = 100  # fewer multiplications than this are cheaper to do than to test for
 _MAX_DEPTH = 3
 
 

@@ -15,8 +15,7 @@ from jaxrl_gpu.kernels.jaxprs.traversal import result_of
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
-MIN_LOOPED = 6
-"""A stream of this many blocks is a loop."""
+MIN_LOOPED = 6  # a stream of this many blocks is a loop
 MIN_LOOPED_IF_SMALL = 32
 """The minimum in a small kernel, which compiles quickly anyway. A loop runs at half the speed."""
 

@@ -16,8 +16,7 @@ from jaxrl_gpu.kernels.graph.nodes import BOOL, I32
 from jaxrl_gpu.kernels.graph.scalar import Scalar, maximum, minimum, where
 from jaxrl_gpu.kernels.jaxprs.traversal import result_of
 
-MAX_UNROLLED_SEARCH = 24
-"""A search for the largest among more elements than this is a loop."""
+MAX_UNROLLED_SEARCH = 24  # a search for the largest among more elements than this is a loop
 
 _COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {"max": maximum, "min": minimum}
 _COMBINE |= {"sum": operator.add, "prod": operator.mul}

@@ -10,13 +10,11 @@ from jax import Array
 
 from jaxrl_gpu.kernels.ops.networks.functions import Function, Module
 from jaxrl_gpu.kernels.ops.networks.plan import Plan
-from jaxrl_gpu.kernels.primitive import Builtin
-from jaxrl_gpu.kernels.switch import kernels_allowed
+from jaxrl_gpu.kernels.primitive import Builtin, kernels_allowed
 
 T = TypeVar("T")
 
-_MIN_ELEMENTS = 4096
-"""Fewer elements are not worth a kernel's compilation."""
+_MIN_ELEMENTS = 4096  # fewer elements are not worth a kernel's compilation
 
 
 def take_rows(tree: T, rows: Array) -> T:

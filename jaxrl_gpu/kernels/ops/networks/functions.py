@@ -11,16 +11,12 @@ ZEROS = "zeroinitializer"
 
 
 class Function(Emitter):
-    """The lines of one function of `%p0`, `%p1`, ... A scalar graph can be emitted into it.
-
-    Attributes:
-        inputs: The vectors that are that graph's inputs.
-    """
+    """The lines of one function of `%p0`, `%p1`, ... A scalar graph can be emitted into it."""
 
     def __init__(self, width: int, graph: ScalarGraph | None = None) -> None:
         super().__init__(graph or ScalarGraph(), width)
         self.vector = self.vectors[F32]
-        self.inputs: list[str] = []
+        self.inputs: list[str] = []  # the vectors that are the graph's inputs
 
     def input(self, type_: str, buffer: int, column: int) -> str:
         return self.inputs[buffer]

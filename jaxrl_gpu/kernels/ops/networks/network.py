@@ -1,7 +1,4 @@
-"""A network as a JAX function that uses the kernels of `slabs` on a CPU.
-
-Anywhere else, and under a second derivative, it is the plain JAX of `stages`.
-"""
+"""A network as a JAX function: `slabs` on a CPU, and `stages` elsewhere or for a second derivative."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,13 +12,11 @@ from jax.custom_derivatives import SymbolicZero
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
 from jaxrl_gpu.kernels.ops.networks import slabs, stages
 from jaxrl_gpu.kernels.ops.networks.stages import Network
-from jaxrl_gpu.kernels.primitive import Builtin, Native
-from jaxrl_gpu.kernels.switch import kernels_allowed
+from jaxrl_gpu.kernels.primitive import Builtin, Native, kernels_allowed
 
 _MAX_WIDTH, _MAX_STAGES = 1024, 64
 """A wider layer's weights leave the cache, and XLA's products are then the faster ones."""
-_MIN_WORK = 50_000
-"""Fewer multiply-adds than this are not worth a kernel's compilation."""
+_MIN_WORK = 50_000  # fewer multiply-adds than this are not worth a kernel's compilation
 
 
 def _program(function: Callable, args: Sequence[Array], native: Native, work: int) -> Builtin:

@@ -13,14 +13,11 @@ from jaxrl_gpu.kernels.backends.cpu.handler import emit_handler
 from jaxrl_gpu.kernels.graph.nodes import Unsupported
 from jaxrl_gpu.kernels.ops.networks.functions import Function, Module
 
-SLAB = 96
-"""The rows processed at a time, a multiple of every block's height."""
-ONES = "@one"
-"""A column of ones, if its strides are 0."""
+SLAB = 96  # the rows processed at a time, a multiple of every block's height
+ONES = "@one"  # a column of ones, if its strides are 0
 _WORK_PER_THREAD = 1_000_000
 """Fewer multiply-adds than this, about 30 µs, are done sooner than another thread wakes."""
-_MAX_PREPARED = 2**22
-"""The limit on floats of prepared weights, which lie on the kernel's stack."""
+_MAX_PREPARED = 2**22  # the limit on floats of prepared weights, which lie on the kernel's stack
 
 SlabCall = tuple[Callable[[int], str], Sequence[str]]
 """A maker of a function for a slab's number of rows, and the pointers to call that with."""

@@ -38,11 +38,7 @@ def packed_size(module: Module, rows: int, columns: int) -> int:
 
 
 class Product(NamedTuple):
-    """C[m, n] = A[m, k] · B[k, n]. C is row-major, and B that or `packed`.
-
-    Attributes:
-        paired: Whether the elements of A and B are pairs of bfloat16.
-    """
+    """C[m, n] = A[m, k] · B[k, n]. C is row-major, and B that or `packed`."""
 
     m: int
     n: int
@@ -51,6 +47,7 @@ class Product(NamedTuple):
     b: Strides
     start: Addend
     paired: bool = False
+    """Whether the elements of A and B are pairs of bfloat16."""
 
     def define(self, module: Module) -> str:
         """A function of (A, B, C, bias)."""

@@ -17,8 +17,7 @@ from jaxrl_gpu.kernels.ops.networks.plan import ONES, Plan, SlabCall
 from jaxrl_gpu.kernels.ops.networks.products import Product, Strides
 from jaxrl_gpu.kernels.ops.networks.stages import Activation, Dense, LayerNorm, Residual, Skip
 
-_ROWS_TO_PACK = 48
-"""With fewer rows, a copy of the weights costs more than it saves."""
+_ROWS_TO_PACK = 48  # with fewer rows, a copy of the weights costs more than it saves
 
 
 class _Pass:

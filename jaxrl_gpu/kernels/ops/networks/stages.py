@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-EPSILON = 1e-6
-"""The default of Flax's LayerNorm."""
+EPSILON = 1e-6  # the default of Flax's LayerNorm
 
 Cotangents = tuple[Array, Sequence[Array]]
 """The gradients of a stage's input and of its parameters."""
@@ -43,14 +42,11 @@ class Dense:
 
 @dataclass(frozen=True)
 class Activation:
-    """Any JAX function of one number.
-
-    Attributes:
-        slope: Its derivative in terms of its result, if there is one. That saves keeping an array.
-    """
+    """Any JAX function of one number."""
 
     function: Callable[[Array], Array]
     slope: Callable[[Array], Array] | None = None
+    """Its derivative in terms of its result, if there is one. That saves keeping an array."""
     num_params: ClassVar[int] = 0
 
     def apply(self, x: Array) -> Array:

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 import jaxrl_gpu as jrl
 from jaxrl_gpu.agents import PPO
-from jaxrl_gpu.engines import stepwise
+from jaxrl_gpu.engines import evaluation
 from jaxrl_gpu.envs.host.base import HostVectorize
 from tests.probes import Fixed
 
@@ -87,7 +87,7 @@ def test_one_object_is_not_several_environments():
 
 
 def test_an_endless_evaluation_is_cut_and_asks_for_a_limit(monkeypatch):
-    monkeypatch.setattr(stepwise, "_PATIENCE", 20)
+    monkeypatch.setattr(evaluation, "_PATIENCE", 20)
     with pytest.warns(UserWarning, match="not ended after 20 steps.*episode_length"):
         result = jrl.train(Fixed(), Stray, total_steps=8, num_envs=2)
     assert result.history[-1]["eval/return"] == 20

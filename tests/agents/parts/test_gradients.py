@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl_gpu.agents.parts.shuffle import permutation
+from jaxrl_gpu.agents.parts.gradients import permutation
 
 
 @functools.cache
