@@ -167,7 +167,7 @@ class _Composite(_BaseSpace):
 
     def _check(self, inside: Sequence[object]) -> None:
         if not inside or not all(isinstance(space, Space) for space in inside):
-            raise UsageError(f"{self} must hold one or more of jaxrl_gpu's spaces, such as Box.")
+            raise UsageError(f"{self} must hold some of jaxrl_gpu's own spaces, such as Box.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.spaces!r})"

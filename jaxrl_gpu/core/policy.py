@@ -38,7 +38,9 @@ class Policy:
     def __call__(self, obs: Obs) -> Any:
         """The action for an observation. A recurrent policy needs `step`."""
         if self.agent.initial_carry(1) is not None:
-            raise UsageError("This policy is recurrent. Use step(carry, obs) and initial_carry().")
+            raise UsageError(
+                "This policy is recurrent. Use policy.step(carry, obs), from policy.initial_carry()."
+            )
         return self.step(None, obs)[1]
 
     def initial_carry(self, batch_shape: int | tuple[int, ...] = ()) -> Carry:

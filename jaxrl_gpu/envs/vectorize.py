@@ -59,7 +59,9 @@ class Vectorize:
         """Refuses an edit since this batch was built, which its compiled step would not have."""
         traced = self._episodes.traced
         if not (traced.is_current() or traced.computes_as(Episodes.of(self.env).traced)):
-            raise UsageError(f"{self.env.name} has been edited since. Build this Vectorize again.")
+            raise UsageError(
+                f"{self.env.name} has been edited since this Vectorize was built. Build it again."
+            )
 
     def reset(self, key: Key, values: Values | None = None) -> tuple[EnvState, Obs]:
         """Returns `(state, obs)`."""

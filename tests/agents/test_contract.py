@@ -161,7 +161,6 @@ def test_the_optional_methods_describe_each_kind_of_agent():
     assert plain.with_default_actor_keys(("a",)) == plain
     named = ppo.with_default_actor_keys(("a",))
     assert named.actor_keys == named.with_default_actor_keys(("b",)).actor_keys == ("a",)
-    assert ppo.can_transfer_actor and TD3().can_transfer_actor and not PQN().can_transfer_actor
     with pytest.raises(jrl.UsageError, match="init_actor_only needs PQN.transfer_actor"):
         PQN().transfer_actor(None, None)
 

@@ -131,7 +131,7 @@ def test_runs_that_failed_count_against_their_method(tmp_path):
 
 def test_a_task_is_where_a_run_is_evaluated(tmp_path):
     runs = [read_run(write_run(tmp_path / env, env, 0, [1])) for env in "ab"]
-    runs[1].settings.config["eval_env"] = "a"
+    runs[1].record.config["eval_env"] = "a"
     found = [(g.task, g.method) for g in comparison.compare(runs, {}).entries]
     assert found == [("a", "PPO, env=a"), ("a", "PPO, env=b")]
 

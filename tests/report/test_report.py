@@ -78,7 +78,7 @@ def test_a_video_has_one_episode_at_the_given_size(tmp_path):
     policy = probes.untrained(probes.Fixed(action=1.0), jrl.Vectorize(task, 1))
     video = Video(policy, task, seconds=None, fps=25)
     video.view(camera=None, size=(64, 48))
-    video.write(tmp_path / "a.gif")
+    video.save(tmp_path / "a.gif")
     with Image.open(tmp_path / "a.gif") as gif:
         assert (gif.n_frames, gif.size, gif.info["duration"]) == (10, (64, 48), 50)
 

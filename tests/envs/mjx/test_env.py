@@ -68,7 +68,7 @@ def test_an_episode_steps_with_the_edited_and_randomised_model(tmp_path):
     acceleration = (2 - mass * gravity) / (mass + 6)
     np.testing.assert_allclose(obs["speed"], 0.2 * acceleration, rtol=1e-4)
     np.testing.assert_allclose(obs["accelerometer"], acceleration + gravity, rtol=1e-4)
-    np.testing.assert_allclose(drawn["dof_invweight0"][:, 0], 1 / (mass + 6), rtol=1e-4)
+    np.testing.assert_allclose(drawn["dof_invweight0"][:, 0], 1 / mass, rtol=1e-4)  # as in C
 
 
 @pytest.mark.parametrize(

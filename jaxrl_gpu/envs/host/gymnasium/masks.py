@@ -66,7 +66,7 @@ class Masking:
 def refuse_late(info: Mapping[str, object]) -> None:
     """Refuses a mask from an environment that gave none at its first reset."""
     if info.get(ACTION_MASK) is not None:
-        raise ApiError(f"info has an {ACTION_MASK}, but had none after reset. Give it there too.")
+        raise ApiError(f"info has an {ACTION_MASK}, but none at first. Give it in reset too.")
 
 
 def row_of(batched: Any, row: int) -> object:
