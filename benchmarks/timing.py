@@ -156,7 +156,7 @@ def training(
 def engine_of(config: jrl.Config) -> Engine:
     config = config.replace(eval_every=0, log_every=1, total_steps=10**9)
     run = resolve(config)
-    return run.engine(run)
+    return run.engine_type(run)
 
 
 def running(config: jrl.Config, updates: int) -> Work:

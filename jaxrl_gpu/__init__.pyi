@@ -1,3 +1,4 @@
+# isort: skip_file
 from .config import Config as Config
 from .core.loop import init as init, train_step as train_step, train_steps as train_steps
 from .core.policy import Policy as Policy
@@ -8,14 +9,8 @@ from .envs.registry import make as make
 from .envs.vectorize import Vectorize as Vectorize
 from .errors import TrainingError as TrainingError, UsageError as UsageError
 from .kernels import FuseWarning as FuseWarning, fuse as fuse
-from .spaces import (
-    Box as Box,
-    Dict as Dict,
-    Discrete as Discrete,
-    MultiBinary as MultiBinary,
-    MultiDiscrete as MultiDiscrete,
-    Tuple as Tuple,
-)
+from .spaces import Box as Box, Dict as Dict, Discrete as Discrete, Tuple as Tuple
+from .spaces import MultiBinary as MultiBinary, MultiDiscrete as MultiDiscrete
 from .storage.config_files import load_config as load_config
 from .storage.loading import load_policy as load_policy
 from .training.result import Result as Result, load_run as load_run

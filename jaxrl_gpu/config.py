@@ -46,11 +46,11 @@ class Config:
     num_seeds: int = 1
     """Train this many seeds, counting up from seed, as one program."""
     sweep: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    """A grid of float hyperparameters, or of env.NAME. All its points train as one program."""
+    """Grid search over float hyperparameters, or an environment's as env.NAME, in one program."""
     num_devices: int | None = None
     """Multi-GPU: devices to shard the environments over. None: all. A CPU makes virtual ones."""
     env_device: str | None = None
-    """Step JAX environments on this device, such as cpu, and not in the agent's program."""
+    """Step JAX environments on this device, such as cpu, separately from the learner."""
     deterministic: bool = False
     """Use GPU kernels that are reproducible bit for bit. They are slower."""
     run_dir: str | os.PathLike[str] | None = None
@@ -101,10 +101,8 @@ def belongs_to_the_agent(name: str, agent: object) -> str:
 
 
 _MAY_BE_ZERO = "seed", "eval_every", "checkpoint_every"
-_POSITIVE = (
-    *("total_steps", "num_envs", "num_seeds", "num_devices", "eval_episodes"),
-    *("keep_checkpoints", "log_every", "episode_length", "action_repeat"),
-)
+_POSITIVE: tuple[str, ...] = "total_steps", "num_envs", "num_seeds", "num_devices", "eval_episodes"
+_POSITIVE += "keep_checkpoints", "log_every", "episode_length", "action_repeat"
 
 
 def checked(config: Config) -> Config:

@@ -13,7 +13,7 @@ from jaxrl_gpu import load_config
 from jaxrl_gpu.report.curves import COLORS, Curve
 from jaxrl_gpu.report.figures import svg
 from jaxrl_gpu.report.tables import format_number
-from jaxrl_gpu.support.files import write_whole
+from jaxrl_gpu.support.files import write_atomic
 
 DOCS = ROOT / "docs"
 _HEAD = """# Results
@@ -73,8 +73,8 @@ def write() -> None:
     for stale in (path for path in folder.glob("[!.]*.svg") if path.name not in figures):
         stale.unlink()
     for name, figure in figures.items():
-        write_whole(folder / name, figure)
-    write_whole(DOCS / "results.md", "\n".join(parts))
+        write_atomic(folder / name, figure)
+    write_atomic(DOCS / "results.md", "\n".join(parts))
 
 
 def _row(name: str, goal: Goal, kept: list[records.Record]) -> str:

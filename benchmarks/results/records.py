@@ -16,7 +16,7 @@ from benchmarks.results.goals import GOALS
 from benchmarks.runs import ROOT, Run
 from jaxrl_gpu import __version__
 from jaxrl_gpu.kernels.backends.cpu.native import processor
-from jaxrl_gpu.support.files import write_whole
+from jaxrl_gpu.support.files import write_atomic
 
 FOLDER = Path(__file__).with_name("records")
 
@@ -82,4 +82,4 @@ def add(name: str, record: Record) -> None:
     kept = sorted((read(name) | {record.seed: record}).values())
     FOLDER.mkdir(exist_ok=True)
     lines = (json.dumps(each._asdict(), ensure_ascii=False) + "\n" for each in kept)
-    write_whole(FOLDER / f"{name}.jsonl", "".join(lines))
+    write_atomic(FOLDER / f"{name}.jsonl", "".join(lines))

@@ -7,4 +7,5 @@ from jaxrl_gpu.agents.ppo import PPO
 from jaxrl_gpu.agents.pqn import PQN
 from jaxrl_gpu.agents.sac import SAC
 
+ALGORITHMS = "PPO", "SAC", "FlashSAC", "PQN", "Distill"  # what `--agent` takes
 __all__ = ["PPO", "PQN", "SAC", "Agent", "Distill", "FlashSAC", "Rollout", "Spec"]

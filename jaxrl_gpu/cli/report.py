@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jaxrl_gpu.cli.common import process
 from jaxrl_gpu.errors import UsageError
-from jaxrl_gpu.support.files import output_file, write_whole
+from jaxrl_gpu.support.files import output_file, write_atomic
 
 
 def main(
@@ -54,7 +54,7 @@ def main(
     if video:
         process.cache_compilations()
         runs = [report.with_video(run, p, trust) for run, p in zip(runs, paths, strict=True)]
-    write_whole(page, report.page(runs, compared))
+    write_atomic(page, report.page(runs, compared))
     print(f"Wrote {page}")
     if paper and compared.entries:
         from jaxrl_gpu.report.paper import write

@@ -13,14 +13,14 @@ from jaxrl_gpu import agents
 from jaxrl_gpu.cli.common import config_flags, flags, process
 from jaxrl_gpu.cli.common.cluster import Cluster, joined
 from jaxrl_gpu.cli.common.display import Display
-from jaxrl_gpu.config import Config
+from jaxrl_gpu.config import Config, checked
 from jaxrl_gpu.core import population
 from jaxrl_gpu.core.loop import check_settings
 from jaxrl_gpu.engines import devices
 from jaxrl_gpu.errors import UsageError, choose
 from jaxrl_gpu.storage.config_files import find_config, load_config
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.storage.record.resuming import merge
+from jaxrl_gpu.storage.record.settings import merge
 from jaxrl_gpu.training.progress import Monitor, format_return
 from jaxrl_gpu.training.resolve import resolve
 from jaxrl_gpu.training.result import Result
@@ -64,7 +64,7 @@ def main(args: list[str], display: Display) -> None:
     label = config_file.stem if config_file else str(config.env).replace("/", "-")
 
     process.cache_compilations()
-    with joined(options, config.num_devices):
+    with joined(options, checked(config).num_devices):
         run_dir = devices.from_leader(str(options.resume or config.run_dir or new_run_dir(label)))
         if not (is_leader := devices.is_leader()):
             display.fall_silent()
@@ -111,7 +111,7 @@ def parse_overrides(
     """
     overrides: dict[str, Any] = {}
     if agent is not None:
-        cls = getattr(agents, choose("agent", agent, ["PPO", "SAC", "FlashSAC", "PQN", "Distill"]))
+        cls = getattr(agents, choose("agent", agent, agents.ALGORITHMS))
         if not (resumes and type(base.agent) is cls):
             overrides["agent"] = cls()
     check_settings(overrides.get("agent", base.agent))

@@ -28,7 +28,7 @@ _HELP = """Search hyperparameters with Optuna, confirm the best on fresh seeds, 
 --search.NAME takes a range (LOW:HIGH or LOW:HIGH:log), or values to choose from. NAME is a
 hyperparameter of the agent, num-envs, stagger, or env.NAME for an environment's adjustable value.
 
-Every flag of `jaxrl-gpu train` sets what the trials start from, and --total-steps is the budget of each."""
+The settings of `jaxrl-gpu train` are what the trials start from, and --total-steps is the budget of each."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Rank(NamedTuple):
 
     Attributes:
         settings: Its swept values.
-        iqm: The interquartile mean, in which a failed member scores the run's worst return.
+        iqm: The interquartile mean, in which a failed member scores the worst return ever logged.
         low: With `high`, the 95% confidence interval over the seeds.
         members: The indices of its members.
         failed: The members whose weights are no longer finite.
@@ -153,6 +153,12 @@ def last_returns(rows: Sequence[MetricsRow]) -> dict[int, float]:
     return found | dict.fromkeys(failed_members(rows), -math.inf)
 
 
+def all_returns(rows: Sequence[MetricsRow]) -> list[float]:
+    """Every evaluation return so far, or if there is none, every training return."""
+    metric = "eval/return" if any("eval/return" in row for row in rows) else "train/return"
+    return [row[metric] for row in rows if metric in row]
+
+
 def failed_members(rows: Sequence[MetricsRow]) -> set[int]:
     return {row.get("member", 0) for row in rows if row.get(FAILED)}
 
@@ -164,11 +170,11 @@ def best_member(rows: Sequence[MetricsRow], size: int) -> int:
 
 def ranking(members: Sequence[Member], rows: Sequence[MetricsRow]) -> list[Rank]:
     """The points of the sweep, best first. Empty until an episode has ended."""
-    returns, all_failed = last_returns(rows), failed_members(rows)
+    returns, seen, all_failed = last_returns(rows), all_returns(rows), failed_members(rows)
     ranks = []
     for settings, group in points(members):
         numbers = [k for k in group if k in returns]
-        scores = statistics.score_seeds([returns[k] for k in numbers], [*returns.values()])
+        scores = statistics.score_seeds([returns[k] for k in numbers], compared_with=seen)
         if numbers and np.isfinite(scores).all():
             iqm, low, high = map(float, statistics.estimate([scores]))
             failed = [k for k in numbers if k in all_failed]

@@ -18,10 +18,10 @@ from jaxrl_gpu.core.evaluation import Evaluation
 from jaxrl_gpu.core.loop import LoopState, Totals
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.engines import programs
-from jaxrl_gpu.engines.budget import Budget
+from jaxrl_gpu.engines.budget import MemoryBudget
 from jaxrl_gpu.engines.devices import local
 from jaxrl_gpu.engines.environments import Envs
-from jaxrl_gpu.engines.evaluation import evaluate
+from jaxrl_gpu.engines.evaluation import evaluate_batch
 from jaxrl_gpu.envs.host.base import AnyTask
 from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.support import diagnostics
@@ -49,7 +49,7 @@ class Plan:
     devices: list[jax.Device]
     spec: Spec
     """What the agent knows of the run, on each of the `devices`."""
-    budget: Budget
+    budget: MemoryBudget
 
 
 class Engine(abc.ABC):
@@ -93,8 +93,8 @@ class Engine(abc.ABC):
         for k, updates in enumerate(self.split(state.updates)):
             key = programs.evaluation_key(np.uint32(self.members[k].seed), updates)
             policy = jax.device_put(jax.device_get(self.policy(state, k)))  # on the default device
-            evaluations.append(jax.device_get(evaluate(policy, self._eval_envs, key, quota)))
-        return evaluations
+            evaluations.append(evaluate_batch(policy, self._eval_envs, key, quota))
+        return jax.device_get(evaluations)
 
     def close(self) -> None:
         self._eval_envs.close()

@@ -41,7 +41,7 @@ class _Need(NamedTuple):
     setting: str
 
 
-class Budget:
+class MemoryBudget:
     """What a run's largest parts need on one device, by the setting that decides each."""
 
     def __init__(self, agent: Agent, spec: Spec, members: int, saves_replay: bool) -> None:

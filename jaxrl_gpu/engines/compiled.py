@@ -1,7 +1,7 @@
-"""The engine for JAX environments: stepping and learning are one compiled program."""
+"""The engine for JAX environments: `core.loop.train_step`, jitted by `programs`, as one program."""
 
 import contextlib
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -57,20 +57,23 @@ class CompiledEngine(Engine):
             device = self.plan.devices[0]
             checks = [stack.enter_context(each.checking(device)) for each in dict.fromkeys(choices)]
             announce("Compiling the training step")
-            self._compile()
+            compiling = self._compile()
             if not all(check.done() for check in checks):
                 announce("Checking the environment's kernel against XLA")
             training_kernel_failed, *_ = [check.result() for check in checks]
         if training_kernel_failed:
             announce("Compiling the training step without the kernel")
             programs.programs_for.cache_clear()
-            self._compile()
+            compiling = self._compile()
+        # Only now, since a kernel that fails its check may not compile either.
+        init, self._chunk, self._finite = (future.result() for future in compiling)
+
         self.stepping = envs.describe_stepping()
         if len(self.plan.devices) > 1:
             self.stepping += f", over {len(self.plan.devices)} devices"
-        return self._init(self._agent, self._seed, self._values)
+        return init(self._agent, self._seed, self._values)
 
-    def _compile(self) -> None:
+    def _compile(self) -> list[Future[jax.stages.Compiled]]:
         """XLA compiles each program in the background while the next one is traced."""
         agent, start = self._agent, self._start_compiling
         self._programs = jitted = programs.programs_for(self._layout, jax.tree.structure(agent))
@@ -80,7 +83,8 @@ class CompiledEngine(Engine):
         chunk, _ = start(jitted.chunk, agent, state, self._totals_shape, updates)
         # This one reads the process's own copy of the weights, so their shapes have no sharding.
         finite, _ = start(jitted.finite, shapes_of(state.agent))
-        self._chunk, self._init, self._finite = chunk.result(), init.result(), finite.result()
+        wait(futures := [init, chunk, finite])
+        return futures
 
     def _start_compiling(
         self, function: jax.stages.Wrapped, *args: object

@@ -42,12 +42,18 @@ def evaluate(policy: Policy, envs: object, key: Key, episodes_per_env: int = 1) 
     if not isinstance(envs, Envs):
         task = task_for_policy(policy.spec, make(envs))
         with contextlib.closing(vectorize(task, task.num_envs or 1)) as batch:
-            return evaluate(policy, batch, key, quota)
+            return evaluate_batch(policy, batch, key, quota)
+    if isinstance(envs, Vectorize):
+        envs.check_current()
+        task = with_actions_of(policy.spec, envs.env)
+        policy.spec.check_actions(task.action_space, task.actuators, task.name)
+    return evaluate_batch(policy, envs, key, quota)
+
+
+def evaluate_batch(policy: Policy, envs: Envs, key: Key, quota: int) -> Evaluation:
+    """`evaluate` in a batch that is known to fit the policy."""
     if isinstance(envs, HostVectorize):
         return _run_on_host(policy, envs, key, quota)
-    envs.check_current()
-    task = with_actions_of(policy.spec, envs.env)
-    policy.spec.check_actions(task.action_space, task.actuators, task.name)
     evaluation = _compiled(envs, quota)(policy, key=key)
     if not isinstance(evaluation.lengths, jax.core.Tracer):
         warn_if_cut_off(evaluation, envs)

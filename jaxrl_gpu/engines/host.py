@@ -68,15 +68,15 @@ def check_host_settings(config: Config, task: AnyTask, eval_task: AnyTask) -> No
     }
     cause = f"{task.name} runs on the host" if task.on_host else "env_device is set"
     if name := next((name for name, asks in asks_for_several.items() if asks), None):
-        raise UsageError(f"{name} needs the environments in the agent's program, but {cause}.")
+        raise UsageError(f"{name} needs JAX environments on the learner's device, but {cause}.")
     if config.env_device is not None:
         if task.on_host:
             raise UsageError(f"env_device is for JAX environments, and {task.name} is not one.")
         devices.find(config.env_device)
     if task.num_envs is not None and config.eval_every and eval_task.source is task.source:
-        raise UsageError(f"There is only one {task.name}, to train. Set eval_every to 0.")
+        raise UsageError(f"Training uses the only {task.name}. Set eval_env, or eval_every to 0.")
     if config.stagger and not task.can_stagger:
-        raise UsageError(f"stagger shortens our time limit, and {task.name} applies its own.")
+        raise UsageError(f"{task.name} applies its own time limit, so stagger must be off.")
 
 
 class HostEngine(Engine):
@@ -107,6 +107,9 @@ class HostEngine(Engine):
             return state, jax.random.key_data(key)
 
         self.stepping = self._envs.describe_stepping()
+        if self.config.eval_every:
+            with jax.default_device(self._env_device):
+                self._eval_envs.describe_stepping()  # checks its kernel now, and not midway
         announce("Compiling the training step")
         state, key = jax.jit(init, out_shardings=self._sharding)(self._agent, self._seed)
         curriculum = jax.device_get(loop.init_curriculum(self._envs.values, self._values))

@@ -101,5 +101,5 @@ def never_read(names: Sequence[str]) -> str:
     """The warning about unread values, to follow the environment's name."""
     return (
         f"never reads {', '.join(sorted(names))} in reset or step, so adjusting it has no effect. "
-        "What the constructor computes from a value does not follow it."
+        "Values that the constructor derives from it are not recomputed."
     )

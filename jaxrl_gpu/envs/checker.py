@@ -24,12 +24,10 @@ from jaxrl_gpu.support.trees import Key, Obs, Tree, where
 
 
 def check_env(env: object, *, num_envs: int = 16, steps: int = 200, seed: int = 0) -> None:
-    """Takes random actions, and reports what would go wrong in training.
+    """Takes `steps` random actions in `num_envs` copies, and reports what would go wrong in training.
 
     Args:
         env: Anything that `make` takes or returns, written in JAX.
-        num_envs: The number of parallel environments.
-        steps: The number of steps in each.
         seed: Seeds the resets and the actions.
 
     Raises:

@@ -110,7 +110,7 @@ class Episodes:
         self.start, self.advance = jax.jit(self._start), jax.jit(self._advance)
         key, index = key_shape(), jax.ShapeDtypeStruct((), jnp.uint32)
         values = shapes_of(self.traced.values)
-        self.choice = choice = Choice(task.name, self.verify_kernel, doubted=not task.checked)
+        self.choice = choice = Choice(task.name, self.verify_kernel, always_verify=not task.checked)
         args: tuple[object, ...] = key, index, values
         self.reset = Program(
             self._reset, args, task.name, stateful=True, choice=choice, borrowed=self._begin

@@ -45,15 +45,15 @@ class Vectorize:
 
     def is_fused(self) -> bool:
         """Whether the step runs as a kernel on the default device. The first call compiles it."""
-        return self.choice.refusal(default_platform()) is None
+        return self.choice.fallback_reason(default_platform()) is None
 
     def describe_stepping(self) -> str:
         """Which way the step runs, and why, in words."""
         platform = default_platform()
-        refusal, place = self.choice.refusal(platform), platform.replace("cuda", "gpu")
-        if refusal is None:
+        reason, place = self.choice.fallback_reason(platform), platform.replace("cuda", "gpu")
+        if reason is None:
             return f"fused kernel on the {place.upper()}"
-        return f"XLA on the {place.upper()} ({refusal})"
+        return f"XLA on the {place.upper()} ({reason})"
 
     def check_current(self) -> None:
         """Refuses an edit since this batch was built, which its compiled step would not have."""

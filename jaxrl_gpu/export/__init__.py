@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from jaxrl_gpu.core.policy import Policy
 from jaxrl_gpu.envs.loading import needs
 from jaxrl_gpu.export.graph import graph_of
-from jaxrl_gpu.support.files import AnyPath, absolute, write_whole
+from jaxrl_gpu.support.files import AnyPath, absolute, write_atomic
 
 if TYPE_CHECKING:
     import torch
@@ -34,7 +34,7 @@ def to_torch(
     module = torch_module.build(graph)
     if path is not None:
         as_program = Path(path).suffix.lower() == ".pt2"
-        write_whole(absolute(path), torch_module.serialize(module, graph, as_program))
+        write_atomic(absolute(path), torch_module.serialize(module, graph, as_program))
     return module
 
 
@@ -53,4 +53,4 @@ def to_onnx(policy: Policy, path: AnyPath, *, one_hot: bool = True) -> None:
 
     metadata = {"control_period": policy.spec.period, "actuators": policy.spec.actuators}
     model = onnx_file.build(graph_of(policy, one_hot), {k: v for k, v in metadata.items() if v})
-    write_whole(absolute(path), model.SerializeToString())
+    write_atomic(absolute(path), model.SerializeToString())

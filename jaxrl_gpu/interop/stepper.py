@@ -107,11 +107,11 @@ class Stepper:
         episodes, platform = self._episodes, platform_of(self.device)
         reset = functools.partial(_reset, episodes, self._mode)
         step: Any = functools.partial(_step, episodes, self._mode)
-        if episodes.choice.refusal(platform) is None:
+        if episodes.choice.fallback_reason(platform) is None:
             args = jax.eval_shape(reset, jnp.zeros(2, jnp.uint32))[0], episodes.traced.action
             choice = Choice(self.task.name, lambda check: self._compare(check, reset, step))
             step = Program(step, args, self.task.name, loops=True, choice=choice)
-            kernel = step.kernel(platform) if choice.refusal(platform) is None else None
+            kernel = step.kernel(platform) if choice.fallback_reason(platform) is None else None
             if isinstance(kernel, CpuKernel) and self.in_numpy:
                 self._direct = DirectCall(kernel, self.num_envs)
                 self._buffers, self._transition = step.unflatten(self._direct.results)

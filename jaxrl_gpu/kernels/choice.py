@@ -30,20 +30,20 @@ class Choice:
     """Whether a program runs as its kernel, or falls back to XLA, and why.
 
     A kernel is used if it compiles and, where it needs verification, agrees with XLA. That is
-    needed on a back end that is not trusted, and on every one if the program is `doubted`.
+    needed on a back end that is not trusted, and on every one if the program is `always_verify`.
     """
 
     program: TracedFunction
 
-    def __init__(self, name: str, verify: Verify, doubted: bool = False) -> None:
-        self.name, self._verify, self._always_verify = name, verify, doubted
+    def __init__(self, name: str, verify: Verify, always_verify: bool = False) -> None:
+        self.name, self._verify, self._always_verify = name, verify, always_verify
         self._reasons: dict[str, str | None] = {}  # for each platform that is decided
         self._forced_reason: str | None = None  # for all platforms
         self._warned: set[str] = set()
         self._in_background: set[str] = set()
         self._lock = threading.RLock()
 
-    def refusal(self, platform: str) -> str | None:
+    def fallback_reason(self, platform: str) -> str | None:
         """The reason for falling back to XLA, or None. The first call compiles, verifies and warns."""
         return None if platform in self._in_background else self._decide(platform)
 
@@ -56,7 +56,7 @@ class Choice:
     def reason_not_to_inline(self, platform: str) -> str | None:
         """Why the program cannot be part of another kernel, which needs no kernel of its own."""
         if self._always_verify:
-            return self.refusal(platform)
+            return self.fallback_reason(platform)
         return self._forced_reason or self._reasons.get(platform)
 
     @contextlib.contextmanager

@@ -63,7 +63,7 @@ class Program(TracedFunction):
     def __call__(self, *args: object) -> Any:
         operands = [*self.captured, *self.in_tree.flatten_up_to(args)]
         if self.jaxpr.effects:  # JAX must see these, in order, so they cannot hide in a primitive
-            self.choice.refusal("cpu")  # warns here, since nothing is lowered
+            self.choice.fallback_reason("cpu")  # warns here, since nothing is lowered
             return self.unflatten(core.jaxpr_as_fun(self.jaxpr)(*operands))
         rows = fused_p.bind(*(jnp.asarray(a)[None] for a in operands), program=self, size=1)
         return self.unflatten([jax.lax.squeeze(row, [0]) for row in rows])
@@ -73,7 +73,7 @@ class Program(TracedFunction):
 
     def on(self, platform: str, size: int, args: Sequence[Array]) -> list[Array]:
         """Runs a batch on a platform that has a back end: as a kernel, or else through XLA."""
-        if size == 0 or self.choice.refusal(platform) is not None:
+        if size == 0 or self.choice.fallback_reason(platform) is not None:
             return without_hangs(platform, functools.partial(self.on_xla, size))(args)
         return self.on_kernel(platform, size, args)
 

@@ -12,7 +12,7 @@ from jaxrl_gpu.report.page import page
 from jaxrl_gpu.report.video import Video, can_render_video
 from jaxrl_gpu.storage import loading
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.support.files import write_whole
+from jaxrl_gpu.support.files import write_atomic
 
 _SECONDS, _FPS = 4, 20
 
@@ -40,6 +40,6 @@ def with_video(
 def write_final_report(path: Path, policy: Policy, task: AnyTask) -> None:
     try:
         run = with_video(read_run(path), path, trust=False, live=(policy, task))
-        write_whole(path / "report.html", page([run]))
+        write_atomic(path / "report.html", page([run]))
     except UsageError as error:
         warnings.warn(f"The run has no report. {error}", stacklevel=2)

@@ -79,7 +79,10 @@ class Comparison(NamedTuple):
 
 def compare(runs: Sequence[RunData], scales: Mapping[str, Scale]) -> Comparison:
     groups = _groups(runs)
-    seen = _seen(groups)
+    seen: dict[str, list[float]] = collections.defaultdict(list)  # every return so far, by task
+    for group in groups:
+        metric = _metric(group)
+        seen[group.task] += [r[metric] for seed in group.seeds for r in seed.rows if metric in r]
     found = _scores(groups, seen)
     all_scales = _scales(found, seen, scales)
     return Comparison(groups, found, all_scales, _across_tasks(found, all_scales))
@@ -91,7 +94,7 @@ def caveats(score: FinalReturn, others: Iterable[FinalReturn]) -> str:
     furthest = max(other.step for other in others if other.group.task == score.group.task)
     notes = {
         f"{failed} of {len(score.returns)} failed": failed,
-        "in training": score.metric == "train/return",
+        "training return": score.metric == "train/return",
         f"at {score.step:,} steps": 0 < score.step < 0.95 * furthest,
     }
     return ", ".join(note for note, applies in notes.items() if applies)
@@ -223,15 +226,6 @@ def _last_row(seed: SeedHistory, metric: str) -> MetricsRow:
     """The last row of a metric, or {}. In formats 1 and 2, a diverged evaluation has no return."""
     mark = "eval/diverged" if metric == "eval/return" else metric
     return next((row for row in reversed(seed.rows) if mark in row), {})
-
-
-def _seen(groups: Sequence[SeedGroup]) -> dict[str, list[float]]:
-    """Every return that any seed has had, by task."""
-    found: dict[str, list[float]] = collections.defaultdict(list)
-    for group in groups:
-        metric = _metric(group)
-        found[group.task] += [r[metric] for seed in group.seeds for r in seed.rows if metric in r]
-    return found
 
 
 def _scales(

@@ -82,7 +82,7 @@ def _aligned(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`x`, and values `[x, seed]`. Between a seed's rows they are interpolated, and outside NaN.
 
-    From the step at which a seed fails, it scores the worst return of these seeds at each `x`.
+    From the step at which a seed fails, it scores the worst return that any of these has had.
     """
     known = [[(row[across], row[metric]) for row in rows if metric in row] for rows in seeds]
     x = np.unique([at for points in known for at, _ in points]).astype(float)
@@ -93,11 +93,9 @@ def _aligned(
         if points:
             own_x, own_y = np.transpose(points)
             values[:, k] = np.interp(x, own_x, own_y, left=np.nan, right=np.nan)
-    if metric in RETURNS and len(x):
+    if metric in RETURNS:
         failed_at = [next((r[across] for r in rows if r.get(FAILED)), np.inf) for rows in seeds]
-        for returns, failed in zip(values, x[:, None] >= failed_at, strict=True):
-            if failed.any():
-                returns[failed] = statistics.score_seeds(np.nan, compared_with=returns)
+        values[x[:, None] >= failed_at] = statistics.score_seeds(np.nan, compared_with=values)
     return x, values
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxrl_gpu.support.files import write_whole
+from jaxrl_gpu.support.files import write_atomic
 from jaxrl_gpu.support.statistics import Estimate
 
 CsvValue = str | float | None
@@ -33,7 +33,7 @@ class NotedEstimate(NamedTuple):
 def write_csv(path: Path, head: Sequence[str], rows: Iterable[Sequence[CsvValue]]) -> None:
     text = io.StringIO()
     csv.writer(text).writerows([*map(_no_formula, row)] for row in [head, *rows])
-    write_whole(path, text.getvalue().encode(errors="replace"))
+    write_atomic(path, text.getvalue().encode(errors="replace"))
 
 
 def _no_formula(cell: CsvValue) -> CsvValue:
@@ -52,7 +52,7 @@ def write_latex(
 
     begin = r"\begin{tabular}{l" + "r" * (len(head) - 1) + "}"
     lines = [begin, r"\toprule", line(head), r"\midrule", *map(line, rows), r"\bottomrule"]
-    write_whole(path, "\n".join([*lines, "\\end{tabular}\n"]).encode(errors="replace"))
+    write_atomic(path, "\n".join([*lines, "\\end{tabular}\n"]).encode(errors="replace"))
 
 
 def _escaped(text: str) -> str:

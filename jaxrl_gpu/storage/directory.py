@@ -14,8 +14,8 @@ from pathlib import Path
 from jaxrl_gpu.core.population import MetricsRow
 from jaxrl_gpu.errors import TrainingError, UsageError, check_int
 from jaxrl_gpu.storage.format.migrations import FORMAT, check_format, upgrade_settings
-from jaxrl_gpu.storage.record.run_record import RunRecord, blamed
-from jaxrl_gpu.support.files import AnyPath, absolute, accessing, why_unwritable, write_whole
+from jaxrl_gpu.storage.record.run_record import RunRecord, as_damage
+from jaxrl_gpu.support.files import AnyPath, absolute, accessing, why_unwritable, write_atomic
 
 
 class RunDirectory:
@@ -75,11 +75,11 @@ class RunDirectory:
             raise UsageError(f"{self.path} is not a run directory: it has no config.json.")
         with accessing(self._record_file, "read"):
             content = self._record_file.read_bytes()
-        with blamed(self._record_file):
+        with as_damage(self._record_file):
             entries = json.loads(content)
             version = check_int("format", entries.pop("format"))
         check_format(version, self._record_file)
-        with blamed(self._record_file):
+        with as_damage(self._record_file):
             record = RunRecord(upgrade_settings(entries, version), self._record_file)
             record.validate()
         return record
@@ -92,7 +92,7 @@ class RunDirectory:
 
     def write_record(self, record: RunRecord) -> None:
         text = json.dumps({"format": FORMAT, **record.entries}, indent=2, allow_nan=False)
-        write_whole(self._record_file, text + "\n")
+        write_atomic(self._record_file, text + "\n")
 
 
 class RowFile:
@@ -122,11 +122,11 @@ class RowFile:
             message = f"There is no checkpoint, so the run starts again. Its rows are in {aside}."
             warnings.warn(message, stacklevel=2)
         elif unreadable:
-            write_whole(aside, b"".join(unreadable.values()))
+            write_atomic(aside, b"".join(unreadable.values()))
             warnings.warn(f"{self._naming([*unreadable])} That is now in {aside}.", stacklevel=2)
         while rows and rows[-1]["step"] > step:
             rows.pop()
-        write_whole(self.path, _lines(rows))
+        write_atomic(self.path, _lines(rows))
         return rows
 
     def append(self, rows: Sequence[MetricsRow]) -> None:

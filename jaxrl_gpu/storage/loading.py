@@ -21,7 +21,7 @@ from jaxrl_gpu.storage.checkpoints.store import ONLY_FOR_RESUMING, Checkpoint, P
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.storage.format import encoding
 from jaxrl_gpu.storage.format.names import BUILT_IN
-from jaxrl_gpu.storage.record.run_record import RunRecord, blamed
+from jaxrl_gpu.storage.record.run_record import RunRecord, as_damage
 from jaxrl_gpu.support.files import AnyPath, absolute
 from jaxrl_gpu.support.trees import take
 
@@ -68,7 +68,7 @@ def _read_weights(
         checkpoint = _open(run_dir, which)
         try:
             return checkpoint.progress, snapshot.read_agent(checkpoint, like, weights_only=True)
-        except snapshot.Misfit as error:
+        except snapshot.ShapeMismatch as error:
             raise UsageError(
                 f"The weights in {checkpoint.path} do not fit: {error}. The agent, its networks, "
                 "the shapes of observations and actions, and config.json must be those of that run."
@@ -102,7 +102,7 @@ def load_members(
     directory, which = locate(run_dir, which)
     record = directory.read_record()
     agent = agent or record.acting_agent(trust)
-    with blamed(record.path) if type(agent) in BUILT_IN.values() else contextlib.nullcontext():
+    with as_damage(record.path) if type(agent) in BUILT_IN.values() else contextlib.nullcontext():
         like = _shapes(agent, record.spec)
     progress, weights = _read_weights(directory.path, which, like, len(record.members))
     return Members(record, progress, agent, weights)
@@ -179,7 +179,7 @@ def weights_for(config: Config, spec: Spec) -> object:
         if (before := record.config["agent"].get(name, now)) != now:
             raise UsageError(f"{directory.path} has agent.{name} {before!r}, not {now!r}.")
     if swept := [name for name in config.sweep if name.startswith("initial_")]:
-        raise UsageError(f"init_from brings its own {swept[0]}, so that cannot be swept.")
+        raise UsageError(f"{swept[0]} is loaded from init_from, so it cannot be swept.")
     progress, weights = _read_weights(directory.path, which, _shapes(agent, spec), size)
     return take(weights, progress.best_member) if size > 1 else weights
 

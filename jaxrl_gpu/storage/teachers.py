@@ -21,7 +21,7 @@ def with_teacher(agent: Agent, previous: RunRecord | None) -> Agent:
     teacher = agent.teacher
     if isinstance(teacher, Teacher) and teacher.state is None and previous is None:
         if teacher.source is None:
-            raise UsageError("The run has no checkpoint to hold its teacher. Pass that again.")
+            raise UsageError("The teacher's weights were never saved. Pass the teacher again.")
         teacher = teacher.source
     if isinstance(teacher, str | os.PathLike):
         source = str(absolute(teacher))

@@ -45,7 +45,7 @@ def score_seeds(returns: ArrayLike, compared_with: ArrayLike = ()) -> np.ndarray
     return is finite, every seed scores -∞.
 
     Args:
-        compared_with: Other returns on the same task, which count towards the worst.
+        compared_with: Every return that the runs being compared have logged, early ones included.
     """
     returns = np.asarray(returns, float)
     seen = np.append(returns, compared_with)

@@ -20,7 +20,7 @@ from jaxrl_gpu.training.progress import Monitor
 
 
 class Logger(Protocol):
-    """A log format. A new one needs a field in `Config`, and an entry in `LOGGERS`."""
+    """A log format. A new one needs an entry in `LOGGERS`, and a field of `Config` with its migration."""
 
     def __init__(self, run_dir: Path, record: RunRecord, step: int) -> None:
         """Starts at `step`, which is 0 unless the run is resumed."""

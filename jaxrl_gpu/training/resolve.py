@@ -18,9 +18,9 @@ from jaxrl_gpu.core.curriculum import check_curriculum
 from jaxrl_gpu.core.evaluation import as_trained, task_for_policy
 from jaxrl_gpu.engines import devices, programs
 from jaxrl_gpu.engines.base import Announce, Engine, Plan, diagnosing_agent, naming_action_space
-from jaxrl_gpu.engines.budget import Budget
+from jaxrl_gpu.engines.budget import MemoryBudget
 from jaxrl_gpu.engines.compiled import CompiledEngine
-from jaxrl_gpu.engines.environments import Envs, vectorize
+from jaxrl_gpu.engines.environments import Envs, for_episodes, vectorize
 from jaxrl_gpu.engines.host import HostEngine, check_host_settings
 from jaxrl_gpu.envs.adjustable import never_read
 from jaxrl_gpu.envs.episodes import Episodes
@@ -30,9 +30,8 @@ from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.storage import loading
 from jaxrl_gpu.storage.checkpoints.store import Checkpoints
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.storage.record import resuming
-from jaxrl_gpu.storage.record.resuming import merge
 from jaxrl_gpu.storage.record.run_record import RunRecord
+from jaxrl_gpu.storage.record.settings import check_resumable, merge
 from jaxrl_gpu.storage.teachers import with_teacher
 from jaxrl_gpu.support import diagnostics
 from jaxrl_gpu.training import loggers
@@ -45,7 +44,7 @@ _MAX_UPDATES_PER_ROW = 10_000
 class Run(Plan):
     """A run that is ready to train: its engine's plan, where it starts from, and where it is saved."""
 
-    engine: type[Engine]
+    engine_type: type[Engine]
     """The kind of training loop."""
     initial_weights: object | None
     """The agent's state in `init_from`, unless a checkpoint supersedes it."""
@@ -111,6 +110,7 @@ def resolve(
         spec = programs.spec_on(envs, _num_updates(config), num_devices=len(used))
         eval_task = task_for_policy(spec, eval_task)
 
+        for_episodes(eval_task, config.eval_episodes)  # which refuses what it cannot apply
         sweep = population.checked_sweep(config.sweep, config.agent, envs.values)
         config = config.replace(sweep=sweep)
         members = population.members_of(config.seed, config.num_seeds, sweep)
@@ -121,7 +121,7 @@ def resolve(
         record = RunRecord.of(config, spec, config_file, task, eval_task).with_entries(**overridden)
         is_own = previous is None or config_file is not None or previous.is_own()
         if previous:
-            resuming.check_resumable(previous, record, config.agent)
+            check_resumable(previous, record, config.agent)
             record = record.continuing(previous)
         starts_from_weights = config.init_from is not None and not has_checkpoint
         weights = loading.weights_for(config, spec) if starts_from_weights else None
@@ -135,7 +135,7 @@ def resolve(
         members=members,
         devices=used,
         spec=spec,
-        engine=engine,
+        engine_type=engine,
         budget=budget,
         initial_weights=weights,
         directory=directory,
@@ -247,7 +247,7 @@ def _check_adjustable_values(config: Config, envs: Envs) -> None:
 
 def _check_agent(
     config: Config, spec: Spec, members: list[population.Member], engine: type[Engine]
-) -> Budget:
+) -> MemoryBudget:
     """Checks the hyperparameters at each point of the sweep, and that the run fits in memory."""
     with naming_action_space(config.agent, spec):
         for member in members[:: config.num_seeds]:
@@ -257,7 +257,7 @@ def _check_agent(
         diagnosing_agent(config.agent, spec, engine.in_one_program),
         diagnostics.explained("The agent's network"),
     ):
-        budget = Budget(config.agent, spec, members=len(members), saves_replay=saves_replay)
+        budget = MemoryBudget(config.agent, spec, members=len(members), saves_replay=saves_replay)
     budget.check()
     return budget
 

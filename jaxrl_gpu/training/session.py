@@ -88,7 +88,7 @@ class Session:
     def result(self) -> Result:
         healthy = [k for k in range(self._size) if k not in self.failed]
         policies = {k: self.engine.policy(self.state, k) for k in healthy}
-        standing = self._standing()
+        standing = self._ranking_rows()
         return Result(
             policy=policies[population.best_member(standing, self._size)],
             history=self.log.history,
@@ -194,7 +194,7 @@ class Session:
             self._evaluated_step = self.step
         return self._evaluation
 
-    def _standing(self) -> list[MetricsRow]:
+    def _ranking_rows(self) -> list[MetricsRow]:
         """The history, and then rows that rank a population by its current weights."""
         if self._size == 1:
             return self.log.history
@@ -250,7 +250,7 @@ class Session:
                 step=self.step,
                 seconds=self._saved_at - self.origin,
                 score=self._score,
-                best_member=population.best_member(self._standing(), self._size),
+                best_member=population.best_member(self._ranking_rows(), self._size),
                 failed=sorted(self.failed),
             )
             replay, episodes = self.config.save_replay, self.engine.restorable

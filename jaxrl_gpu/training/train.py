@@ -14,7 +14,7 @@ from jaxrl_gpu.config import Config
 from jaxrl_gpu.core.loop import LoopState, Totals
 from jaxrl_gpu.engines import devices
 from jaxrl_gpu.engines.base import Engine, diagnosing_agent
-from jaxrl_gpu.errors import NotFinite, UsageError
+from jaxrl_gpu.errors import NotFinite, UsageError, plain
 from jaxrl_gpu.storage.checkpoints import snapshot
 from jaxrl_gpu.storage.checkpoints.store import Checkpoint, Checkpoints
 from jaxrl_gpu.storage.directory import RunDirectory
@@ -52,6 +52,8 @@ def train(
         **settings: Any field of `Config`, such as `total_steps`, `num_envs`, `seed` and `run_dir`.
     """
     started = time.monotonic()
+    names = {plain(name): name for name in vars(Config(env=None))}
+    settings = {names.get(plain(name), name): value for name, value in settings.items()}
     if isinstance(agent, Config):
         config = vars(agent)
         settings |= {} if env is None else {"env": env}
@@ -93,7 +95,7 @@ def open_session(
         checkpoints = stack.enter_context(_lock_directory(run))
         checkpoint = _newest_checkpoint(checkpoints)
         step = _first_step(run.config, checkpoint)
-        engine = stack.enter_context(contextlib.closing(run.engine(run)))
+        engine = stack.enter_context(contextlib.closing(run.engine_type(run)))
         state, totals = _initial_state(run, engine, checkpoint, monitor)
 
         log = stack.enter_context(contextlib.closing(Log(monitor)))
@@ -143,7 +145,7 @@ def _write_record(run: Run, **entries: object) -> None:
     if run.directory and devices.is_leader():
         run.directory.write_record(run.record.with_entries(**entries))
         if run.is_own:
-            note_as_own(run.directory.path, run.record.naming_code)
+            note_as_own(run.directory.path, run.record.code_references)
 
 
 def _newest_checkpoint(checkpoints: Checkpoints | None) -> Checkpoint | None:

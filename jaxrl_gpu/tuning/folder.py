@@ -9,9 +9,10 @@ from jaxrl_gpu.errors import UsageError
 from jaxrl_gpu.storage.directory import RunDirectory
 from jaxrl_gpu.storage.format.encoding import JsonObject, as_text, encode
 from jaxrl_gpu.storage.format.migrations import FORMAT, check_format
-from jaxrl_gpu.storage.record import resuming, trust
+from jaxrl_gpu.storage.record import trust
 from jaxrl_gpu.storage.record.run_record import RunRecord
-from jaxrl_gpu.support.files import AnyPath, accessing, write_whole
+from jaxrl_gpu.storage.record.settings import changes_to
+from jaxrl_gpu.support.files import AnyPath, accessing, write_atomic
 
 _OF_TASK = "environment", "evaluation", "versions"
 
@@ -40,8 +41,8 @@ class Command(NamedTuple):
                     f"{name} was {value} and is now {now.settings.get(name)}, so new trials could not "
                     "be compared with the old. Set it back in the config, or start a new study."
                 )
-        changes = resuming.changes_to("environment", self.task, now.task)
-        changes += resuming.changes_to("evaluation", self.task, now.task)
+        changes = changes_to("environment", self.task, now.task)
+        changes += changes_to("evaluation", self.task, now.task)
         if changes:
             raise UsageError(
                 f"The environment has changed ({'; '.join(changes)}), so new trials could not be "
@@ -63,7 +64,7 @@ class StudyFolder:
         return trust.is_own(self.path, [command.args, command.cwd])
 
     def write_command(self, command: Command) -> None:
-        write_whole(self._command, json.dumps(command._asdict(), indent=2) + "\n")
+        write_atomic(self._command, json.dumps(command._asdict(), indent=2) + "\n")
         trust.note_as_own(self.path, [command.args, command.cwd])
 
     def read_command(self) -> Command:
@@ -87,8 +88,9 @@ class StudyFolder:
 
 def _upgrade_flags(args: list[str], settings: dict[str, str]) -> list[str]:
     """A format 2 study's flags, with those that keep new trials comparable with its own."""
-    while "--sweep" in args:  # it could spell `--sweep.NAME VALUE` as `--sweep NAME=VALUE`
-        at = args.index("--sweep")
-        args[at : at + 2] = f"--sweep.{args[at + 1]}".split("=")
-    args.append("--stagger" if settings["stagger"] == "true" else "--no-stagger")
-    return args + ["--agent.no-center-entropy"] * (settings["agent"] == "jaxrl_gpu.agents:SAC")
+    upgraded, flag = [], ""
+    for arg in args:  # it could spell `--sweep.NAME VALUE` as `--sweep NAME=VALUE ...`
+        flag = arg if arg.startswith("--") else flag
+        upgraded += [arg] if flag != "--sweep" else f"--sweep.{arg}".split("=") * (arg != flag)
+    upgraded.append("--stagger" if settings["stagger"] == "true" else "--no-stagger")
+    return upgraded + ["--agent.no-center-entropy"] * (settings["agent"] == "jaxrl_gpu.agents:SAC")

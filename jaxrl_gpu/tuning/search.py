@@ -32,18 +32,13 @@ _MOST_UNEQUAL = 0.05
 
 
 class Search:
-    """Building one checks its settings, and compiles and writes nothing.
-
-    Args:
-        config: What the trials change. Its seeds are those of every trial.
-        together: The most trials in one batch. None chooses by the device.
-    """
+    """Trials that change `config`, up to `together` in a batch. Building one only checks the settings."""
 
     def __init__(self, config: Config, space: Sequence[Dimension], together: int | None) -> None:
         for name, values in checked(config).sweep.items():
             # An earlier study's winner holds an environment's value as a sweep of one point.
             if len(values) > 1 or not name.lower().startswith(population.OF_ENV):
-                raise UsageError(f"A study takes the place of a sweep. Search {name}, or set it.")
+                raise UsageError(f"tune cannot run a sweep. Use --search.{name}, or one value.")
         floats = {each.name: each.extremes[0] for each in space if each.traced}
         run = resolve_trial(applied(checked(config), floats).replace(num_seeds=1))
         for each in space:
@@ -53,7 +48,7 @@ class Search:
                 if each.traced:  # whether a size fits may depend on the others that are drawn
                     agent.check(run.spec)
         self.config, self.space = checked(config).replace(num_envs=run.config.num_envs), space
-        self.record, self._in_one_program = run.record, run.engine.in_one_program
+        self.record, self._in_one_program = run.record, run.engine_type.in_one_program
         default = _TOGETHER_ON_A_CPU if jax.default_backend() == "cpu" else _TOGETHER_ELSEWHERE
         self._together = default if together is None else check_int("together", together)
         self._budget = self._common_budget()

@@ -106,7 +106,7 @@ def _range(name: str, word: str, integer: bool, read: Callable[[str], object]) -
     if not (isinstance(low, int | float) and isinstance(high, int | float)) or rest and not is_log:
         raise UsageError(f"'{word}' is not a range for {name}. {_HOW}")
     if not -math.inf < low < high < math.inf or (is_log and low <= 0):
-        raise UsageError(f"The range {word} of {name} must rise, and with :log start above 0.")
+        raise UsageError(f"The range {word} of {name} needs LOW < HIGH, and for :log, LOW > 0.")
     if integer and (low != int(low) or high != int(high)):
         raise UsageError(f"{name} is a whole number, so the ends of {word} must be too.")
     return Interval(low, high, log=is_log, integer=integer)

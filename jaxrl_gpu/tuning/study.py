@@ -26,6 +26,7 @@ OptunaParams = dict[str, object]
 
 QUARTERS = 4  # a trial is evaluated, and may be pruned, after each quarter of its budget
 _NAME = "tune"
+_STATES = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "stopped"}
 _ATTEMPTS_OF_TPE = 3
 """TPE keeps proposing the best of a few choices, so then random draws look for an untried one."""
 
@@ -38,17 +39,13 @@ class Trial(NamedTuple):
 
 
 class EndedTrial(NamedTuple):
-    """A trial with a score for each quarter that it ran. It is `finished` if it ran all four."""
+    """A trial that "finished", was "stopped" or "failed", with a score for each quarter that it ran."""
 
     number: int
     hyperparameters: Hyperparameters
     scores: list[float]
-    finished: bool
+    state: str
     note: str
-
-    @property
-    def state(self) -> str:
-        return "finished" if self.finished else "failed" if self.note else "stopped"
 
 
 def pruner(prune: bool) -> optuna.pruners.BasePruner:
@@ -137,10 +134,11 @@ class Study:
 
     def scores(self, returns: np.ndarray) -> list[float]:
         """The interquartile mean of each row of `[trial, seed]`, or -∞ if all its seeds failed."""
-        trials = self._study.get_trials(False)
-        seen = [*returns.flat, *(v for trial in trials for v in trial.intermediate_values.values())]
+        worst = self._study.user_attrs.get("worst_return", math.nan)
+        if (worst := float(score_seeds(math.nan, [worst, *returns.flat]))) > -math.inf:
+            self._study.set_user_attr("worst_return", worst)
         return [
-            float(iqm(score_seeds(own, seen))) if np.isfinite(own).any() else -math.inf
+            float(iqm(score_seeds(own, worst))) if np.isfinite(own).any() else -math.inf
             for own in returns
         ]
 
@@ -148,10 +146,10 @@ class Study:
         """Takes a trial's score and its seeds' returns after a quarter. Returns whether to go on."""
         if failed := np.sum(~np.isfinite(returns)):
             note = f"The weights or the physics of {failed} of its seeds became NaN or infinite."
-            trial.handle.set_user_attr("note", note)
-        if score == -math.inf:
-            self._study.tell(trial.handle, state=TrialState.PRUNED)
-            return False
+            if score == -math.inf:
+                self.fail(trial, note)
+                return False
+            trial.handle.set_user_attr("warning", note)
         with warnings.catch_warnings(action="ignore"):  # that it had reported before a restart
             trial.handle.report(score, quarter)
         if quarter == QUARTERS:
@@ -168,14 +166,14 @@ class Study:
         self._study.tell(trial.handle, state=TrialState.PRUNED)
 
     def ended(self) -> list[EndedTrial]:
-        trials = self._study.get_trials(False, states=[TrialState.COMPLETE, TrialState.PRUNED])
+        trials = self._study.get_trials(False, states=list(_STATES))
         return [
             EndedTrial(
                 number=trial.number,
                 hyperparameters=self._values(trial.params),
                 scores=[score for _, score in sorted(trial.intermediate_values.items())],
-                finished=trial.state == TrialState.COMPLETE,
-                note=trial.user_attrs.get("note", ""),
+                state="failed" if "note" in trial.user_attrs else _STATES[trial.state],
+                note=trial.user_attrs.get("note") or trial.user_attrs.get("warning", ""),
             )
             for trial in trials
         ]

@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxrl_gpu.config import Config
 from jaxrl_gpu.errors import TrainingError, UsageError
 from jaxrl_gpu.report.tables import write_csv
-from jaxrl_gpu.support.files import write_whole
+from jaxrl_gpu.support.files import write_atomic
 from jaxrl_gpu.training.progress import Monitor, format_return
 from jaxrl_gpu.tuning import winner
 from jaxrl_gpu.tuning.folder import Command, StudyFolder
@@ -59,18 +59,20 @@ def tune(
         verdict = "It was not confirmed on other seeds."
         if confirm_seeds:
             fresh = {"seed": (tuned.seed + tuned.num_seeds) % 2**32, "num_seeds": confirm_seeds}
-            configs, returns = {f"trial-{best.number}": tuned, "untuned": search.config_of({})}, []
+            configs = {f"trial-{best.number}": tuned, "untuned": search.config_of({})}
+            last, seen = {}, []
             for name, config in configs.items():
                 monitor.stage(f"Training {name} on {confirm_seeds} fresh seeds")
                 runs = search.split_seeds(config.replace(run_dir=folder.path / name, **fresh))
-                returns.append(winner.final_returns(runs, base, config_file))
-            verdict = winner.verdict(tuned=returns[0], untuned=returns[1])
+                last[name], logged = winner.held_out(runs, base, config_file)
+                seen += logged
+            verdict = winner.verdict(last[f"trial-{best.number}"], last["untuned"], seen)
 
         about = f"The best of a study's trials, number {best.number}.\n\n{verdict}\n"
         source = winner.source(tuned.replace(num_seeds=1), base, config_file, output, about)
         if output.exists() and output.read_bytes() != source.encode():  # perhaps edited since
             _set_aside(output, monitor)
-        write_whole(output, source)
+        write_atomic(output, source)
         monitor.line(verdict)
 
 
@@ -96,7 +98,7 @@ def _search(
     show()
     if len(shown) < trials:
         monitor.line(f"There are only {len(shown)} settings, and each has been tried.")
-    if not (finished := [trial for trial in study.ended() if trial.finished]):
+    if not (finished := [trial for trial in study.ended() if trial.state == "finished"]):
         raise TrainingError(f"No trial finished. {folder.table} says why.")
     best = max(finished, key=lambda trial: trial.scores[-1])
     monitor.line(f"The best is trial {_describe(best)}")
@@ -125,6 +127,6 @@ def _describe(trial: EndedTrial) -> str:
         for name, value in trial.hyperparameters.items()
     ]
     score = format_return(trial.scores[-1]) if trial.scores else ""
-    if trial.scores and not trial.finished:
+    if trial.scores and trial.state != "finished":
         score += f" after {len(trial.scores) / QUARTERS:.0%}"
     return f"{trial.number} ({', '.join(values)}): {'. '.join(filter(None, (score, trial.note)))}"

@@ -1,5 +1,6 @@
 """A study's end: its winner on fresh seeds, and as a config file."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -21,28 +22,29 @@ from jaxrl_gpu.training.resolve import resolve
 from jaxrl_gpu.training.train import train_run
 
 
-def final_returns(configs: Sequence[Config], base: Config, config_file: Path | None) -> list[float]:
-    """Each seed's last evaluation return, or -∞, from ordinary runs that resume if they exist."""
-    found = []
+def held_out(
+    configs: Sequence[Config], base: Config, config_file: Path | None
+) -> tuple[list[float], list[float]]:
+    """Each seed's last evaluation return or -∞, and all returns, from runs that resume if they exist."""
+    last, seen = [], []
     for config in configs:
         overrides = vars(config) | {"eval_every": config.eval_every or None, "report": False}
-        resume = RunDirectory(str(config.run_dir)).holds_run()
-        run = resolve(base, overrides, resume=resume, config_file=config_file)
-        try:
+        directory, returns = RunDirectory(str(config.run_dir)), {}
+        run = resolve(base, overrides, resume=directory.holds_run(), config_file=config_file)
+        with contextlib.suppress(NotFinite):
             returns = population.last_returns(train_run(run, Monitor(), time.monotonic()).history)
-        except NotFinite:
-            returns = {}
-        found += [returns.get(k, -math.inf) for k in range(config.num_seeds)]
-    return found
+        last += [returns.get(k, -math.inf) for k in range(config.num_seeds)]
+        seen += population.all_returns(directory.rows.read())
+    return last, seen
 
 
-def verdict(tuned: list[float], untuned: list[float]) -> str:
+def verdict(tuned: list[float], untuned: list[float], seen: list[float]) -> str:
     """Both configs' returns in words, and whether their confidence intervals are apart."""
 
     def judge(returns: list[float]) -> tuple[statistics.Estimate | None, str]:
         if (failed := returns.count(-math.inf)) == len(returns):
             return None, "failed on every one"
-        estimate = statistics.estimate([statistics.score_seeds(returns, tuned + untuned)])
+        estimate = statistics.estimate([statistics.score_seeds(returns, compared_with=seen)])
         iqm, low, high = (format_return(float(value)) for value in estimate)
         interval = f" ({low} to {high})" if len(returns) > 1 else ""
         failures = f", with {failed} failed and scored as the worst" if failed else ""
@@ -53,7 +55,7 @@ def verdict(tuned: list[float], untuned: list[float]) -> str:
     if ours is not None and theirs is not None and len(tuned) > 1:
         better = "winner" if ours.iqm > theirs.iqm else "untuned config"
         are_apart = ours.low > theirs.high or ours.high < theirs.low
-        judgement = f" The {better} is better." if are_apart else " That shows no difference."
+        judgement = f" The {better} is better." if are_apart else " The intervals overlap."
     return (
         f"On {len(tuned)} fresh seeds, the winner {our_words}, and the untuned config {their_words}.\n"
         f"These are interquartile means with 95% intervals.{judgement}"

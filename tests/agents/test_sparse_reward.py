@@ -38,7 +38,8 @@ OFF_POLICY = dict(buffer_size=50_000, hidden_sizes=(64, 64))
     [
         (PPO(), Corridor(), 128, 100_000),
         (PPO(), Corridor(continuous=True, step_cost=0.01), 128, 100_000),
-        (PQN(), Corridor(), 128, 300_000),
+        # At γ = 0.99 waiting costs only 1% of Q, and about 1 seed in 250 ends on a greedy stall.
+        (PQN(gamma=0.9), Corridor(), 128, 300_000),
         (SAC(**OFF_POLICY), Corridor(continuous=True), 16, 160_000),
         (FlashSAC(buffer_size=50_000, batch_size=64), Corridor(continuous=True), 16, 40_000),
         (TD3(**OFF_POLICY), Corridor(continuous=True), 16, 40_000),

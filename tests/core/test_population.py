@@ -125,6 +125,16 @@ def test_the_command_prints_the_ranking(tmp_path):
     assert 'class="band"' in (tmp_path / "report.html").read_text()
 
 
+def test_a_failed_member_ranks_with_the_worst_return_ever_logged():
+    def evaluated(step, member, value):
+        return {"step": step, "member": member, "eval/return": value, "eval/diverged": 0}
+
+    history = [evaluated(1, 0, 2.0), evaluated(1, 1, 4.0), evaluated(2, 0, 10.0)]
+    history.append({"step": 2, "member": 1, "diverged": 1})
+    (rank,) = population.ranking(population.members_of(0, 2, {}), history)
+    assert (rank.iqm, rank.failed) == (6, [1])
+
+
 def test_a_ranking_rests_on_no_earlier_evaluation():
     def row(step, member, **values):
         return {"step": step, "member": member, "train/return": -member} | values

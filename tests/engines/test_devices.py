@@ -64,9 +64,9 @@ def test_the_budget_counts_the_hosts_copy_of_a_replay_buffer(monkeypatch):
     monkeypatch.setattr(budget, "host_capacity", lambda: 64e9)
     obs = jax.ShapeDtypeStruct((1250,), np.float32)  # 10 kB for each transition
     spec, agent = Spec(obs, jrl.Box(-1, 1, (1,)), 8, 10, "devices", 2), SAC(buffer_size=10**7)
-    budget.Budget(agent, spec, members=1, saves_replay=False).check()
+    budget.MemoryBudget(agent, spec, members=1, saves_replay=False).check()
     with pytest.raises(jrl.UsageError, match="takes 100.1 GB of the host's.*turn off save_replay"):
-        budget.Budget(agent, spec, members=1, saves_replay=True).check()
+        budget.MemoryBudget(agent, spec, members=1, saves_replay=True).check()
 
 
 @pytest.mark.gpu

@@ -13,4 +13,4 @@ def for_all(strategy, examples, check):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    seeded(given(strategy)(check))()
+    seeded(given(strategy)(lambda example: check(example)))()

@@ -144,7 +144,7 @@ def test_a_setting_that_cannot_change_is_refused_by_name(half, changes, name):
 def test_a_newer_format_is_refused(half, file):
     record = json.loads((half / file).read_text()) | {"format": 99}
     if record.pop("checksum", None) is not None:
-        record["checksum"] = store._seal(record)
+        record["checksum"] = store._checksum_of(record)
     (half / file).write_text(json.dumps(record))
     for attempt in (lambda: jrl.train(env=ENV, resume=half), lambda: jrl.load_policy(half)):
         with pytest.raises(jrl.UsageError, match="format version 99.*Upgrade"):
@@ -208,7 +208,7 @@ def test_extending_a_run_moves_its_schedule_and_fine_tuning_restarts_it(tmp_path
         gentle.replace(optimizer=optax.sgd), ENV, total_steps=64, init_from=tmp_path, **sizes
     )
     np.testing.assert_allclose(other.policy([1, 0, 0]), longer.policy([1, 0, 0]), atol=0.05)
-    with pytest.raises(jrl.UsageError, match="for agent.activation 'relu', not 'tanh'"):
+    with pytest.raises(jrl.UsageError, match="has agent.activation 'relu', not 'tanh'"):
         jrl.train(agent.replace(activation="tanh"), ENV, init_from=tmp_path, **sizes)
     with pytest.raises(jrl.UsageError, match="do not fit"):
         jrl.train(agent.replace(hidden_sizes=(4,)), ENV, init_from=tmp_path, **sizes)

@@ -39,6 +39,33 @@ def run(tmp_path_factory):
     return jrl.train(AGENT, ENV, run_dir=tmp_path_factory.mktemp("run é") / "new", **SIZES)
 
 
+def test_a_setting_counts_however_it_is_spelled(tmp_path):
+    result = jrl.train(AGENT, ENV, runDir=tmp_path, report=False, **SIZES)
+    assert result.run_dir == tmp_path and rows(tmp_path)
+
+
+class Editable(jrl.Env):
+    action_space, episode_length, reward = jrl.Discrete(2), 3, 1.0
+
+    def reset(self, key):
+        return None, jnp.zeros(1)
+
+    def step(self, key, state, action):
+        return None, jrl.Outcome(jnp.zeros(1), self.reward)
+
+
+@pytest.mark.slow
+def test_an_edit_during_a_run_does_not_stop_its_evaluations():
+    env = Editable()
+    sizes = {"num_envs": 8, "total_steps": 384, "eval_every": 128, "eval_episodes": 2}
+
+    def edit(row, policy):
+        env.reward = 5.0
+
+    result = jrl.train(AGENT, env, env_device="cpu", callback=edit, **sizes)
+    assert [row["eval/return"] for row in result.history] == [3, 3, 3]
+
+
 def test_the_budget_is_rounded_up_once(run):
     assert run.steps == 1024
     assert [row["step"] for row in run.history] == list(range(128, 1025, 128))

@@ -16,7 +16,7 @@ from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.engines.compiled import CompiledEngine
 from jaxrl_gpu.engines.programs import Programs
 from jaxrl_gpu.errors import OutOfMemory
-from jaxrl_gpu.tuning import search, winner
+from jaxrl_gpu.tuning import folder, search, winner
 from tests.commands import here, wait_for
 from tests.storage.test_damage import full_disk
 
@@ -170,7 +170,7 @@ def test_a_batch_that_does_not_fit_is_halved_and_no_trial_is_lost(project, monke
 
     monkeypatch.setattr(CompiledEngine, "start", start)
     status, out, _ = tune(*RATE, *"--trials 8 --together 8 --confirm-seeds 0 --no-prune".split())
-    assert status == 0 and "4 trials do not fit in memory together, so trying 2" in out
+    assert status == 0 and "4 trials do not fit in memory. Trying 2" in out
     assert_each_scored_as_it_would_alone(rows := trials(project))
     assert [(row["trial"], row["state"]) for row in rows] == [
         (f"{k}", "finished") for k in range(8)
@@ -204,11 +204,18 @@ def test_a_failed_seed_scores_the_worst_return_in_the_search_and_in_the_verdict(
 
     returns = np.array([[9, 6, -np.inf], [3, 4, 5], [-np.inf] * 3])
     assert Study(tmp_path / "study.db", [], 0, prune=True).scores(returns) == [6, 4, -np.inf]
-    assert re.search(
-        "winner has a return of 6 .*1 failed", winner.verdict([9, 6, -np.inf], [3, 4, 5])
-    )
-    said = winner.verdict([1.0, 2.0], [-math.inf] * 2)
-    assert "untuned config failed on every one" in said and "no difference" not in said
+    reopened = Study(tmp_path / "study.db", [], 0, prune=True)
+    assert reopened.scores(np.array([[9, -np.inf, -np.inf]])) == [5]
+    said = winner.verdict([9, 6, -np.inf], [3, 4, 5], seen=[0, 9, 6, 3, 4, 5])
+    assert re.search("winner has a return of 5 .*1 failed", said) and "overlap" in said
+    said = winner.verdict([1.0, 2.0], [-math.inf] * 2, seen=[1.0, 2.0])
+    assert "untuned config failed on every one" in said and "overlap" not in said
+
+
+def test_an_older_studys_sweeps_are_respelled():
+    older = "--sweep env.a=1 env.b=2 --trials 3".split()
+    upgraded = folder._upgrade_flags(older, {"stagger": "false", "agent": "PPO"})
+    assert upgraded == "--sweep.env.a 1 --sweep.env.b 2 --trials 3 --no-stagger".split()
 
 
 @pytest.mark.slow
@@ -310,7 +317,7 @@ def test_a_simulator_on_the_host_is_tuned_one_seed_after_another(project):
         (("--search.num-envs", "3", "7"), "same budget"),
         ((*RATE, "--trails", 3), "Did you mean '--trials'"),
         ((*RATE, "--trials", 0), "trials must be a positive"),
-        ((*RATE, "--sweep.rate", 1), "takes the place of a sweep"),
+        ((*RATE, "--sweep.rate", 1), "cannot run a sweep"),
         ((*RATE, "--output", "climb.py"), "already exists"),
     ],
 )

@@ -81,7 +81,7 @@ def joined(cluster: Cluster, num_devices: int | None) -> Iterator[None]:
     except (UsageError, TrainingError) as error:
         _leave(str(error), 2 if isinstance(error, UsageError) else 1)
     except jax.errors.JaxRuntimeError as error:
-        _leave(f"Another process may have failed, so this one stops. Resume them all. {error}", 1)
+        _leave(f"{error}\nIf another process failed first, see its error. Resume them all.", 1)
     except Exception:
         traceback.print_exc()
         _leave("This process failed as shown above.", 1)

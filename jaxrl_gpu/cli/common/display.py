@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -28,9 +28,8 @@ class Display(Monitor):
     def __init__(self, started: float, stderr: bool = False) -> None:
         super().__init__()
         self._started, self._shown_at = started, started
-        self._console = Console(
-            stderr=stderr, highlight=False, markup=False, emoji=False, soft_wrap=True
-        )
+        verbatim: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
+        self._console = Console(stderr=stderr, soft_wrap=True, **verbatim)
         columns = SpinnerColumn(), BarColumn(16), TextColumn("{task.description}", markup=False)
         self._live = self._console.is_terminal and not self._console.is_dumb_terminal
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)

@@ -118,8 +118,8 @@ def adapt(env: Any) -> Env:
     while layer is not _bare(env):
         if not _is_theirs(layer):
             raise UsageError(
-                f"{type(layer).__name__} acts around gymnax's auto-reset, and what it keeps would "
-                "start again with each episode here. Pass the bare environment."
+                f"{type(layer).__name__} wraps gymnax's auto-reset, so its state would be "
+                "reset with every episode here. Pass the bare environment."
             )
         layer = layer._env
     plain = all(getattr(type(env), m, None) is getattr(Environment, m) for m in ("reset", "step"))

@@ -158,7 +158,7 @@ class HostVectorize:
         entropy = key.tolist() + ([] if step is None else [*divmod(step, 2**32)])
         # Simulators count up from one seed, so seeds 0 and 1 would share all streams except one.
         seeds = np.random.SeedSequence(entropy).generate_state(self.num_envs) >> 1
-        with self._blamed():
+        with self._simulator_errors():
             task = replace(self.env, stagger=stagger)
             self._simulator = self._simulator or task.open(task, self.num_envs)
             obs = self._simulator.reset(seeds.tolist())
@@ -168,7 +168,7 @@ class HostVectorize:
 
     def step(self, key: object, episode: Episode, action: Action) -> tuple[Episode, Transition]:
         assert self._simulator is not None
-        with self._blamed():
+        with self._simulator_errors():
             step = self._simulator.step(action)
         if self.env.older_inputs:
             obs, next_obs = map(self.env.as_older, (step.obs, step.next_obs))
@@ -184,7 +184,7 @@ class HostVectorize:
                 simulator.close()
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _simulator_errors(self) -> Iterator[None]:
         try:
             yield
         except ApiError as error:

@@ -41,12 +41,7 @@ class BranchBlock:
 
 @dataclass
 class LoopBlock:
-    """Each iteration runs `before`, exits to `after` unless a lane has `cond`, and runs `between`.
-
-    Attributes:
-        stacked: Each array of `length` elements, with the node in `before` that fills it. The
-            first carry is the index.
-    """
+    """Each iteration runs `before`, exits to `after` unless a lane has `cond`, and runs `between`."""
 
     cond: int
     carries: list[LoopCarry]
@@ -55,6 +50,7 @@ class LoopBlock:
     after: Block
     results: dict[int, int]
     stacked: dict[int, int]
+    """Arrays of `length` elements, each filled by a node in `before`. The first carry is the index."""
     length: int
 
 

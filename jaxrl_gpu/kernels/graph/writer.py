@@ -18,22 +18,17 @@ class IRWriter:
     """The lines of one function, in which each node is a vector of `width` lanes, or a scalar.
 
     Tables lie among the kernel's constants. Other arrays lie on its stack, where an element is a
-    vector with a value for each lane.
-
-    Attributes:
-        helpers: The functions and tables that it uses, by name. A back end defines attributes `#0`.
-        table_space: LLVM's address space for constants.
-        max_array_bytes: The limit on one lane's arrays on the stack.
+    vector with a value for each lane. A back end defines the attributes `#0`.
     """
 
-    table_space = 0
-    max_array_bytes = 2_000_000
+    table_space = 0  # LLVM's address space for constants
+    max_array_bytes = 2_000_000  # the limit on one lane's arrays on the stack
 
     def __init__(self, graph: ScalarGraph, width: int) -> None:
         self.graph, self.width = graph, width
         self.lines: list[str] = []
         self.names: dict[int, str] = {}
-        self.helpers: dict[str, str] = {}
+        self.helpers: dict[str, str] = {}  # the functions and tables that it uses, by name
         self.label, self.started = "entry", 0
         self.vectors = {type_: self.lanes_of(element(type_)) for type_ in TYPES}
         self._offsets: dict[int, int] = {}

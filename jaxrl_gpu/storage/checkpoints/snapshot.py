@@ -21,7 +21,7 @@ from jaxrl_gpu.storage.format.encoding import JsonObject
 from jaxrl_gpu.support.trees import T
 
 
-class Misfit(UsageError):
+class ShapeMismatch(UsageError):
     """Saved arrays do not have the names, shapes or dtypes that are wanted."""
 
 
@@ -122,7 +122,7 @@ def _check_fit(item: str, saved: Mapping[str, list[Any]], like: object) -> None:
     for name in {**wanted, **saved}:
         then, now = describe(saved.get(name)), describe(wanted.get(name))
         if then != now:
-            raise Misfit(f"{item}/{name} is {then} in the checkpoint and {now} now")
+            raise ShapeMismatch(f"{item}/{name} is {then} in the checkpoint and {now} now")
 
 
 def _assemble(like: T, arrays: Arrays) -> T:
@@ -193,7 +193,7 @@ def restore(
                 parts[item] = _read_curriculum(checkpoint, like, progress)
             else:
                 parts[item] = _read(checkpoint, like, item)
-        except Misfit as error:
+        except ShapeMismatch as error:
             if item not in _STARTS_AFRESH:
                 raise UsageError(
                     f"{checkpoint.path} cannot be resumed: {error}. The agent, the environment and "

@@ -24,7 +24,7 @@ from jaxrl_gpu.errors import TrainingError, UsageError
 from jaxrl_gpu.kernels.jaxprs.keys import as_words, is_key
 from jaxrl_gpu.storage.format.encoding import JsonObject
 from jaxrl_gpu.storage.format.migrations import FORMAT, check_format
-from jaxrl_gpu.support.files import accessing, write_whole
+from jaxrl_gpu.support.files import accessing, write_atomic
 
 Arrays = Mapping[str, jax.Array]
 
@@ -82,7 +82,7 @@ def described(arrays: Arrays) -> dict[str, list[Any]]:
     return {name: [list(a.shape), str(a.dtype)] for name, a in stored.items()}
 
 
-def _seal(manifest: JsonObject) -> int:
+def _checksum_of(manifest: JsonObject) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
@@ -101,10 +101,10 @@ class Checkpoint:
         self.path = path
         with self._reading(path / _MANIFEST) as file:
             content = file.read_bytes()
-        try:  # the seal comes first, since it covers the format's number too
+        try:  # the checksum comes first, since it covers the format's number too
             manifest = json.loads(content)
-            if manifest.pop("checksum") != _seal(manifest):
-                raise ValueError("The seal is broken.")
+            if manifest.pop("checksum") != _checksum_of(manifest):
+                raise ValueError("The checksum differs.")
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise Damaged(file, path, "has changed") from error
         check_format(manifest["format"], path)
@@ -244,7 +244,8 @@ class Checkpoints:
     def _commit(self, partial: Path, final: Path, manifest: JsonObject) -> None:
         files = [path for path in sorted(partial.rglob("*")) if path.is_file()]
         manifest["files"] = {p.relative_to(partial).as_posix(): _checksum(p) for p in files}
-        write_whole(partial / _MANIFEST, json.dumps({**manifest, "checksum": _seal(manifest)}))
+        manifest["checksum"] = _checksum_of(manifest)
+        write_atomic(partial / _MANIFEST, json.dumps(manifest))
         # After a power cut, a checkpoint must not be ahead of its own files or of the metrics.
         for path in (*files, *self.path.parent.glob("metrics.jsonl")):
             _sync(path)

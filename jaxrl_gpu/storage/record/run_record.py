@@ -53,7 +53,7 @@ def versions() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def blamed(path: Path) -> Iterator[None]:
+def as_damage(path: Path) -> Iterator[None]:
     """Wraps code that can fail only if the record at `path` is damaged."""
     try:
         yield
@@ -161,13 +161,13 @@ class RunRecord:
                 checkable.check(spec)
 
     @property
-    def naming_code(self) -> JsonObject:
+    def code_references(self) -> JsonObject:
         """The entries that decide which code a resume runs."""
         return {name: self.entries[name] for name in ("config", "config_file", "project")}
 
     def is_own(self) -> bool:
         """Whether this user wrote this very record here, so that it names their own code."""
-        return is_own(self.folder, self.naming_code)
+        return is_own(self.folder, self.code_references)
 
     @property
     def commits(self) -> str:
@@ -263,7 +263,7 @@ class RunRecord:
         except encoding.Unavailable as error:
             raise encoding.Unavailable(f"{self.path}: {error}") from error.__cause__
         except Exception:
-            with blamed(self.path):
+            with as_damage(self.path):
                 raise
 
 

@@ -122,7 +122,7 @@ def test_a_failing_simulator_leaves_a_checkpoint_that_resumes(tmp_path, fault, a
     with pytest.raises(jrl.TrainingError, match=f"{message}.*saved at step 20"):
         jrl.train(agent, env, total_steps=30, num_envs=2, eval_every=0, run_dir=tmp_path)
     assert not multiprocessing.active_children()
-    with pytest.warns(UserWarning, match="but the simulator"):
+    with pytest.warns(UserWarning, match="simulator cannot be restored"):
         result = jrl.train(env=jrl.make(Counter, fault=fault, after=11), resume=tmp_path)
     assert result.policy.state.gradient_steps == 15
     saved = saved_arrays(tmp_path)
@@ -152,7 +152,7 @@ def test_discrete_observations_are_one_hot():
         (gymnasium.make("CartPole-v1"), {}, "Pass a function"),
         (Counter, {"num_seeds": 2}, "num_seeds needs .* runs on the host"),
         (SyncVectorEnv([Counter]), {"num_envs": 8}, "num_envs is 8, but .* has 1"),
-        (SyncVectorEnv([Counter]), {"eval_every": 8}, "only one"),
+        (SyncVectorEnv([Counter]), {"eval_every": 8}, "uses the only"),
         ("classic/CartPole-v1", {"env_device": "tpu:7"}, "no device 'tpu:7'.*cpu:0"),
     ],
 )
@@ -174,6 +174,14 @@ def test_dm_controls_discount_tells_truncation_from_termination():
     envs._simulator.env.envs[0].unwrapped.env.task.get_termination = lambda physics: 0.0
     transition = envs.step(key, state, np.zeros((1, 1)))[1]
     assert transition.terminated and not transition.truncated
+
+
+def test_an_evaluation_simulator_is_refused_before_anything_is_written(tmp_path):
+    pytest.importorskip("envpool")
+    settings = {"eval_env": "envpool/CartPole-v1", "action_repeat": 2, "run_dir": tmp_path / "run"}
+    with pytest.raises(jrl.UsageError, match="repeats actions itself"):
+        jrl.train(PPO(), "classic/CartPole-v1", **settings)
+    assert not settings["run_dir"].exists()
 
 
 def test_envpools_reset_step_is_masked():

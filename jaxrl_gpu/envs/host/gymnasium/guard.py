@@ -174,5 +174,5 @@ def _array(space: Any, array: np.ndarray) -> np.ndarray:
         if (array != given).any():
             raise ValueError("the space's type cannot hold it")
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and not space.contains(array):
-        raise ValueError("no one-hot row stands for it")
+        raise ValueError("it is outside the space's range")
     return array

@@ -35,10 +35,8 @@ AnyJaxpr = Jaxpr | ClosedJaxpr | FlatJaxpr
 class Planner:
     """Gives each jaxpr of a kernel its form, or raises `Unsupported` if no form is small enough.
 
-    Attributes:
-        compact: Whether repeated work becomes loops. They are quicker to compile and slower to
-            run, since a loop does for every row what any row needs.
-        small: Whether the kernel is so small that its compile time does not matter.
+    In a `compact` kernel repeated work becomes loops, which compile faster and run slower, since a loop
+    does for every row what any row needs. A `small` kernel's compile time does not matter.
     """
 
     def __init__(self, jaxpr: ClosedJaxpr) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxrl_gpu as jrl
+from jaxrl_gpu.agents import PPO
 from jaxrl_gpu.interop import GymnasiumVectorEnv
 from jaxrl_gpu.kernels import fuse
 from jaxrl_gpu.kernels.backends.cuda import kernel as cuda
@@ -149,6 +150,17 @@ def test_an_xla_without_the_call_for_ptx_gives_one_warning():
     with emulated(Unknown), pytest.warns(jrl.FuseWarning, match="failed on the cpu.*ptx") as caught:
         assert play(pendulums(), 2)[1].valid.all()
     assert len(caught) == 1
+
+
+@pytest.mark.slow
+def test_a_run_whose_kernel_xla_cannot_compile_trains_without_it():
+    class Unknown(cuda.CudaKernel):
+        machine = Emulated.machine
+
+    agent, sizes = PPO(hidden_sizes=(8,)), {"num_envs": 8, "total_steps": 128, "eval_episodes": 2}
+    with emulated(Unknown), pytest.warns(jrl.FuseWarning, match="ptx"):
+        result = jrl.train(agent, "classic/Pendulum-v1", episode_length=3, **sizes)
+    assert result.stepping.startswith("XLA") and "eval/return" in result.history[-1]
 
 
 def test_the_machine_is_the_gpu_and_its_driver(monkeypatch):

@@ -18,10 +18,8 @@ from jaxrl_gpu.storage.format.encoding import Json, JsonObject
 from jaxrl_gpu.storage.record.run_record import RunRecord
 from jaxrl_gpu.storage.record.trust import OwnProject
 
-_FIXED = (
-    *("env", "env_options", "episode_length", "action_repeat", "eval_env", "eval_env_options"),
-    *("num_envs", "seed", "num_seeds"),
-)
+_OF_TASKS = "env", "env_options", "episode_length", "action_repeat", "eval_env", "eval_env_options"
+_FIXED = *_OF_TASKS, "num_envs", "seed", "num_seeds"
 """A resumed run cannot change these, nor any hyperparameter that is not a float."""
 _NAMING_CODE = "agent", "$class", "$import", "$opaque"
 

@@ -13,7 +13,7 @@ from jaxrl_gpu.agents import SAC
 from jaxrl_gpu.envs.wrappers import ActionDelay
 from jaxrl_gpu.storage.config_files import CONFIG_MODULE
 from jaxrl_gpu.storage.directory import RunDirectory
-from jaxrl_gpu.storage.record.resuming import merge
+from jaxrl_gpu.storage.record.settings import merge
 from jaxrl_gpu.training.resolve import resolve
 from tests.commands import ROOT, elsewhere, here, parsed
 from tests.core.test_curriculum import AGENT, SMALL, Paid
