@@ -154,4 +154,6 @@ def test_a_population_that_stops_between_evaluations_is_evaluated_there(run):
     agent, stop = AGENTS[type(run.policy.agent).__name__], lambda row, _: row["step"] == 960
     stopped = jrl.train(agent, ENV, callback=stop, **SIZES, **SWEEP)
     evaluated = jrl.train(agent, ENV, callback=stop, **SIZES | {"eval_every": 960}, **SWEEP)
-    assert "eval/return" not in stopped.history[-3] and stopped.ranking == evaluated.ranking
+    assert "eval/return" not in stopped.history[-3] and stopped.ranking[:2] == evaluated.ranking[:2]
+    worst = min(row.get("eval/return", np.inf) for row in stopped.history)
+    assert stopped.ranking[2].failed == [4, 5] and stopped.ranking[2].iqm == worst

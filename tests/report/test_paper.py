@@ -143,4 +143,4 @@ def test_a_failed_seed_does_not_lift_its_line():
 
     line = curves.Line("", [seed(0, None), seed(3, 3), seed(6, 9)])
     (curve,) = curves.curves_of([line], "eval/return", "step", curves.middle_half)
-    assert curve.y[1].tolist() == [3, 5]
+    assert curve.y[1].tolist() == [3, (0 + 3 + 9) / 3]

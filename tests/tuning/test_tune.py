@@ -306,8 +306,8 @@ def test_a_simulator_on_the_host_is_tuned_one_seed_after_another(project):
     [
         ((), "Say what to search"),
         (("--search.rat", "0:1"), "Did you mean 'rate'"),
-        (("--search.rate", "1:0"), "must rise"),
-        (("--search.rate", "0:1:log"), "start above 0"),
+        (("--search.rate", "1:0"), "LOW < HIGH"),
+        (("--search.rate", "0:1:log"), "LOW > 0"),
         (("--search.rate", "0:high"), "is not a range"),
         (("--search.rate", "0.5"), "nothing to search"),
         (("--search.rate", "-1:1"), "nor rate negative"),
