@@ -44,5 +44,5 @@ def test_its_own_wrappers_work_and_others_are_refused():
     steps = play(batch(lambda: (wrapped, params), 1), 4)[1]
     assert steps.terminated[:, 0].tolist() == [0, 1] * 2 and steps.obs.shape == (4, 1, 15)
     assert not steps.next_obs[1, 0, :10].any() and steps.obs[1, 0, :5].any()  # the ball has landed
-    with pytest.raises(jrl.UsageError, match="Own acts around .* bare environment"):
+    with pytest.raises(jrl.UsageError, match="Own wraps gymnax's auto-reset.* bare environment"):
         jrl.make(type("Own", (wrappers.purerl.GymnaxWrapper,), {"__module__": "own"})(env))
