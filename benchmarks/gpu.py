@@ -82,9 +82,7 @@ def numbers() -> None:
         )
         try:
             found = jrl.check_fused(envs.env, num_envs=16 if _is_dry_run() else 1000, steps=10)
-            _record(
-                f"{name} against XLA", **dataclasses.asdict(found), wrong=found.wrong, ok=found.ok
-            )
+            _record(f"{name} against XLA", **dataclasses.asdict(found), ok=found.ok)
         except jrl.UsageError as error:
             _record(f"{name} against XLA", error=str(error))
 
